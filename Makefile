@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: train test lint gpu-check
+
+# ARGS takes a config file and key=value overrides: make train ARGS="train.steps=200"
+train: $(INSTALLED)
+	PATH="$(CURDIR)/$(BIN):$$PATH" launch/local.sh $(ARGS)
+
+test: lint
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Installs nothing. The machine's own torch and triton are used if it has them, else those in .venv.
+HAS_TORCH = $(PYTHON) -c "import importlib.util as u, sys; sys.exit(not u.find_spec('torch'))"
+gpu-check:
+	$$($(HAS_TORCH) || [ ! -e $(INSTALLED) ] && echo $(PYTHON) || echo $(BIN)/python) benchmarks/gpu_check.py $(ARGS)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	touch $@

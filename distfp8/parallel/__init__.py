@@ -1,0 +1,1 @@
+"""Process groups, collectives, and how a layer's tensors are spread over ranks."""

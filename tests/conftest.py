@@ -1,0 +1,39 @@
+import functools
+import os
+
+import pytest
+import torch
+
+from ranks import RankPool
+
+# Triton reads this when it is imported.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """`ranks(2).run(function, ...)` calls `function` on two real ranks."""
+    pools = []
+
+    @functools.cache
+    def pool(size):
+        pools.append(RankPool(size))
+        return pools[-1]
+
+    yield pool
+    for started in pools:
+        started.close()
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def triton_backend(monkeypatch):
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        pytest.skip("Triton runs on CPU tensors only with TRITON_INTERPRET=1")
+    monkeypatch.setenv("DISTFP8_BACKEND", "triton")

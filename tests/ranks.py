@@ -1,0 +1,91 @@
+"""Real rank processes that many tests share, because starting them takes seconds."""
+
+import datetime
+import functools
+import multiprocessing
+import os
+import pickle
+import tempfile
+import time
+import traceback
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+
+def _serve(rank, size, store, connection):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    timeout = datetime.timedelta(seconds=120)
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=size, timeout=timeout)
+    while True:
+        try:
+            function, args, kwargs = connection.recv()
+        except EOFError:
+            return
+        try:
+            torch.manual_seed(0)
+            reply = pickle.dumps((True, function(*args, **kwargs)))
+        except BaseException:
+            reply = pickle.dumps((False, traceback.format_exc()))
+        connection.send_bytes(reply)
+
+
+class RankPool:
+    """`size` processes in one gloo world on loopback. A failure or a hang restarts them."""
+
+    def __init__(self, size):
+        self.size = size
+        self.processes = []
+
+    def _start(self):
+        context = multiprocessing.get_context("spawn")
+        self.folder = tempfile.TemporaryDirectory()
+        self.connections = []
+        for rank in range(self.size):
+            ours, theirs = context.Pipe()
+            args = (rank, self.size, f"{self.folder.name}/store", theirs)
+            self.processes.append(context.Process(target=_serve, args=args, daemon=True))
+            self.processes[-1].start()
+            self.connections.append(ours)
+            theirs.close()
+
+    def run(self, function, *args, timeout=180, **kwargs):
+        """Calls a module-level function on every rank, seeded alike. Returns the results in rank order."""
+        if not self.processes:
+            self._start()
+        try:
+            for connection in self.connections:
+                connection.send((function, args, kwargs))
+            return self._collect(time.monotonic() + timeout)
+        except BaseException:
+            self.close()
+            raise
+
+    def _collect(self, deadline):
+        results = {}
+        while len(results) < self.size:
+            silent = [rank for rank in range(self.size) if rank not in results]
+            ready = wait([self.connections[rank] for rank in silent], deadline - time.monotonic())
+            assert ready, f"ranks {silent} hang"
+            for connection in ready:
+                rank = self.connections.index(connection)
+                succeeded, results[rank] = pickle.loads(connection.recv_bytes())
+                assert succeeded, f"rank {rank} failed:\n{results[rank]}"
+        return [results[rank] for rank in range(self.size)]
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        if self.processes:
+            self.folder.cleanup()
+        self.processes = []
+
+
+@functools.cache
+def grid(tp):
+    """This rank's (TP group, DP group), with neighbouring ranks in one TP group."""
+    ranks = torch.arange(dist.get_world_size()).view(-1, tp)
+    return tuple(dist.new_subgroups_by_enumeration(rows.tolist())[0] for rows in (ranks, ranks.T))
