@@ -1,0 +1,113 @@
+"""Every setting of a training run. The defaults are the tiny model, which trains on a laptop."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal, NamedTuple
+
+
+class Range(NamedTuple):
+    """The numbers that a key accepts: `low <= value < high`, in `words`."""
+
+    words: str
+    low: float
+    high: float = float("inf")
+
+
+Size = Annotated[int, Range("at least 1", 1)]
+Count = Annotated[int, Range("between 0 and 2^63 - 1", 0, 2**63)]
+Positive = Annotated[float, Range("above 0", 5e-324)]
+NonNegative = Annotated[float, Range("at least 0", 0)]
+Fraction = Annotated[float, Range("at least 0 and below 1", 0, 1)]
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    vocab_size: Size = 256
+    hidden_size: Size = 128
+    ffn_hidden_size: Size = 384
+    num_layers: Size = 2
+    num_heads: Size = 8
+    num_kv_heads: Size = 4
+    rope_theta: Positive = 10000.0
+    norm_eps: Positive = 1e-5
+    init_std: Positive = 0.02
+
+    @property
+    def head_dim(self) -> int:
+        return self.hidden_size // self.num_heads
+
+
+@dataclass(frozen=True)
+class ParallelConfig:
+    tp: Size = 1
+    sequence_parallel: bool = True
+
+
+@dataclass(frozen=True)
+class Fp8Config:
+    recipe: Literal["none", "delayed", "current"] = "delayed"
+    format: Literal["hybrid", "e4m3"] = "hybrid"
+    margin: Count = 0
+    amax_history_len: Size = 1024
+    amax_compute_algo: Literal["max", "most_recent"] = "max"
+    # A first scale of 1 would flush most gradients of a mean loss to zero.
+    warm_start: bool = True
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    path: tuple[str, ...] = ()
+    format: Literal["auto", "text", "npy", "uint16", "uint32"] = "auto"
+    val_fraction: Fraction = 0.05
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    steps: Size = 100
+    seq_len: Size = 64
+    global_batch_size: Size = 16
+    micro_batch_size: Size = 8
+    dtype: Literal["auto", "bf16", "fp32"] = "auto"
+    seed: Count = 0
+
+
+@dataclass(frozen=True)
+class OptimConfig:
+    lr: Positive = 3e-3
+    warmup_steps: Count = 10
+    final_lr_ratio: NonNegative = 0.1
+    beta1: Fraction = 0.9
+    beta2: Fraction = 0.95
+    eps: Positive = 1e-8
+    weight_decay: NonNegative = 0.1
+    max_grad_norm: NonNegative = 1.0
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    every: Count = 50
+    batches: Size = 4
+
+
+@dataclass(frozen=True)
+class LogConfig:
+    every: Size = 10
+
+
+@dataclass(frozen=True)
+class DebugConfig:
+    config: str | None = "default"
+
+
+@dataclass(frozen=True)
+class Config:
+    out_dir: str | None = None
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    model: ModelConfig = ModelConfig()
+    parallel: ParallelConfig = ParallelConfig()
+    fp8: Fp8Config = Fp8Config()
+    data: DataConfig = DataConfig()
+    train: TrainConfig = TrainConfig()
+    optim: OptimConfig = OptimConfig()
+    eval: EvalConfig = EvalConfig()
+    log: LogConfig = LogConfig()
+    debug: DebugConfig = DebugConfig()
