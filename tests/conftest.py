@@ -37,3 +37,23 @@ def triton_backend(monkeypatch):
     if os.environ.get("TRITON_INTERPRET") != "1":
         pytest.skip("Triton runs on CPU tensors only with TRITON_INTERPRET=1")
     monkeypatch.setenv("DISTFP8_BACKEND", "triton")
+
+
+@pytest.fixture(
+    params=[
+        "reference",
+        pytest.param("interpreter", marks=pytest.mark.interpreter),
+        pytest.param("gpu", marks=pytest.mark.gpu),
+    ]
+)
+def device(request, monkeypatch):
+    """Runs a test on each back end. The value is the device to put tensors on."""
+    monkeypatch.delenv("DISTFP8_BACKEND", raising=False)
+    if request.param == "interpreter":
+        request.getfixturevalue("triton_backend")
+    return "cuda" if request.param == "gpu" else "cpu"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")

@@ -1,0 +1,107 @@
+"""Tensors in, tensors out. Each function runs a Triton kernel or its PyTorch reference.
+
+Inputs are 2-D, of any shape and stride. Nothing here waits for the device.
+"""
+
+import torch
+from torch import Tensor
+
+from distfp8_kernels.backend import backend_for, fp8_support
+from distfp8_kernels.formats import (
+    AMAX_PARTS,
+    FP8_MAX,
+    HIGH_PRECISION_DTYPES,
+    PER_TENSOR,
+    PLAIN_RULE,
+    Block,
+    Fp8Matrix,
+    ScaleRule,
+)
+
+__all__ = [
+    "AMAX_PARTS",
+    "FP8_MAX",
+    "HIGH_PRECISION_DTYPES",
+    "PER_TENSOR",
+    "PLAIN_RULE",
+    "Block",
+    "Fp8Matrix",
+    "ScaleRule",
+    "amax",
+    "cast",
+    "fp8_support",
+    "gemm",
+    "transpose",
+    "update_scales",
+]
+
+
+def _check_input(x: Tensor) -> None:
+    if x.dtype not in HIGH_PRECISION_DTYPES:
+        raise TypeError(f"FP8 casts take float32, bfloat16 or float16 tensors, not {x.dtype}")
+
+
+def amax(x: Tensor, out: Tensor | None = None) -> Tensor:
+    """`AMAX_PARTS` fp32 values whose maximum is the largest finite magnitude in `x`, or 0."""
+    _check_input(x)
+    if out is None:
+        out = x.new_empty(AMAX_PARTS, dtype=torch.float32)
+    backend_for(x).amax(x, out)
+    return out
+
+
+def cast(
+    x: Tensor,
+    dtype: torch.dtype,
+    *,
+    scale: Tensor | None = None,
+    amax: Tensor | None = None,
+    rule: ScaleRule = PLAIN_RULE,
+    rowwise: bool = True,
+    columnwise: bool = False,
+    record_amax: Tensor | None = None,
+    record_scale: Tensor | None = None,
+) -> tuple[Fp8Matrix | None, Fp8Matrix | None]:
+    """Reads `x` once and returns its FP8 copy and its transposed FP8 copy, each if asked for.
+
+    The result is round_to_nearest_even(saturate(fp32(x) * scale)), and NaN where `x` is not finite.
+    Give `scale`, or the `amax` parts that `rule` makes a scale from. The amax of `x` is folded
+    into `record_amax` by maximum, and the scale that was used is written to `record_scale`.
+    """
+    _check_input(x)
+    if (scale is None) == (amax is None):
+        raise ValueError("cast takes exactly one of scale and amax")
+    data, transposed, scale_inv = backend_for(x).cast(
+        x, dtype, scale, amax, rule, rowwise, columnwise, record_amax, record_scale
+    )
+    return (
+        None if data is None else Fp8Matrix(data, scale_inv),
+        None if transposed is None else Fp8Matrix(transposed, scale_inv),
+    )
+
+
+def transpose(matrix: Fp8Matrix) -> Fp8Matrix:
+    scale_inv = matrix.scale_inv if matrix.block == PER_TENSOR else matrix.scale_inv.t()
+    return Fp8Matrix(backend_for(matrix.data).transpose(matrix.data), scale_inv, matrix.block.transposed())
+
+
+def update_scales(history: Tensor, scale: Tensor, fp8_max: float, margin: float, most_recent: bool) -> None:
+    """The delayed-scaling update of every column of `history` whose first row is not 0, in place.
+
+    The scale comes from the column's maximum, or with `most_recent` from its first row. Then
+    [now, h1, h2, h3] becomes [0, h2, h3, now].
+    """
+    backend_for(history).update_scales(history, scale, fp8_max, margin, most_recent)
+
+
+def gemm(
+    a: Fp8Matrix,
+    b: Fp8Matrix,
+    dtype: torch.dtype,
+    *,
+    bias: Tensor | None = None,
+    fast_accum: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """a @ b.T + bias in `dtype`, written to `out` if that is given."""
+    return backend_for(a.data).gemm(a, b, dtype, bias, fast_accum, out)

@@ -1,0 +1,50 @@
+"""Chooses between the Triton kernels and their PyTorch references."""
+
+import functools
+import importlib
+import os
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from distfp8_kernels import reference
+
+
+def fp8_support(device: torch.device | None = None) -> tuple[bool, str]:
+    """Whether a GPU has FP8 tensor cores for our formats, and if not, why."""
+    if not torch.cuda.is_available():
+        return False, "there is no CUDA device; on a CPU, FP8 is emulated exactly"
+    if torch.version.hip is not None:
+        return False, "AMD GPUs are not supported"
+    major, minor = torch.cuda.get_device_capability(device)
+    if (major, minor) < (8, 9):
+        name = torch.cuda.get_device_name(device)
+        return False, f"{name} (sm_{major}{minor}) has no FP8 tensor cores, which start at sm_89"
+    return True, ""
+
+
+def backend_for(tensor: Tensor) -> ModuleType:
+    return _backend(os.environ.get("DISTFP8_BACKEND", ""), tensor.device)
+
+
+@functools.cache
+def _backend(choice: str, device: torch.device) -> ModuleType:
+    if choice not in ("", "triton", "reference"):
+        raise ValueError(f"DISTFP8_BACKEND must be 'triton' or 'reference', not {choice!r}")
+    if choice == "reference" or (not choice and device.type in ("cpu", "meta")):
+        return reference
+    emulate = "Set DISTFP8_BACKEND=reference to emulate FP8 in PyTorch, which is slow."
+    if device.type not in ("cpu", "cuda"):
+        raise RuntimeError(f"distfp8 has no kernels for {device.type} devices. {emulate}")
+    if device.type == "cuda" and torch.cuda.is_available():
+        supported, reason = fp8_support(device)
+        if not supported:
+            raise RuntimeError(f"{reason}. {emulate}")
+    try:
+        gpu = importlib.import_module("distfp8_kernels.gpu")
+    except ModuleNotFoundError as error:
+        raise RuntimeError(f"The Triton kernels need the {error.name} package. {emulate}") from error
+    if device.type == "cpu" and not gpu.INTERPRETED:
+        raise RuntimeError("DISTFP8_BACKEND=triton on CPU tensors needs TRITON_INTERPRET=1 from the start")
+    return gpu

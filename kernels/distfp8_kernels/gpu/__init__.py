@@ -1,0 +1,9 @@
+"""The GPU back end: Triton kernels and cuBLAS. Signatures match `distfp8_kernels.reference`."""
+
+from distfp8_kernels.gpu.absolute_max import amax
+from distfp8_kernels.gpu.cast_transpose import cast, transpose
+from distfp8_kernels.gpu.cublas import gemm
+from distfp8_kernels.gpu.launcher import INTERPRETED
+from distfp8_kernels.gpu.scale_update import update_scales
+
+__all__ = ["INTERPRETED", "amax", "cast", "gemm", "transpose", "update_scales"]

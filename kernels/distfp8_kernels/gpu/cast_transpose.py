@@ -1,0 +1,146 @@
+"""Cast, transpose and amax in one pass, and the transpose of FP8 bytes."""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from distfp8_kernels.formats import FP8_MAX, ScaleRule, aligned
+from distfp8_kernels.gpu.launcher import ceil_div, launch
+from distfp8_kernels.gpu.tiles import (
+    finite_magnitude,
+    load_tile,
+    scale_from_amax,
+    store_tile,
+    tile_indices,
+    to_fp8,
+)
+
+# 32 elements a thread: twice that spills registers on the unaligned path.
+TILE_ROWS, TILE_COLS, WARPS = 64, 128, 8
+
+
+# These point into a table of all layers; specializing on their alignment would compile up to four copies.
+@triton.jit(do_not_specialize_on_alignment=["source_ptr", "record_amax_ptr"])
+def _cast_kernel(
+    x_ptr: tl.tensor,
+    data_ptr: tl.tensor,
+    transposed_ptr: tl.tensor,
+    scale_inv_ptr: tl.tensor,
+    source_ptr: tl.tensor,
+    record_amax_ptr: tl.tensor,
+    record_scale_ptr: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    padded_rows: tl.tensor,
+    row_stride: tl.tensor,
+    col_stride: tl.tensor,
+    AMAX_PARTS: tl.constexpr,
+    FP8_MAX: tl.constexpr,
+    HEADROOM: tl.constexpr,
+    EPSILON: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr,
+    VIA_FP16: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLS: tl.constexpr,
+) -> None:
+    tile = tl.program_id(0)
+    row, col = tile_indices(tile, cols, TILE_ROWS, TILE_COLS)
+    x = load_tile(x_ptr, row, col, rows, cols, row_stride, col_stride).to(tl.float32)
+    if AMAX_PARTS > 0:
+        amax = tl.max(tl.load(source_ptr + tl.arange(0, AMAX_PARTS)))
+        scale = scale_from_amax(amax, FP8_MAX, HEADROOM, EPSILON, POWER_OF_TWO)
+    else:
+        scale = tl.load(source_ptr)
+
+    data = to_fp8(x, scale, FP8_MAX, VIA_FP16)
+    if data_ptr is not None:
+        store_tile(data_ptr, data, row, col, rows, cols)
+    if transposed_ptr is not None:
+        store_tile(transposed_ptr, tl.trans(data), col, row, cols, padded_rows)
+    if record_amax_ptr is not None:
+        # Magnitudes order as their bits do, and an integer maximum is one atomic, not two.
+        bits = tl.max(finite_magnitude(x)).to(tl.int32, bitcast=True)
+        tl.atomic_max(record_amax_ptr.to(tl.pointer_type(tl.int32)), bits, sem="relaxed")
+    if tile == 0:
+        tl.store(scale_inv_ptr, tl.div_rn(tl.full((), 1.0, tl.float32), scale))
+        if record_scale_ptr is not None:
+            tl.store(record_scale_ptr, scale)
+
+
+@triton.jit
+def _transpose_kernel(
+    data_ptr: tl.tensor,
+    transposed_ptr: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    padded_rows: tl.tensor,
+    row_stride: tl.tensor,
+    col_stride: tl.tensor,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLS: tl.constexpr,
+) -> None:
+    row, col = tile_indices(tl.program_id(0), cols, TILE_ROWS, TILE_COLS)
+    data = load_tile(data_ptr, row, col, rows, cols, row_stride, col_stride)
+    store_tile(transposed_ptr, tl.trans(data), col, row, cols, padded_rows)
+
+
+@functools.cache
+def converts_via_fp16(device: torch.device) -> bool:
+    """Before sm_90, Triton may convert fp32 to FP8 through fp16, which rounds twice."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) < (9, 0)
+
+
+def _tiles(rows: int, cols: int) -> int:
+    # An empty tensor still gets one program, which writes its scale.
+    return max(ceil_div(rows, TILE_ROWS) * ceil_div(cols, TILE_COLS), 1)
+
+
+def cast(
+    x: Tensor,
+    dtype: torch.dtype,
+    scale: Tensor | None,
+    amax: Tensor | None,
+    rule: ScaleRule,
+    rowwise: bool,
+    columnwise: bool,
+    record_amax: Tensor | None,
+    record_scale: Tensor | None,
+) -> tuple[Tensor | None, Tensor | None, Tensor]:
+    rows, cols = x.shape
+    padded_rows = aligned(rows)
+    data = x.new_empty((rows, cols), dtype=dtype) if rowwise else None
+    transposed = x.new_empty((cols, padded_rows), dtype=dtype) if columnwise else None
+    scale_inv = x.new_empty(1, dtype=torch.float32)
+    pointers = x, data, transposed, scale_inv, scale if amax is None else amax, record_amax, record_scale
+    launch(
+        _cast_kernel,
+        _tiles(rows, cols),
+        (*pointers, rows, cols, padded_rows, *x.stride()),
+        AMAX_PARTS=0 if amax is None else amax.numel(),
+        FP8_MAX=FP8_MAX[dtype],
+        HEADROOM=2.0**rule.margin,
+        EPSILON=rule.epsilon,
+        POWER_OF_TWO=rule.power_of_two,
+        VIA_FP16=converts_via_fp16(x.device),
+        TILE_ROWS=TILE_ROWS,
+        TILE_COLS=TILE_COLS,
+        num_warps=WARPS,
+    )
+    return data, transposed, scale_inv
+
+
+def transpose(data: Tensor) -> Tensor:
+    rows, cols = data.shape
+    transposed = data.new_empty((cols, aligned(rows)), dtype=torch.uint8)
+    launch(
+        _transpose_kernel,
+        _tiles(rows, cols),
+        (data.view(torch.uint8), transposed, rows, cols, aligned(rows), *data.stride()),
+        TILE_ROWS=TILE_ROWS,
+        TILE_COLS=TILE_COLS,
+        num_warps=WARPS,
+    )
+    return transposed.view(data.dtype)

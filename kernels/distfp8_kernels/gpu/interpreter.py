@@ -1,0 +1,29 @@
+"""Makes Triton's interpreter convert floats as a GPU does. Its own conversion rounds wrongly."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+_DTYPES = {
+    tl.float32: torch.float32,
+    tl.float16: torch.float16,
+    tl.bfloat16: torch.bfloat16,
+    tl.float8e4nv: torch.float8_e4m3fn,
+    tl.float8e5: torch.float8_e5m2,
+}
+
+
+def fix_float_conversion() -> None:
+    original = interpreter._convert_float
+
+    def convert(values: np.ndarray, source: Any, target: Any, rounding: Any) -> np.ndarray:
+        if source not in _DTYPES or target not in _DTYPES or getattr(rounding, "name", "RTNE") != "RTNE":
+            return original(values, source, target, rounding)
+        raw = torch.from_numpy(np.frombuffer(values.tobytes(), np.uint8).copy())
+        converted = raw.view(_DTYPES[source]).float().to(_DTYPES[target]).view(torch.uint8)
+        return converted.numpy().view(f"uint{target.primitive_bitwidth}").reshape(values.shape)
+
+    interpreter._convert_float = convert

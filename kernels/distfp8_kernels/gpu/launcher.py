@@ -1,0 +1,31 @@
+"""Every Triton launch goes through `launch`."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+if INTERPRETED:
+    from distfp8_kernels.gpu.interpreter import fix_float_conversion
+
+    fix_float_conversion()
+
+
+def ceil_div(length: int, step: int) -> int:
+    # triton.cdiv is wrapped for use inside kernels, which costs microseconds on the host.
+    return (length + step - 1) // step
+
+
+def launch(kernel: Any, programs: int, args: tuple[Any, ...], **constants: Any) -> None:
+    """Runs `kernel` on the device of its first argument, whichever device is current."""
+    if INTERPRETED:
+        with np.errstate(all="ignore"):
+            kernel[(programs,)](*args, **constants)
+    elif args[0].get_device() == torch.cuda.current_device():
+        kernel[(programs,)](*args, **constants)
+    else:
+        with torch.cuda.device(args[0].device):
+            kernel[(programs,)](*args, **constants)

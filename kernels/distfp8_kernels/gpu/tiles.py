@@ -1,0 +1,86 @@
+"""Device functions that the kernels share.
+
+Sizes and strides are annotated `tl.tensor`. Under `int`, Triton no longer specializes a stride of 1,
+and every load becomes one element wide.
+"""
+
+import triton
+import triton.language as tl
+
+from distfp8_kernels import formats
+
+FP32_MAX = tl.constexpr(formats.FP32_MAX)
+
+
+@triton.jit
+def tile_indices(
+    tile: tl.tensor, cols: tl.tensor, TILE_ROWS: tl.constexpr, TILE_COLS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Row and column indices of a tile, in 64 bits because a tensor may pass 2**31 elements."""
+    tiles_in_row = tl.maximum(tl.cdiv(cols, TILE_COLS), 1)
+    row = (tile // tiles_in_row).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    col = (tile % tiles_in_row).to(tl.int64) * TILE_COLS + tl.arange(0, TILE_COLS)
+    return row, col
+
+
+@triton.jit
+def load_tile(
+    pointer: tl.tensor,
+    row: tl.tensor,
+    col: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    row_stride: tl.tensor,
+    col_stride: tl.tensor,
+) -> tl.tensor:
+    inside = (row < rows)[:, None] & (col < cols)[None, :]
+    return tl.load(pointer + row[:, None] * row_stride + col[None, :] * col_stride, mask=inside, other=0)
+
+
+@triton.jit
+def store_tile(
+    pointer: tl.tensor, values: tl.tensor, row: tl.tensor, col: tl.tensor, rows: tl.tensor, cols: tl.tensor
+) -> None:
+    inside = (row < rows)[:, None] & (col < cols)[None, :]
+    tl.store(pointer + row[:, None] * cols + col[None, :], values, mask=inside)
+
+
+@triton.jit
+def is_finite(x: tl.tensor) -> tl.tensor:
+    return tl.abs(x) <= FP32_MAX
+
+
+@triton.jit
+def finite_magnitude(x: tl.tensor) -> tl.tensor:
+    return tl.where(is_finite(x), tl.abs(x), 0.0)
+
+
+@triton.jit
+def scale_from_amax(
+    amax: tl.tensor,
+    FP8_MAX: tl.constexpr,
+    HEADROOM: tl.constexpr,
+    EPSILON: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr,
+) -> tl.tensor:
+    amax = tl.maximum(amax, tl.full((), EPSILON, tl.float32))
+    # `/` is approximate on a GPU.
+    scale = tl.div_rn(tl.full((), FP8_MAX, tl.float32), amax)
+    if HEADROOM != 1.0:
+        scale = tl.div_rn(scale, tl.full((), HEADROOM, tl.float32))
+    scale = tl.minimum(scale, FP32_MAX)
+    if POWER_OF_TWO:
+        scale = (scale.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    return tl.where(amax > 0, scale, 1.0)
+
+
+@triton.jit
+def to_fp8(x: tl.tensor, scale: tl.tensor, FP8_MAX: tl.constexpr, VIA_FP16: tl.constexpr) -> tl.tensor:
+    scaled = tl.minimum(tl.maximum(x * scale, -FP8_MAX), FP8_MAX)
+    scaled = tl.where(is_finite(x), scaled, float("nan"))
+    if VIA_FP16:
+        # Rounding to odd at 6 mantissa bits makes the step through fp16 exact and keeps the final rounding.
+        bits = scaled.to(tl.int32, bitcast=True)
+        bits = (bits & -0x20000) | tl.where((bits & 0x1FFFF) != 0, 0x20000, 0)
+        scaled = bits.to(tl.float32, bitcast=True)
+    return scaled.to(tl.float8e4nv if FP8_MAX == 448.0 else tl.float8e5)

@@ -1,0 +1,96 @@
+"""What each kernel computes, in plain PyTorch. CPU ranks run this."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from distfp8_kernels.formats import FP8_MAX, FP32_MAX, PER_TENSOR, Fp8Matrix, ScaleRule, aligned
+
+_EXPONENT_BITS = 0x7F800000
+
+
+def _finite_amax(x: Tensor) -> Tensor:
+    if not x.numel():
+        return x.new_zeros((), dtype=torch.float32)
+    return x.abs().nan_to_num_(0.0, 0.0).amax().float()
+
+
+def _divide(numerator: float, denominator: Tensor) -> Tensor:
+    # `number / tensor` is a reciprocal and a product, which rounds twice.
+    return torch.full_like(denominator, numerator) / denominator
+
+
+def scale_from_amax(amax: Tensor, fp8_max: float, rule: ScaleRule) -> Tensor:
+    if rule.epsilon:
+        amax = amax.clamp(min=rule.epsilon)
+    scale = _divide(fp8_max, amax)
+    if rule.margin:
+        scale = scale / torch.full_like(scale, 2.0**rule.margin)
+    scale = scale.clamp_(max=FP32_MAX)
+    if rule.power_of_two:
+        scale = (scale.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
+    return torch.where(amax > 0, scale, 1.0)
+
+
+def amax(x: Tensor, out: Tensor) -> None:
+    out.copy_(_finite_amax(x))
+
+
+def cast(
+    x: Tensor,
+    dtype: torch.dtype,
+    scale: Tensor | None,
+    amax: Tensor | None,
+    rule: ScaleRule,
+    rowwise: bool,
+    columnwise: bool,
+    record_amax: Tensor | None,
+    record_scale: Tensor | None,
+) -> tuple[Tensor | None, Tensor | None, Tensor]:
+    limit = FP8_MAX[dtype]
+    if scale is None:
+        assert amax is not None
+        scale = scale_from_amax(amax.amax(0, keepdim=True), limit, rule)
+    if record_amax is not None:
+        record_amax.clamp_(min=_finite_amax(x))
+    if record_scale is not None:
+        record_scale.copy_(scale)
+    scaled = (x.float() * scale).clamp_(-limit, limit)
+    data = torch.where(x.abs() < math.inf, scaled, math.nan).to(dtype).contiguous()
+    return data if rowwise else None, transpose(data) if columnwise else None, scale.reciprocal()
+
+
+def transpose(data: Tensor) -> Tensor:
+    rows, cols = data.shape
+    result = data.new_zeros((cols, aligned(rows)), dtype=torch.uint8)
+    result[:, :rows] = data.view(torch.uint8).t()
+    return result.view(data.dtype)
+
+
+def rolled(history: Tensor) -> Tensor:
+    result = history.roll(-1, 0)
+    result[0].zero_()
+    return result
+
+
+def update_scales(history: Tensor, scale: Tensor, fp8_max: float, margin: float, most_recent: bool) -> None:
+    used = history[0] > 0
+    amax = history[0] if most_recent else history.amax(0)
+    scale.copy_(torch.where(used, scale_from_amax(amax, fp8_max, ScaleRule(margin)), scale))
+    history.copy_(torch.where(used, rolled(history), history))
+
+
+def gemm(
+    a: Fp8Matrix, b: Fp8Matrix, dtype: torch.dtype, bias: Tensor | None, fast_accum: bool, out: Tensor | None
+) -> Tensor:
+    per_tensor = a.block == b.block == PER_TENSOR
+    left, right = (m.data.float() if per_tensor else m.dequantize() for m in (a, b))
+    depth = min(left.shape[1], right.shape[1])
+    # With `out=`, torch.autocast leaves the product in fp32.
+    product = torch.mm(left[:, :depth], right[:, :depth].t(), out=left.new_empty(len(left), len(right)))
+    if per_tensor:
+        product.mul_(a.scale_inv).mul_(b.scale_inv)
+    if bias is not None:
+        product.add_(bias)
+    return product.to(dtype) if out is None else out.copy_(product)

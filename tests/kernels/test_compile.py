@@ -1,0 +1,46 @@
+"""What the compiler makes of each kernel for each GPU generation. No GPU is needed."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import distfp8_kernels
+
+GPU_SOURCES = Path(distfp8_kernels.__file__).parent / "gpu"
+
+
+@pytest.fixture(scope="module", params=[89, 90, 100], ids="sm_{}".format)
+def report(request):
+    script = Path(__file__).with_name("compile_report.py")
+    env = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": str(GPU_SOURCES.parents[1])}
+    return json.loads(subprocess.check_output([sys.executable, script, str(request.param)], env=env))
+
+
+def test_every_kernel_is_compiled(report):
+    sources = "".join(path.read_text() for path in GPU_SOURCES.glob("*.py"))
+    assert len({launch["kernel"] for launch in report.values()}) == sources.count("_kernel(\n")
+
+
+def test_nothing_spills(report):
+    assert {name: launch["spilled_bytes"] for name, launch in report.items()} == dict.fromkeys(report, 0)
+
+
+def test_aligned_tensors_move_16_bytes_at_a_time(report):
+    for name, launch in report.items():
+        if "aligned" in name:
+            # All that may be narrower are the scales and the amax.
+            assert 16 in launch["loads"] and sum(width < 16 for width in launch["loads"]) <= 2, name
+            assert sum(width < 16 for width in launch["stores"]) <= 3, name
+            assert 16 in launch["stores"] or name.startswith("amax"), name
+
+
+def test_casts_use_the_hardware_conversion_and_exact_division(report):
+    for name, launch in report.items():
+        assert launch["approximate_divisions"] == 0, name
+        if "cast" in name:
+            assert launch["fp8_conversions"], name
+            assert all(op.startswith("cvt.rn.satfinite.") for op in launch["fp8_conversions"]), name
