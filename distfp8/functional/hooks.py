@@ -1,0 +1,21 @@
+"""All that layers know of the debugger: a hook that may edit a plan and watch tensors."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from distfp8.quantization.caster import Copies
+from distfp8.quantization.identity import LayerIdentity
+from distfp8.quantization.plan import Plan
+
+# Sees (name, this rank's part of the tensor, its operands if it is not a result).
+Watcher = Callable[[str, Tensor, Copies | None], None]
+# Asked once in each forward pass that is not a recomputation, with (layer, plan, whether it trains).
+Hook = Callable[[LayerIdentity, Plan, bool], tuple[Plan, Watcher | None]]
+
+installed: Hook | None = None
+
+
+def install(hook: Hook | None) -> None:
+    global installed
+    installed = hook

@@ -1,0 +1,110 @@
+"""A place in a model where a linear GEMM runs: its lasting state, and the decisions of one call."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from distfp8.functional import hooks, main_grad, replay
+from distfp8.functional.hooks import Watcher
+from distfp8.functional.weight_cache import WeightCache
+from distfp8.parallel.layout import Layout
+from distfp8.quantization import autograd_state, stored_scales
+from distfp8.quantization.caster import Copies, ScaleMemo
+from distfp8.quantization.context import Scope, enter_layer
+from distfp8.quantization.delayed import LayerScales
+from distfp8.quantization.identity import LayerIdentity
+from distfp8.quantization.plan import HIGH_PRECISION, Plan
+from distfp8.quantization.updates import backward_update
+from distfp8.recipe import Recipe
+
+
+@dataclass(slots=True)
+class Call:
+    """What a forward pass decided. Its backward pass and its recomputations follow it."""
+
+    plan: Plan
+    amax_group: ProcessGroup | None
+    training: bool
+    watcher: Watcher | None
+    fuses_wgrad: bool
+    caches_weight: bool = False
+    # The weight's operands, if the cache has them.
+    weight: Copies | None = None
+    memo: ScaleMemo | None = None
+    is_replay: bool = False
+
+
+class LinearSite:
+    def __init__(self, name: str | None, in_features: int, out_features: int, layout: Layout) -> None:
+        self.identity = LayerIdentity(name, in_features, out_features, layout)
+        self.scales = LayerScales(self.identity)
+        self.weight_cache = WeightCache()
+        # Those of the last FP8 forward.
+        self.recipe: Recipe | None = None
+        self.amax_group: ProcessGroup | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is a new layer with the same scales, and no cache or place in a table."""
+        identity = self.identity
+        arguments = (identity.given_name, identity.in_features, identity.out_features, identity.layout)
+        return LinearSite, arguments, {"scales": stored_scales.encode(self.scales)}
+
+    def __setstate__(self, state: dict[str, Tensor]) -> None:
+        stored_scales.decode(self.scales, state["scales"])
+
+    def begin(self, weight: Tensor, is_first_microbatch: bool | None, fuse_wgrad: bool) -> Call:
+        phase, scope = autograd_state.current_phase(), enter_layer()
+        if phase.replaying is None:
+            call = self._decide(scope, phase.training, weight, is_first_microbatch, fuse_wgrad)
+        else:
+            call = self._repeat(scope, replay.recall(phase, self), fuse_wgrad)
+        if phase.recording:
+            if call.memo is None:
+                call.memo = {}
+            replay.record(phase, self, call)
+        return call
+
+    def await_gradient_update(self) -> None:
+        """Has the gradient's scale renewed when this backward pass ends."""
+        home = self.scales.home
+        if home is not None and home.table is not None:
+            backward_update().add(home.table, self.scales)
+
+    def _decide(
+        self, scope: Scope, training: bool, weight: Tensor, is_first_microbatch: bool | None, fuse_wgrad: bool
+    ) -> Call:
+        plan, watcher = scope.plan, None
+        if scope.recipe is not None and (training or self.recipe is None):
+            self.recipe, self.amax_group = scope.recipe, scope.group
+        if plan.is_delayed:
+            scope.enrol(self.scales, weight.device, training)
+        if hooks.installed is not None:
+            plan, watcher = hooks.installed(self.identity, plan, training)
+        call = Call(plan, scope.group, training, watcher, fuse_wgrad)
+        if is_first_microbatch is None:
+            return call
+        if is_first_microbatch:
+            self.weight_cache.discard(training)
+            if fuse_wgrad and training:
+                main_grad.start_step(weight)
+        if any(plan.uses["weight"]):
+            call.caches_weight = True
+            if not is_first_microbatch:
+                call.weight = self.weight_cache.get(weight, plan.uses["weight"], training)
+        return call
+
+    def _repeat(self, scope: Scope, original: Call | None, fuse_wgrad: bool) -> Call:
+        if original is None:
+            if scope.recipe is not None or self.recipe is not None:
+                raise RuntimeError(
+                    f"{self.identity.name} runs inside a backward pass, but not as the recomputation of a "
+                    "checkpoint, so its FP8 recipe and scales are unknown. Use torch.utils.checkpoint."
+                )
+            original = Call(HIGH_PRECISION, None, torch.is_grad_enabled(), None, fuse_wgrad)
+        if original.plan.is_delayed and autograd_state.in_backward():
+            backward_update()
+        return dataclasses.replace(original, is_replay=True)

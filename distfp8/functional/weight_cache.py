@@ -1,0 +1,50 @@
+"""FP8 weights kept from one microbatch to the next."""
+
+import functools
+import weakref
+
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from distfp8.quantization.caster import Copies
+from distfp8.quantization.plan import Uses
+
+_filled: "weakref.WeakSet[WeightCache]" = weakref.WeakSet()
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    # Optimizers may write through `.data`, or from master weights that we never see. Neither shows in
+    # a weight's version, so any step empties every cache.
+    def clear_all(*_: object) -> None:
+        while _filled:
+            _filled.pop().clear()
+
+    register_optimizer_step_post_hook(clear_all)
+
+
+def _stamp(weight: Tensor, uses: Uses) -> tuple[object, ...]:
+    return id(weight), weight.data_ptr(), 0 if weight.is_inference() else weight._version, uses
+
+
+class WeightCache:
+    """Evaluation has an entry of its own, so that it never changes the bytes that training reuses."""
+
+    def __init__(self) -> None:
+        self._entries: dict[bool, tuple[tuple[object, ...], Copies]] = {}
+
+    def clear(self) -> None:
+        self._entries.clear()
+
+    def discard(self, training: bool) -> None:
+        self._entries.pop(False, None)
+        self._entries.pop(training, None)
+
+    def get(self, weight: Tensor, uses: Uses, training: bool) -> Copies | None:
+        stamp, copies = self._entries.get(training) or self._entries.get(True) or (None, None)
+        return copies if stamp == _stamp(weight, uses) else None
+
+    def put(self, weight: Tensor, uses: Uses, training: bool, copies: Copies) -> None:
+        _watch_optimizers()
+        _filled.add(self)
+        self._entries[training] = _stamp(weight, uses), copies

@@ -1,0 +1,70 @@
+"""How the six tensors of a linear layer are spread over its tensor-parallel group."""
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from distfp8.parallel import collectives
+from distfp8.parallel.collectives import InFlight
+
+_SPLIT_BY_FEATURES = {
+    None: (),
+    "column": ("weight", "output", "gradient", "wgrad"),
+    "row": ("activation", "weight", "dgrad", "wgrad"),
+}
+_SPLIT_BY_TOKENS = {
+    None: ("activation", "output", "gradient", "dgrad", "wgrad"),
+    "column": ("activation", "dgrad"),
+    "row": ("output", "gradient"),
+}
+_GATHERED = {None: None, "column": "activation", "row": "gradient"}
+_PARTIAL = {None: None, "column": "dgrad", "row": "output"}
+
+
+def checked_group(group: object, argument: str) -> ProcessGroup | None:
+    """`group`, or None if there is nobody in it to talk to."""
+    if group is None:
+        return None
+    if isinstance(group, ProcessGroup):
+        return group if group.size() > 1 else None
+    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError(f"rank {dist.get_rank()} is not a member of its {argument}")
+    raise TypeError(f"{argument} must be a ProcessGroup (of a mesh: get_group()), not {type(group).__name__}")
+
+
+class Layout:
+    """Immutable. With one rank, every mode is the plain layer."""
+
+    def __init__(self, mode: str | None, sequence_parallel: bool, group: ProcessGroup | None) -> None:
+        self.group = group
+        self.size = 1 if group is None else group.size()
+        self.rank = 0 if group is None else group.rank()
+        self.mode = None if group is None else mode
+        self.sequence_parallel = sequence_parallel and group is not None
+        by_tokens = _SPLIT_BY_TOKENS[self.mode] if self.sequence_parallel else ()
+        # Ranks hold different parts of these tensors, and replicas of the others.
+        self.sharded = frozenset(_SPLIT_BY_FEATURES[self.mode] + by_tokens)
+        # The operand that is all-gathered before its GEMMs, and the result that is summed after its own.
+        self.gathered = _GATHERED[self.mode] if self.sequence_parallel else None
+        self.partial = _PARTIAL[self.mode]
+        self._within: dict[ProcessGroup, bool] = {}
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "Layout":
+        return self
+
+    def lies_within(self, other: ProcessGroup | None) -> bool:
+        """Whether a reduction over `other` already takes in all tensor-parallel ranks."""
+        if self.group is None or other is None:
+            return self.group is None
+        if other not in self._within:
+            ours, theirs = dist.get_process_group_ranks(self.group), dist.get_process_group_ranks(other)
+            self._within[other] = set(ours) <= set(theirs)
+        return self._within[other]
+
+    def complete(self, name: str, result: Tensor, async_op: bool = False) -> InFlight:
+        """Sums a GEMM's result over the ranks if it is a partial sum."""
+        if name != self.partial:
+            return InFlight(result)
+        assert self.group is not None
+        reduce = collectives.reduce_scatter if self.sequence_parallel else collectives.all_reduce
+        return reduce(result, self.group, async_op)

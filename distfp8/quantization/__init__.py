@@ -1,0 +1,1 @@
+"""FP8 tensors, quantizers, plans, delayed-scaling state and `autocast`."""

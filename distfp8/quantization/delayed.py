@@ -1,0 +1,209 @@
+"""Delayed-scaling state: the tables that update many layers at once, and each layer's place in them."""
+
+import dataclasses
+import gc
+import weakref
+
+import torch
+from torch.distributed import ProcessGroup
+
+from distfp8.parallel.roll_call import Entry, roll_call
+from distfp8.quantization.identity import LayerIdentity
+from distfp8.quantization.scale_bank import (
+    BACKWARD,
+    FORWARD,
+    SLOT_COUNTS,
+    SLOT_OF,
+    ScaleBank,
+    Slots,
+    initial_state,
+)
+from distfp8.recipe import DelayedScaling
+
+# A layer keeps its rows in this many tables, so that going back to a recipe needs no new roll call.
+_TABLES_A_LAYER = 4
+
+_layers: "weakref.WeakSet[LayerScales]" = weakref.WeakSet()
+_tables: "weakref.WeakValueDictionary[object, ScaleTable]" = weakref.WeakValueDictionary()
+
+
+class Row:
+    """The state of one layer, in a table or, with `table` None, in tensors of its own."""
+
+    def __init__(self, slots: list[Slots], table: "ScaleTable | None" = None, index: int = -1) -> None:
+        self.slots, self.table, self.index = slots, table, index
+
+    @classmethod
+    def detached(cls, length: int, limits: tuple[float, float], device: torch.device) -> "Row":
+        states = (initial_state(length, count, device) for count in SLOT_COUNTS)
+        return cls([Slots(*state, limit) for state, limit in zip(states, limits, strict=True)])
+
+    @property
+    def length(self) -> int:
+        return len(self.slots[FORWARD].amax_history)
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        return self.slots[FORWARD].fp8_max, self.slots[BACKWARD].fp8_max
+
+    def copy_(self, source: "Row") -> "Row":
+        for ours, theirs in zip(self.slots, source.slots, strict=True):
+            ours.copy_(theirs)
+        return self
+
+
+class LayerScales:
+    """A layer's handle on its state, which lives in the table that it last trained under."""
+
+    def __init__(self, identity: LayerIdentity) -> None:
+        self.identity = identity
+        self.home: Row | None = None
+        # Besides its home, a layer has rows that roll calls set aside for it.
+        self.rows: dict[ScaleTable, Row] = {}
+        self.has_run = False
+        # Tensors that have a scale from an update, and those that the next update gives one.
+        self.scaled: set[str] = set()
+        self.recorded: set[str] = set()
+        _layers.add(self)
+
+    def row_in(self, table: "ScaleTable") -> Row:
+        row = self.rows.get(table)
+        if row is None:
+            row = self.rows[table] = table.new_row()
+            if self.home is not None:
+                row.copy_(self.home)
+            if len(self.rows) > _TABLES_A_LAYER:
+                del self.rows[next(old for old, held in self.rows.items() if held is not self.home)]
+        return row
+
+    def move_to(self, table: "ScaleTable") -> None:
+        row = self.row_in(table)
+        # If the layer never ran here, the row may hold what other ranks measured, and that is newer.
+        if self.has_run and self.home is not None and self.home is not row:
+            row.copy_(self.home)
+        self.home, self.has_run = row, True
+
+    def read_only(self, recipe: DelayedScaling, device: torch.device) -> None:
+        """Makes the scales usable on `device`, and joins no table."""
+        if self.home is None:
+            self.home = Row.detached(recipe.amax_history_len, recipe.fp8_format.value, device)
+        elif self.home.slots[FORWARD].scale.device != device:
+            self.home = Row.detached(self.home.length, self.home.limits, device).copy_(self.home)
+
+    def restore(self, saved: Row, scaled: set[str]) -> None:
+        for row in self.rows.values():
+            row.copy_(saved)
+        home = self.home
+        if home is None or home.table is None or (home.length, home.limits) != (saved.length, saved.limits):
+            self.home = saved
+        self.scaled, self.recorded = scaled, set()
+
+    def reset(self) -> None:
+        if self.home is not None:
+            self.restore(Row.detached(self.home.length, self.home.limits, torch.device("cpu")), set())
+
+
+class ScaleTable:
+    """All layers that train under one recipe and amax group on one device."""
+
+    def __init__(self, recipe: DelayedScaling, device: torch.device, group: ProcessGroup | None) -> None:
+        self.recipe, self.device, self.group = recipe, device, group
+        self.banks = [ScaleBank(recipe, direction, device) for direction in (FORWARD, BACKWARD)]
+        self.waiting: tuple[set[LayerScales], set[LayerScales]] = (set(), set())
+        self._rows: list[weakref.ref[Row] | None] = []
+        # The rows in the group's message, in order. They stay there even when their layers are gone,
+        # because ranks collect garbage at different times.
+        self._shared: list[int] = []
+        self._shared_columns: list[tuple[int, ...]] = [(), ()]
+        self._shared_set: set[int] = set()
+
+    @classmethod
+    def get(cls, recipe: DelayedScaling, device: torch.device, group: ProcessGroup | None) -> "ScaleTable":
+        key = (recipe, device, group if recipe.reduce_amax else None)
+        table = _tables.get(key)
+        if table is None:
+            table = _tables[key] = cls(*key)
+        return table
+
+    def new_row(self) -> Row:
+        free = (i for i, held in enumerate(self._rows) if not (held and held()) and i not in self._shared_set)
+        index = next(free, len(self._rows))
+        if index == len(self._rows):
+            self._grow()
+        row = Row([Slots(*bank.views(index), bank.fp8_max) for bank in self.banks], self, index)
+        for slots in row.slots:
+            slots.scale.fill_(1)
+            slots.amax_history.zero_()
+        self._rows[index] = weakref.ref(row)
+        return row
+
+    def _grow(self) -> None:
+        # Room for every layer built so far, so that the buffers move only if more are built later.
+        # Multiples of 16 keep the update kernel on its aligned path.
+        size = -(-max(2 * len(self._rows), len(_layers)) // 16) * 16
+        rows = [row for held in self._rows if held and (row := held())]
+        self._rows += [None] * (size - len(self._rows))
+        for direction, bank in enumerate(self.banks):
+            bank.grow(size)
+            for row in rows:
+                row.slots[direction].point_at(*bank.views(row.index))
+
+    def update(self, direction: int) -> None:
+        """Reduces the amax that the waiting layers recorded, and renews their scales."""
+        waiting = sorted(self.waiting[direction], key=lambda layer: layer.identity.serial)
+        self.waiting[direction].clear()
+        bank, indices = self.banks[direction], [layer.row_in(self).index for layer in waiting]
+        by_tp_group: dict[ProcessGroup, list[int]] = {}
+        for layer, index in zip(waiting, indices, strict=True):
+            layout = layer.identity.layout
+            if layout.group is not None and not layout.lies_within(self.group):
+                columns = self._columns_to_reduce(direction, index, layout.gathered)
+                by_tp_group.setdefault(layout.group, []).extend(columns)
+            updated = {name for name in layer.recorded if SLOT_OF[name][0] == direction}
+            layer.scaled |= updated
+            layer.recorded -= updated
+        for tp_group, listed in by_tp_group.items():
+            if listed:
+                bank.reduce(tuple(listed), tp_group)
+        if self.group is not None:
+            if not self._shared_set.issuperset(indices):
+                self._call_roll(self.group)
+            bank.reduce(self._shared_columns[direction], self.group)
+            indices = self._shared
+        bank.update(indices)
+
+    def _columns_to_reduce(self, direction: int, index: int, gathered: str | None) -> range:
+        columns = self.banks[direction].columns(index)
+        if self.recipe.reduce_amax:
+            return columns
+        if gathered is None or SLOT_OF[gathered][0] != direction:
+            return range(0)
+        return columns[SLOT_OF[gathered][1] :][:1]
+
+    def _call_roll(self, group: ProcessGroup) -> None:
+        """Gives every layer a place in the message, so that ranks may skip it or start it late."""
+        gc.collect()  # Discarded models must not answer on some ranks only.
+        layers = sorted(_layers, key=lambda layer: layer.identity.serial)
+        entries = [
+            Entry(layer.identity.description(), layer.has_run and layer.home is layer.rows.get(self))
+            for layer in layers
+        ]
+        shared = []
+        for position, has_run in roll_call(entries, _describe(self.recipe), group, self.device):
+            layer = layers[position]
+            row = layer.row_in(self)
+            if has_run:
+                layer.move_to(self)
+            elif layer.home is None:
+                layer.home = row
+            shared.append(row.index)
+        self._shared, self._shared_set = shared, set(shared)
+        self._shared_columns = [
+            tuple(c for index in shared for c in bank.columns(index)) for bank in self.banks
+        ]
+
+
+def _describe(recipe: DelayedScaling) -> str:
+    """Like repr, without the addresses of functions, which differ between ranks."""
+    values = {field.name: getattr(recipe, field.name) for field in dataclasses.fields(recipe)}
+    return ", ".join(f"{name}={'<function>' if callable(value) else value}" for name, value in values.items())

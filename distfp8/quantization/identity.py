@@ -1,0 +1,27 @@
+"""What a layer is called and how it is laid out: all that its scales and the debugger know of it."""
+
+import itertools
+from dataclasses import dataclass, field
+
+from distfp8.parallel.layout import Layout
+
+_serials = itertools.count(1)
+
+
+@dataclass(eq=False)
+class LayerIdentity:
+    given_name: str | None
+    in_features: int
+    out_features: int
+    layout: Layout
+    serial: int = field(default_factory=_serials.__next__)
+
+    @property
+    def name(self) -> str:
+        return self.given_name or f"Layer_{self.serial}"
+
+    def description(self) -> str:
+        """The same on every rank that built this layer. The serial need not be."""
+        name = repr(self.given_name) if self.given_name else "Linear"
+        mode = f", {self.layout.mode}" if self.layout.mode else ""
+        return f"{name}({self.in_features}, {self.out_features}{mode})"

@@ -1,0 +1,117 @@
+"""A plan says how each of the six operands of a layer's three GEMMs is quantized."""
+
+import enum
+import functools
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+
+from distfp8.recipe import DelayedScaling, Float8CurrentScaling, Format, Recipe
+from distfp8_kernels import PER_TENSOR, PLAIN_RULE, Block, ScaleRule
+
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+
+
+class Reach(enum.IntEnum):
+    """The ranks over which a cast reduces an amax that it measures itself."""
+
+    GATHER = 0  # TP ranks, and only for an operand that is gathered
+    TP = 1
+    GROUP = 2  # also the amax_reduction_group
+
+
+class Cast(NamedTuple):
+    """One way to quantize. Slots with equal casts share one launch.
+
+    `rule` and `reach` apply when the scale is measured: always for "current", and for "delayed" in a
+    warm start.
+    """
+
+    dtype: torch.dtype
+    source: Literal["current", "delayed"]
+    block: Block = PER_TENSOR
+    rule: ScaleRule = PLAIN_RULE
+    reach: Reach = Reach.TP
+    warm_start: bool = False
+
+
+# None keeps the operand in high precision.
+Slot = Cast | None
+
+
+class Uses(NamedTuple):
+    """A tensor's two slots: in the GEMM that contracts its last axis, and in the other."""
+
+    rowwise: Slot
+    columnwise: Slot
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """left @ right.T. It runs in FP8 if both operands are cast, and else in high precision."""
+
+    left: Slot = None
+    right: Slot = None
+    fast_accum: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    fprop: Gemm = Gemm()  # activation, weight
+    dgrad: Gemm = Gemm()  # gradient, weight
+    wgrad: Gemm = Gemm()  # gradient, activation
+
+    @functools.cached_property
+    def uses(self) -> dict[str, Uses]:
+        return {
+            "activation": Uses(self.fprop.left, self.wgrad.right),
+            "weight": Uses(self.fprop.right, self.dgrad.right),
+            "gradient": Uses(self.dgrad.left, self.wgrad.left),
+        }
+
+    @functools.cached_property
+    def is_delayed(self) -> bool:
+        slots = (slot for uses in self.uses.values() for slot in uses)
+        return any(isinstance(slot, Cast) and slot.source == "delayed" for slot in slots)
+
+
+HIGH_PRECISION = Plan()
+
+
+def gradient_dtype(recipe: Recipe) -> torch.dtype:
+    return E5M2 if recipe.fp8_format is Format.HYBRID else E4M3
+
+
+def _per_tensor_plan(recipe: Recipe, forward: Cast, fast_accum: list[bool]) -> Plan:
+    gradient = forward._replace(dtype=gradient_dtype(recipe))
+    lefts = (forward, gradient, gradient)
+    return Plan(*(Gemm(left, forward, fast) for left, fast in zip(lefts, fast_accum, strict=True)))
+
+
+@functools.singledispatch
+def _make_plan(recipe: Recipe) -> Plan:
+    raise TypeError(f"recipe must be an instance of a class in distfp8.recipe, not {recipe!r}")
+
+
+@_make_plan.register
+def _(recipe: DelayedScaling) -> Plan:
+    # A warm start never spans the amax group, because ranks in that group may skip the layer.
+    reach = Reach.TP if recipe.reduce_amax else Reach.GATHER
+    cast = Cast(E4M3, "delayed", rule=ScaleRule(recipe.margin), reach=reach, warm_start=recipe.warm_start)
+    return _per_tensor_plan(recipe, cast, [True, False, False])
+
+
+@_make_plan.register
+def _(recipe: Float8CurrentScaling) -> Plan:
+    reach = Reach.GROUP if recipe.reduce_amax else Reach.GATHER
+    cast = Cast(E4M3, "current", rule=ScaleRule(power_of_two=recipe.use_power_2_scales), reach=reach)
+    gemms = (recipe.fp8_gemm_fprop, recipe.fp8_gemm_dgrad, recipe.fp8_gemm_wgrad)
+    return _per_tensor_plan(recipe, cast, [not gemm.use_split_accumulator for gemm in gemms])
+
+
+_cached_plan = functools.lru_cache(maxsize=64)(_make_plan)
+
+
+def plan_for(recipe: Recipe) -> Plan:
+    return _cached_plan(recipe) if isinstance(recipe, Recipe) else _make_plan(recipe)

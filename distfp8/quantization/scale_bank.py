@@ -1,0 +1,133 @@
+"""Flat buffers of scales and amax histories, and one layer's view of them."""
+
+import functools
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+import distfp8_kernels as kernels
+from distfp8.parallel.collectives import all_reduce_max
+from distfp8.recipe import DelayedScaling
+from distfp8_kernels import reference
+
+FORWARD, BACKWARD = 0, 1
+# Forward: activation, weight, output. Backward: gradient, dgrad. Results are not cast, so theirs stay unused.
+SLOT_COUNTS = (3, 2)
+SLOT_OF = {"activation": (FORWARD, 0), "weight": (FORWARD, 1), "gradient": (BACKWARD, 0)}
+
+
+def initial_state(length: int, slots: int, device: torch.device | str) -> tuple[Tensor, Tensor]:
+    """(scale, history) before any update."""
+    with torch.inference_mode(False):
+        scale = torch.ones(slots, dtype=torch.float32, device=device)
+        return scale, scale.new_zeros(length, slots)
+
+
+class Slots:
+    """One layer's scales for one direction: `fp8_meta["scaling_fwd"]` or `["scaling_bwd"]`."""
+
+    def __init__(self, scale: Tensor, amax_history: Tensor, fp8_max: float) -> None:
+        self.fp8_max = fp8_max
+        self.point_at(scale, amax_history)
+
+    def point_at(self, scale: Tensor, amax_history: Tensor) -> None:
+        self._scale, self._amax_history = scale, amax_history
+        # Sliced once, not on every cast.
+        self.scale_of, self.amax_of = scale.split(1), amax_history[0].split(1)
+
+    @property
+    def scale(self) -> Tensor:
+        return self._scale
+
+    @property
+    def amax_history(self) -> Tensor:
+        return self._amax_history
+
+    def copy_(self, source: "Slots") -> None:
+        """Takes over `source`, keeping its newest history and adapting its scales to our format."""
+        history, scale = self._amax_history, source.scale.to(self._scale.device)
+        kept = min(len(history), len(source.amax_history)) - 1
+        history.zero_()
+        history[0] = source.amax_history[0]
+        if kept:
+            history[-kept:] = source.amax_history[-kept:]
+        if source.fp8_max != self.fp8_max:
+            adapted = (scale * (self.fp8_max / source.fp8_max)).nan_to_num_()
+            scale = torch.where(scale == 1, scale, adapted)
+        self._scale.copy_(scale)
+
+
+class ScaleBank:
+    """One direction of all layers in a table. Layer `i` has `width` columns, from `i * width`."""
+
+    def __init__(self, recipe: DelayedScaling, direction: int, device: torch.device) -> None:
+        self.recipe, self.width = recipe, SLOT_COUNTS[direction]
+        self.fp8_max = recipe.fp8_format.value[direction]
+        self.scale, self.history = initial_state(recipe.amax_history_len, 0, device)
+        self._index = functools.lru_cache(maxsize=1024)(functools.partial(_index_on, device))
+
+    def grow(self, layers: int) -> None:
+        scale, history = initial_state(len(self.history), layers * self.width, self.scale.device)
+        scale[: len(self.scale)], history[:, : len(self.scale)] = self.scale, self.history
+        self.scale, self.history = scale, history
+
+    def views(self, layer: int) -> tuple[Tensor, Tensor]:
+        columns = slice(layer * self.width, (layer + 1) * self.width)
+        return self.scale[columns], self.history[:, columns]
+
+    def columns(self, layer: int) -> range:
+        return range(layer * self.width, (layer + 1) * self.width)
+
+    def reduce(self, columns: tuple[int, ...], group: ProcessGroup) -> None:
+        """One MAX all-reduce of the newest amax in `columns`, which all ranks list in matching order."""
+        index, newest = self._index(columns), self.history[0]
+        if isinstance(index, slice):
+            all_reduce_max(newest[index], group)
+        else:
+            message = newest.index_select(0, index)
+            all_reduce_max(message, group)
+            newest.index_copy_(0, index, message)
+
+    def update(self, layers: list[int]) -> None:
+        """Turns the newest amax into scales. Only `layers` can have one."""
+        pick, compute = self.recipe.amax_compute_algo, self.recipe.scaling_factor_compute_algo
+        if callable(pick) or compute is not None:
+            for layer in layers:
+                self._update_with_callables(*self.views(layer))
+        else:
+            most_recent = pick == "most_recent"
+            kernels.update_scales(self.history, self.scale, self.fp8_max, self.recipe.margin, most_recent)
+
+    @torch.no_grad()
+    def _update_with_callables(self, scale: Tensor, history: Tensor) -> None:
+        recipe, used = self.recipe, history[0] > 0
+        if callable(recipe.amax_compute_algo):
+            amax = recipe.amax_compute_algo(history.clone())
+        else:
+            amax = history.amax(0) if recipe.amax_compute_algo == "max" else history[0].clone()
+        amax = _one_per_slot(amax, scale, "amax_compute_algo")
+        if recipe.scaling_factor_compute_algo is None:
+            new = reference.scale_from_amax(amax, self.fp8_max, kernels.ScaleRule(recipe.margin))
+        else:
+            new = recipe.scaling_factor_compute_algo(amax, scale.clone(), self.fp8_max, recipe)
+            new = _one_per_slot(new, scale, "scaling_factor_compute_algo")
+        scale.copy_(torch.where(used & (amax > 0) & (new > 0) & new.isfinite(), new, scale))
+        history.copy_(torch.where(used.any(), reference.rolled(history), history))
+
+
+def _one_per_slot(values: object, like: Tensor, function: str) -> Tensor:
+    if not isinstance(values, Tensor) or values.numel() not in (1, len(like)):
+        found = f"shape {tuple(values.shape)}" if isinstance(values, Tensor) else type(values).__name__
+        raise ValueError(
+            f"{function} must return a tensor with a value for each of {len(like)} slots: {found}"
+        )
+    return values.to(like).reshape(-1).expand_as(like)
+
+
+def _index_on(device: torch.device, columns: tuple[int, ...]) -> slice | Tensor:
+    if columns == tuple(range(columns[0], columns[-1] + 1)):
+        return slice(columns[0], columns[-1] + 1)
+    index = torch.tensor(columns, device="cpu")
+    # From pageable memory the copy would wait for the device.
+    return index.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else index.to(device)

@@ -1,0 +1,68 @@
+"""A layer's delayed-scaling state as the `_extra_state` tensor. docs/linear.md describes the format."""
+
+import struct
+import warnings
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distfp8.quantization.delayed import LayerScales, Row
+from distfp8.quantization.scale_bank import SLOT_COUNTS, SLOT_OF
+
+_MAGIC, _VERSION = b"distfp8\0", 1
+# Magic, version, history length, a bit for each tensor that has a scale, fp8_max forward and backward.
+_HEADER = struct.Struct("<8sIIIff")
+# Histories are padded to this length, so that a layer that never ran has the shape to load into.
+_STORED_LENGTH = 1024
+_COLUMNS = sum(SLOT_COUNTS)
+
+
+def _shape(length: int) -> tuple[int, int]:
+    return 1 + max(length, _STORED_LENGTH), _COLUMNS
+
+
+def encode(scales: LayerScales) -> Tensor:
+    row = scales.home
+    length, limits = (0, (0.0, 0.0)) if row is None else (row.length, row.limits)
+    values = np.zeros(_shape(length), "<f4")
+    if row is not None:
+        parts = [torch.cat([slots.scale[None], slots.amax_history]) for slots in row.slots]
+        values[: 1 + length] = torch.cat(parts, dim=1).cpu().numpy()
+    scaled = sum(1 << bit for bit, name in enumerate(SLOT_OF) if name in scales.scaled)
+    header = _HEADER.pack(_MAGIC, _VERSION, length, scaled, *limits)
+    return torch.frombuffer(bytearray(header + values.tobytes()), dtype=torch.uint8).clone()
+
+
+def decode(scales: LayerScales, state: object) -> None:
+    """Restores `scales` from what `encode` made. None and an empty tensor change nothing."""
+    if state is None or (isinstance(state, Tensor) and not state.numel()):
+        return
+    name = scales.identity.name
+    is_bytes = isinstance(state, Tensor) and state.dtype == torch.uint8
+    content = state.cpu().numpy().tobytes() if isinstance(state, Tensor) and is_bytes else b""
+    if not content.startswith(_MAGIC):
+        warnings.warn(
+            "an _extra_state that distfp8 did not write is left out: scales start anew", stacklevel=2
+        )
+        return
+    damaged = ValueError(f"{name}: the stored scaling state is damaged")
+    if len(content) < _HEADER.size:
+        raise damaged
+    _, version, length, scaled, *limits = _HEADER.unpack_from(content)
+    if version != _VERSION:
+        raise ValueError(f"{name}: the stored scaling state has format {version}; upgrade distfp8 to read it")
+    if len(content) != _HEADER.size + 4 * _shape(length)[0] * _COLUMNS:
+        raise damaged
+    if not length:
+        scales.reset()
+        return
+    stored = np.frombuffer(content, "<f4", offset=_HEADER.size).reshape(_shape(length))[: 1 + length]
+    if not (np.isfinite(stored).all() and (stored[0] > 0).all() and (stored >= 0).all() and min(limits) > 0):
+        raise damaged
+    row = Row.detached(length, (limits[0], limits[1]), torch.device("cpu"))
+    parts = torch.from_numpy(stored.astype(np.float32)).split(list(SLOT_COUNTS), dim=1)
+    for slots, part in zip(row.slots, parts, strict=True):
+        slots.scale.copy_(part[0])
+        slots.amax_history.copy_(part[1:])
+    scales.restore(row, {name for bit, name in enumerate(SLOT_OF) if scaled >> bit & 1})

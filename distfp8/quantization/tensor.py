@@ -1,0 +1,160 @@
+"""`Float8Tensor`: FP8 bytes and their scales, which look like the tensor that they came from."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+import distfp8_kernels as kernels
+from distfp8_kernels import Block, Fp8Matrix
+
+# Casts a 2-D tensor: (tensor, rowwise, columnwise) -> the two copies.
+CastFunction = Callable[[Tensor, bool, bool], tuple[Fp8Matrix | None, Fp8Matrix | None]]
+
+
+def as_matrix(tensor: Tensor) -> Tensor:
+    """[tokens, features]. Unlike reshape(-1, n), this works with no elements."""
+    if tensor.dim() == 2:
+        return tensor
+    return tensor.flatten(0, -2) if tensor.dim() > 2 else tensor.reshape(1, tensor.numel())
+
+
+class _Dequantize(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: "Float8Tensor", dtype: torch.dtype) -> Tensor:
+        return tensor._decode(dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+class Float8Tensor(Tensor):
+    """Reports the original shape and dtype. Torch operations on it see the dequantized values.
+
+    It holds a rowwise copy, a transposed (columnwise) one, or both. Quantizers make it.
+    """
+
+    _rowwise: Fp8Matrix | None
+    _columnwise: Fp8Matrix | None
+    _recast: CastFunction | None
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(
+        cls,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        rowwise: Fp8Matrix | None,
+        columnwise: Fp8Matrix | None = None,
+        recast: CastFunction | None = None,
+    ) -> "Float8Tensor":
+        held = rowwise or columnwise
+        if held is None:
+            raise ValueError("a Float8Tensor needs a rowwise or a columnwise copy")
+        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=held.data.device)
+        self._rowwise, self._columnwise, self._recast = rowwise, columnwise, recast
+        return self
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def _matrix(self) -> Fp8Matrix:
+        """The rowwise copy, or the columnwise one seen the same way round."""
+        if self._rowwise is not None:
+            return self._rowwise
+        assert self._columnwise is not None
+        data, scale_inv, block = self._columnwise
+        return Fp8Matrix(data[:, : self.shape[:-1].numel()].t(), scale_inv.t(), block.transposed())
+
+    def _decode(self, dtype: torch.dtype) -> Tensor:
+        return self._matrix().dequantize(dtype).reshape(self.shape).contiguous().detach()
+
+    @property
+    def fp8_data(self) -> Tensor:
+        """The FP8 values, in this tensor's shape."""
+        return self._matrix().data.reshape(self.shape)
+
+    @property
+    def scale_inv(self) -> Tensor:
+        """What `fp8_data` is multiplied by: one fp32 value for each block."""
+        return self._matrix().scale_inv
+
+    @property
+    def block_shape(self) -> Block:
+        """(rows, cols) that share a scale, with None for a whole axis."""
+        return self._matrix().block
+
+    @property
+    def _data(self) -> Tensor:
+        return self.fp8_data.view(torch.uint8)
+
+    @property
+    def _fp8_dtype(self) -> torch.dtype:
+        return self._matrix().data.dtype
+
+    _scale_inv = scale_inv
+
+    def dequantize(self, *, dtype: torch.dtype | None = None) -> Tensor:
+        """The values in high precision. Gradients pass straight through."""
+        return _Dequantize.apply(self, dtype or self.dtype)
+
+    def quantize_(self, source: Tensor) -> "Float8Tensor":
+        """Replaces the contents by `source`, cast with the quantizer that made this tensor."""
+        if self._recast is None:
+            raise RuntimeError("this Float8Tensor has no quantizer, so it cannot be written to")
+        return self._write(self._recast, source)
+
+    def _write(self, cast: CastFunction, source: Tensor) -> "Float8Tensor":
+        if source.shape != self.shape:
+            raise ValueError(f"cannot write shape {tuple(source.shape)} into shape {tuple(self.shape)}")
+        ours = (self._rowwise, self._columnwise)
+        for old, new in zip(ours, cast(as_matrix(plain(source).detach()), *map(bool, ours)), strict=True):
+            if old is not None and new is not None:
+                if old.data.dtype != new.data.dtype:
+                    raise ValueError(f"cannot write {new.data.dtype} into a tensor of {old.data.dtype}")
+                old.data.copy_(new.data)
+                old.scale_inv.copy_(new.scale_inv)
+        return self
+
+    def update_usage(self, rowwise_usage: bool | None = None, columnwise_usage: bool | None = None) -> None:
+        """Makes or drops a copy. None leaves it as it is."""
+        rowwise = bool(self._rowwise) if rowwise_usage is None else rowwise_usage
+        columnwise = bool(self._columnwise) if columnwise_usage is None else columnwise_usage
+        if not (rowwise or columnwise):
+            raise ValueError("a Float8Tensor needs a rowwise or a columnwise copy")
+        matrix = self._matrix()
+        self._columnwise = (self._columnwise or kernels.transpose(matrix)) if columnwise else None
+        self._rowwise = matrix._replace(data=matrix.data.contiguous()) if rowwise else None
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"Float8Tensor({self._decode(self.dtype)}, {self._fp8_dtype}, scale_inv={self.scale_inv})"
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        aten, kwargs = torch.ops.aten, kwargs or {}
+        if func in (aten.detach.default, aten.alias.default, aten.clone.default):
+            source = args[0]
+            copies = (source._rowwise, source._columnwise)
+            if func is aten.clone.default:
+                copies = tree_map_only(Tensor, Tensor.clone, copies)
+            return cls(source.shape, source.dtype, *copies, source._recast)
+        if func is aten.copy_.default and isinstance(args[0], cls):
+            return args[0].quantize_(args[1].expand(args[0].shape))
+        for position, argument in enumerate(func._schema.arguments):
+            given = args[position] if position < len(args) else kwargs.get(argument.name)
+            written = given if isinstance(given, list | tuple) else [given]
+            if (
+                argument.alias_info
+                and argument.alias_info.is_write
+                and any(isinstance(t, cls) for t in written)
+            ):
+                raise RuntimeError(f"{func} cannot change a Float8Tensor in place; use quantize_ or copy_")
+        args, kwargs = tree_map_only(cls, lambda tensor: tensor._decode(tensor.dtype), (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def plain(tensor: Tensor) -> Tensor:
+    return tensor.dequantize() if isinstance(tensor, Float8Tensor) else tensor

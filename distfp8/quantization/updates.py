@@ -1,0 +1,44 @@
+"""When delayed scales are updated."""
+
+import weakref
+
+from distfp8.quantization import autograd_state
+from distfp8.quantization.delayed import LayerScales, ScaleTable
+from distfp8.quantization.scale_bank import BACKWARD
+
+
+class PendingUpdate:
+    """The tables in which one forward or one backward pass recorded an amax."""
+
+    def __init__(self, direction: int) -> None:
+        self.direction = direction
+        self.tables: dict[ScaleTable, None] = {}
+        self.done = False
+
+    def add(self, table: ScaleTable, layer: LayerScales) -> None:
+        table.waiting[self.direction].add(layer)
+        self.tables[table] = None
+
+    def __call__(self) -> None:
+        self.done = True
+        for table in self.tables:
+            table.update(self.direction)
+
+
+# Only the autograd engine holds the update, so a backward pass that raises takes it along.
+_backward: "weakref.ref[PendingUpdate] | None" = None
+
+
+def backward_update() -> PendingUpdate:
+    """The update that runs when this backward pass ends.
+
+    A reentrant checkpoint runs a backward pass of its own inside ours. Its recomputation calls this
+    first, from the outer pass, so there is still one update.
+    """
+    global _backward
+    update = _backward() if _backward else None
+    if update is None or update.done:
+        update = PendingUpdate(BACKWARD)
+        _backward = weakref.ref(update)
+        autograd_state.call_when_backward_ends(update)
+    return update
