@@ -1,0 +1,67 @@
+"""The `distfp8` command. Each subcommand adds its parser and sets `run`, which returns the exit status."""
+
+import argparse
+import signal
+from collections.abc import Sequence
+from typing import Any
+
+
+def _at_least_one(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, not {text!r}")
+    return int(text)
+
+
+def _train(options: argparse.Namespace) -> int:
+    from distfp8.train.errors import exit_status
+    from distfp8.train.launcher import launch
+
+    return exit_status(lambda: launch(options.arguments, options.nproc, options.prefer_tp))
+
+
+def _add_train(commands: Any) -> None:
+    parser = commands.add_parser(
+        "train",
+        help="train a GPT on this machine",
+        usage="%(prog)s [-h] [--nproc N] [--prefer-tp N] [CONFIG] [key=value ...]",
+        description="Trains a Llama-style GPT under torchrun. With no config it is a tiny model.",
+        epilog="example: distfp8 train --nproc 2 parallel.tp=2 fp8.recipe=current train.steps=40",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--nproc",
+        type=_at_least_one,
+        metavar="N",
+        help="ranks to start (default: as many GPUs as the layout can use, or parallel.tp CPU ranks)",
+    )
+    parser.add_argument(
+        "--prefer-tp",
+        type=_at_least_one,
+        default=1,
+        metavar="N",
+        help="the TP size to use if parallel.tp is not set and the ranks allow it",
+    )
+    parser.add_argument(
+        "arguments",
+        nargs="*",
+        metavar="CONFIG, key=value",
+        help="a YAML file, then settings that replace its own",
+    )
+    parser.set_defaults(run=_train)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="distfp8", description="FP8 training for parallel transformers.")
+    commands = parser.add_subparsers(title="commands", dest="command", required=True)
+    _add_train(commands)
+    # argparse takes only the first run of positionals, but `CONFIG --nproc 2 key=value` has two.
+    options, rest = parser.parse_known_args(argv)
+    unknown = [word for word in rest if word.startswith("-") or "arguments" not in options]
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    if rest:
+        options.arguments += rest
+    try:
+        return options.run(options)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT

@@ -1,0 +1,83 @@
+"""Everything that can be refused before a rank starts.
+
+launch/multinode.sh runs it as `python -m distfp8.train.preflight NNODES NPROC [CONFIG] [key=value ...]`.
+"""
+
+import sys
+
+import torch
+
+import distfp8
+from distfp8.config_files import ConfigError
+from distfp8.debug.config import load_config
+from distfp8.train.arguments import parse_config
+from distfp8.train.config import Config, ModelConfig
+from distfp8.train.data import Corpus
+from distfp8.train.errors import exit_status
+from distfp8.train.fp8 import build_recipe, debug_source
+from distfp8.train.outputs import check_out_dir
+from distfp8.train.world import device_type
+
+
+def _require_multiple(name: str, value: int, divisor_name: str, divisor: int, advice: str = "") -> None:
+    if value % divisor:
+        raise ConfigError(f"{name}={value} must be a multiple of {divisor_name}={divisor}{advice}")
+
+
+def _check_model(model: ModelConfig) -> None:
+    _require_multiple("model.hidden_size", model.hidden_size, "model.num_heads", model.num_heads)
+    _require_multiple("model.num_heads", model.num_heads, "model.num_kv_heads", model.num_kv_heads)
+    if model.head_dim % 2:
+        raise ConfigError(f"RoPE needs an even model.hidden_size / model.num_heads, not {model.head_dim}")
+
+
+def check_layout(config: Config, ranks: int) -> None:
+    model, train, tp = config.model, config.train, config.parallel.tp
+    _check_model(model)
+    if ranks % tp:
+        raise ConfigError(f"parallel.tp={tp} must divide the number of ranks, which is {ranks}")
+    _require_multiple("model.num_kv_heads", model.num_kv_heads, "parallel.tp", tp)
+    _require_multiple("model.ffn_hidden_size", model.ffn_hidden_size, "parallel.tp", tp)
+    rounded_up = model.vocab_size + -model.vocab_size % tp
+    advice = f"; raise it to {rounded_up} (unused ids do no harm)"
+    _require_multiple("model.vocab_size", model.vocab_size, "parallel.tp", tp, advice)
+    if config.parallel.sequence_parallel:
+        _require_multiple("train.seq_len", train.seq_len, "parallel.tp", tp, " under sequence parallelism")
+    if train.global_batch_size % (ranks // tp):
+        raise ConfigError(
+            f"train.global_batch_size={train.global_batch_size} must be a multiple of the data-parallel "
+            f"size, {ranks // tp} ({ranks} ranks at parallel.tp={tp})"
+        )
+
+
+def check_device(config: Config, local_ranks: int) -> None:
+    if device_type(config) == "cpu":
+        return
+    if not torch.cuda.is_available():
+        raise ConfigError("device=cuda, but torch sees no GPU")
+    gpus = torch.cuda.device_count()
+    if local_ranks > gpus:
+        raise ConfigError(
+            f"{local_ranks} ranks need a GPU each, but this machine has {gpus}; start fewer or set device=cpu"
+        )
+    if config.fp8.recipe != "none":
+        available, reason = distfp8.is_fp8_available(return_reason=True)
+        if not available:
+            raise ConfigError(f"fp8.recipe={config.fp8.recipe} cannot run on this GPU: {reason}")
+
+
+def preflight(config: Config, ranks: int, local_ranks: int) -> Corpus:
+    """Raises ConfigError, or returns the corpus that it had to open."""
+    check_layout(config, ranks)
+    check_device(config, local_ranks)
+    build_recipe(config.fp8)
+    if (source := debug_source(config.debug)) is not None:
+        load_config(source)
+    if config.out_dir is not None:
+        check_out_dir(config.out_dir)
+    return Corpus(config)
+
+
+if __name__ == "__main__":
+    nodes, per_node = map(int, sys.argv[1:3])
+    sys.exit(exit_status(lambda: preflight(parse_config(sys.argv[3:]), nodes * per_node, per_node)))

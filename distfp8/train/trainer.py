@@ -1,0 +1,85 @@
+"""One rank's model and optimizer, and the work of one step. Nothing here waits for the device."""
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import distfp8
+from distfp8.parallel.collectives import all_reduce
+from distfp8.recipe import DelayedScaling
+from distfp8.train.config import Config
+from distfp8.train.data import Corpus
+from distfp8.train.fp8 import build_recipe
+from distfp8.train.gradients import GradientBuffer
+from distfp8.train.model import GPT, Sharding
+from distfp8.train.optimizer import build_optimizer
+from distfp8.train.world import World, compute_dtype
+
+
+class Trainer:
+    def __init__(self, config: Config, world: World, corpus: Corpus) -> None:
+        self.config, self.world, self.corpus = config, world, corpus
+        self.tokens_per_step = config.train.global_batch_size * config.train.seq_len
+        self.bf16 = compute_dtype(config) == torch.bfloat16
+        self.recipe = build_recipe(config.fp8)
+        # Delayed scaling reduces all layers in one collective. Current scaling would pay one for each.
+        shared_scales = isinstance(self.recipe, DelayedScaling) and dist.get_world_size() > 1
+        self.amax_group = dist.group.WORLD if shared_scales else None
+
+        torch.manual_seed(config.train.seed)
+        sharding = Sharding(world.tp_group, config.parallel.sequence_parallel and world.tp_group is not None)
+        with world.device:
+            self.model = GPT(config.model, config.train.seq_len, sharding)
+        if world.dp_group is not None:
+            # One seed gives different numbers on GPUs of different sizes.
+            for parameter in self.model.parameters():
+                dist.broadcast(parameter.detach(), group=world.dp_group, group_src=0)
+        self.gradients = GradientBuffer(self.model, world.tp_group, world.dp_group)
+        self.optimizer = build_optimizer(self.model, config.optim)
+
+    def _microbatches(self, batch: np.ndarray) -> list[Tensor]:
+        """Each is `[seq_len + 1, sequences]`, on the device."""
+        tokens = torch.from_numpy(batch)
+        if self.world.device.type == "cuda":
+            # A copy from pageable memory would make the host wait.
+            tokens = tokens.pin_memory().to(self.world.device, non_blocking=True)
+        return [part.T.contiguous() for part in tokens.split(self.config.train.micro_batch_size)]
+
+    def _loss(self, tokens: Tensor, is_first_microbatch: bool | None) -> Tensor:
+        """This microbatch's share of the global batch's mean loss."""
+        with (
+            torch.autocast(self.world.device.type, torch.bfloat16, enabled=self.bf16),
+            distfp8.autocast(
+                self.recipe is not None, recipe=self.recipe, amax_reduction_group=self.amax_group
+            ),
+        ):
+            return self.model(tokens[:-1], tokens[1:], is_first_microbatch).sum() / self.tokens_per_step
+
+    def _total(self, shares: list[Tensor]) -> Tensor:
+        total = torch.stack(shares).sum()
+        return total if self.world.dp_group is None else all_reduce(total, self.world.dp_group).wait()
+
+    def step(self, step: int, lr: float) -> Tensor:
+        """Updates the weights. Returns the loss and the gradient norm from before the update."""
+        self.gradients.start_step()
+        batch = self.corpus.train_batch(step, self.world.dp_rank, self.world.dp_size)
+        shares = []
+        for index, tokens in enumerate(self._microbatches(batch)):
+            share = self._loss(tokens, is_first_microbatch=index == 0)
+            share.backward()
+            shares.append(share.detach())
+        self.gradients.reduce()
+        norm = self.gradients.clip(self.config.optim.max_grad_norm)
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        self.optimizer.step()
+        return torch.stack((self._total(shares), norm))
+
+    @torch.no_grad()
+    def validation_loss(self) -> Tensor:
+        shares = []
+        for index in range(self.config.eval.batches):
+            batch = self.corpus.val_batch(index, self.world.dp_rank, self.world.dp_size)
+            shares += [self._loss(tokens, None) for tokens in self._microbatches(batch)]
+        return self._total(shares) / self.config.eval.batches
