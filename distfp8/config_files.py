@@ -16,6 +16,10 @@ class ConfigError(ValueError):
     """A config that cannot be used. The message is one line and names the place and the cause."""
 
 
+class MissingConfigError(ConfigError, FileNotFoundError):
+    pass
+
+
 class FileMapping(dict[Any, Any]):
     """A mapping read from a file."""
 
@@ -84,7 +88,8 @@ def load_yaml(path: str | os.PathLike[str]) -> dict[Any, Any]:
     try:
         content = Path(path).read_bytes()
     except OSError as error:
-        raise ConfigError(f"cannot read {os.fspath(path)}: {error.strerror}") from None
+        kind = MissingConfigError if isinstance(error, FileNotFoundError) else ConfigError
+        raise kind(f"cannot read {os.fspath(path)}: {error.strerror}") from None
     document = parse_yaml(content, os.fspath(path))
     if document is None:
         return {}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from torch import Tensor
+from torch import Size, Tensor
 
 from distfp8.quantization.caster import Copies
 from distfp8.quantization.identity import LayerIdentity
@@ -10,8 +10,9 @@ from distfp8.quantization.plan import Plan
 
 # Sees (name, this rank's part of the tensor, its operands if it is not a result).
 Watcher = Callable[[str, Tensor, Copies | None], None]
-# Asked once in each forward pass that is not a recomputation, with (layer, plan, whether it trains).
-Hook = Callable[[LayerIdentity, Plan, bool], tuple[Plan, Watcher | None]]
+# Asked once in each forward pass that is not a recomputation, with the layer, its plan, whether it
+# trains, and the shape of its input.
+Hook = Callable[[LayerIdentity, Plan, bool, Size], tuple[Plan, Watcher | None]]
 
 installed: Hook | None = None
 

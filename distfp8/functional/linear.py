@@ -1,14 +1,21 @@
 """The one linear function: three GEMMs that follow a plan, and the collectives around them."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from distfp8.functional import main_grad, operands
 from distfp8.functional.site import Call, LinearSite
-from distfp8.quantization.caster import Caster, Copies, Operand, Request
+from distfp8.quantization.caster import Caster, Copies, Operand, Request, transpose
 from distfp8.quantization.tensor import as_matrix, plain
+
+
+class _Saves(NamedTuple):
+    """The tensors of which a forward pass makes the columnwise copy, for wgrad and for dgrad."""
+
+    activation: bool
+    weight: bool
 
 
 def linear(
@@ -20,15 +27,11 @@ def linear(
     fuse_wgrad: bool = False,
 ) -> Tensor:
     x = plain(x)
-    dtype = _checked_dtype(site, x, weight)
-    call = site.begin(weight, is_first_microbatch, fuse_wgrad)
+    call = site.begin(x.shape, weight, _checked_dtype(site, x, weight), is_first_microbatch, fuse_wgrad)
     if torch.is_grad_enabled():
-        y = _Linear.apply(as_matrix(x), weight, bias, site, call, dtype)
+        y = _Linear.apply(as_matrix(x), weight, bias, site, call)
     else:
-        # In a reentrant checkpoint, a slot with a scale of its own must find it now, for the recomputation.
-        for_dgrad = call.training and len(set(call.plan.uses["weight"])) > 1
-        for_wgrad = call.training and weight.requires_grad and len(set(call.plan.uses["activation"])) > 1
-        y = _forward(site, call, as_matrix(x), weight, bias, dtype, for_dgrad, for_wgrad)[0]
+        y = _forward(site, call, as_matrix(x), weight, bias, _saves_without_graph(call, weight))[0]
     if x.dim() == 2:
         return y
     shape, layout = [*x.shape[:-1], y.shape[1]], site.identity.layout
@@ -36,6 +39,15 @@ def linear(
         shape[0] = shape[0] * layout.size if layout.mode == "column" else shape[0] // layout.size
     # Outside the function, because a view that is made inside cannot be changed in place.
     return y.view(shape)
+
+
+def _saves_without_graph(call: Call, weight: Tensor) -> _Saves:
+    """Nothing, unless a reentrant checkpoint will need a scale that only the columnwise cast finds."""
+    x_uses, weight_uses = call.plan.uses["activation"], call.plan.uses["weight"]
+    return _Saves(
+        call.training and weight.requires_grad and x_uses.rowwise != x_uses.columnwise,
+        call.training and weight_uses.rowwise != weight_uses.columnwise,
+    )
 
 
 def _checked_dtype(site: LinearSite, x: Tensor, weight: Tensor) -> torch.dtype:
@@ -66,23 +78,16 @@ def _checked_dtype(site: LinearSite, x: Tensor, weight: Tensor) -> torch.dtype:
     return x.dtype
 
 
-def _cast_forward_operands(
-    site: LinearSite,
-    call: Call,
-    x: Tensor,
-    weight: Tensor,
-    dtype: torch.dtype,
-    for_dgrad: bool,
-    for_wgrad: bool,
+def _forward_operands(
+    site: LinearSite, call: Call, caster: Caster, x: Tensor, weight: Tensor, saves: _Saves
 ) -> tuple[Copies, Copies]:
-    x_uses, weight_uses = call.plan.uses["activation"], call.plan.uses["weight"]
-    caster = Caster(site.scales, call.amax_group, dtype, call.training and not call.is_replay, call.memo)
-    request = Request("activation", x, x_uses, True, for_wgrad)
+    weight_uses = call.plan.uses["weight"]
+    request = Request("activation", x, call.plan.uses["activation"], True, saves.activation)
     if call.weight is not None:
         return caster.prepare(request)[0], call.weight
     # A later microbatch may need the transposed copy even if this one does not.
-    for_dgrad = for_dgrad or (call.caches_weight and call.training)
-    x_copies, weight_copies = caster.prepare(request, Request("weight", weight, weight_uses, True, for_dgrad))
+    both = saves.weight or (call.caches_weight and call.training)
+    x_copies, weight_copies = caster.prepare(request, Request("weight", weight, weight_uses, True, both))
     if call.caches_weight and not call.is_replay:
         site.weight_cache.put(weight, weight_uses, call.training, weight_copies)
         call.weight = weight_copies
@@ -90,18 +95,12 @@ def _cast_forward_operands(
 
 
 def _forward(
-    site: LinearSite,
-    call: Call,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    dtype: torch.dtype,
-    for_dgrad: bool,
-    for_wgrad: bool,
+    site: LinearSite, call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, saves: _Saves
 ) -> tuple[Tensor, Operand | None, Operand | None]:
-    """The output, and what wgrad and dgrad need of the activation and the weight."""
-    layout = site.identity.layout
-    x_copies, weight_copies = _cast_forward_operands(site, call, x, weight, dtype, for_dgrad, for_wgrad)
+    """The output, and what backward needs of the activation and the weight."""
+    layout, fprop, dtype = site.identity.layout, call.plan.fprop, call.dtype
+    caster = Caster(site.scales, call.amax_group, dtype, call.training and not call.is_replay, call.memo)
+    x_copies, weight_copies = _forward_operands(site, call, caster, x, weight, saves)
     watcher = None if call.is_replay else call.watcher
     if watcher is not None:
         watcher("activation", x, x_copies)
@@ -112,16 +111,34 @@ def _forward(
     if layout.gathered == "activation":
         left = operands.start_gather(left, layout)()
     if layout.partial == "output":
-        y = layout.complete("output", operands.multiply(call.plan.fprop, left, right, dtype, dtype)).wait()
+        y = layout.complete("output", operands.multiply(fprop, left, right, dtype, dtype)).wait()
         if bias is not None:
             y.add_(bias)
     else:
-        y = operands.multiply(
-            call.plan.fprop, left, right, dtype, dtype, None if bias is None else bias.to(dtype)
-        )
+        y = operands.multiply(fprop, left, right, dtype, dtype, None if bias is None else bias.to(dtype))
+    y = caster.rounded("output", y, fprop.result)
     if watcher is not None:
         watcher("output", y, None)
-    return y, x_copies.columnwise, weight_copies.columnwise if for_dgrad else None
+    return y, x_copies.columnwise, weight_copies.columnwise if saves.weight else None
+
+
+def _weight_gradient(
+    site: LinearSite, call: Call, caster: Caster, dy: Operand, x: Operand, weight: Tensor
+) -> Tensor | None:
+    gemm = call.plan.wgrad
+    target = main_grad.checked(weight, site.identity.name) if call.fuses_wgrad else weight
+    overwrites = call.fuses_wgrad and main_grad.take_overwrite(weight)
+    wgrad = operands.multiply(gemm, dy, x, call.dtype, target.dtype, out=target if overwrites else None)
+    wgrad = caster.rounded("wgrad", wgrad, gemm.result)
+    if call.watcher is not None:
+        call.watcher("wgrad", wgrad, None)
+    if not call.fuses_wgrad:
+        return wgrad
+    if not overwrites:
+        target.add_(wgrad)
+    elif wgrad is not target:
+        target.copy_(wgrad)
+    return main_grad.autograd_result(weight)
 
 
 class _Linear(torch.autograd.Function):
@@ -129,34 +146,25 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        site: LinearSite,
-        call: Call,
-        dtype: torch.dtype,
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, site: LinearSite, call: Call
     ) -> Tensor:
-        y, saved_x, saved_weight = _forward(site, call, x, weight, bias, dtype, *ctx.needs_input_grad[:2])
+        for_dgrad, for_wgrad = ctx.needs_input_grad[:2]
+        y, saved_x, saved_weight = _forward(site, call, x, weight, bias, _Saves(for_wgrad, for_dgrad))
         *x_tensors, x_block = operands.unpack(saved_x)
         *weight_tensors, weight_block = operands.unpack(saved_weight)
         ctx.save_for_backward(*x_tensors, *weight_tensors)
         ctx.blocks = x_block, weight_block
-        ctx.site, ctx.weight, ctx.dtype = site, weight, dtype
-        # Not the call itself: the graph would keep its cached weight alive.
-        ctx.settings = call.plan, call.amax_group, call.watcher, call.fuses_wgrad
+        ctx.site, ctx.call, ctx.weight = site, call.for_backward(), weight
         ctx.x_dtype, ctx.bias_dtype = x.dtype, None if bias is None else bias.dtype
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         site: LinearSite = ctx.site
+        call: Call = ctx.call
         if torch.is_grad_enabled():
-            raise RuntimeError(
-                f"{site.identity.name}: second derivatives (create_graph=True) are not supported"
-            )
-        plan, amax_group, watcher, fuses_wgrad = ctx.settings
-        layout, dtype = site.identity.layout, ctx.dtype
+            raise RuntimeError(f"{site.identity.name}: second derivatives (create_graph) are not supported")
+        layout, plan, watcher = site.identity.layout, call.plan, call.watcher
         for_dgrad, for_wgrad, for_bias = ctx.needs_input_grad[:3]
         x_data, x_scale_inv, weight_data, weight_scale_inv = ctx.saved_tensors
         x = operands.pack(x_data, x_scale_inv, ctx.blocks[0])
@@ -164,8 +172,8 @@ class _Linear(torch.autograd.Function):
 
         if plan.is_delayed:
             site.await_gradient_update()
-        request = Request("gradient", dy, plan.uses["gradient"], for_dgrad, for_wgrad)
-        (copies,) = Caster(site.scales, amax_group, dtype, True).prepare(request)
+        caster = Caster(site.scales, call.amax_group, call.dtype, True)
+        (copies,) = caster.prepare(Request("gradient", dy, plan.uses["gradient"], for_dgrad, for_wgrad))
         if watcher is not None:
             watcher("gradient", dy, copies)
         if layout.gathered == "gradient":
@@ -174,25 +182,18 @@ class _Linear(torch.autograd.Function):
         if x is not None and layout.gathered == "activation":
             regather = operands.start_gather(x, layout, async_op=True)
 
-        dgrad = wgrad = None
+        dgrad = dx = wgrad = None
         if weight is not None and copies.rowwise is not None:
             # A partial sum travels in the output's type, which under torch.autocast is the smaller.
-            dgrad_dtype = dtype if layout.partial == "dgrad" else ctx.x_dtype
-            product = operands.multiply(plan.dgrad, copies.rowwise, weight, dtype, dgrad_dtype)
+            dtype = call.dtype if layout.partial == "dgrad" else ctx.x_dtype
+            product = operands.multiply(plan.dgrad, copies.rowwise, weight, call.dtype, dtype)
             dgrad = layout.complete("dgrad", product, async_op=True)
         if x is not None and copies.columnwise is not None:
-            x = x if regather is None else operands.transpose(regather())
-            target = main_grad.checked(ctx.weight, site.identity.name) if fuses_wgrad else ctx.weight
-            out = target if fuses_wgrad and main_grad.take_overwrite(ctx.weight) else None
-            wgrad = operands.multiply(plan.wgrad, copies.columnwise, x, dtype, target.dtype, out=out)
-            if watcher is not None:
-                watcher("wgrad", wgrad, None)
-            if fuses_wgrad:
-                if out is None:
-                    target.add_(wgrad)
-                wgrad = main_grad.autograd_result(ctx.weight)
+            x = x if regather is None else transpose(regather())
+            wgrad = _weight_gradient(site, call, caster, copies.columnwise, x, ctx.weight)
         bias_grad = dy.sum(0, dtype=ctx.bias_dtype) if for_bias else None
-        dx = None if dgrad is None else dgrad.wait()
-        if watcher is not None and dx is not None:
-            watcher("dgrad", dx, None)
-        return dx, wgrad, bias_grad, None, None, None
+        if dgrad is not None:
+            dx = caster.rounded("dgrad", dgrad.wait(), plan.dgrad.result)
+            if watcher is not None:
+                watcher("dgrad", dx, None)
+        return dx, wgrad, bias_grad, None, None

@@ -8,7 +8,7 @@ from torch import Tensor
 import distfp8_kernels as kernels
 from distfp8.parallel.collectives import all_gather
 from distfp8.parallel.layout import Layout
-from distfp8.quantization.caster import Copies, Operand
+from distfp8.quantization.caster import Copies, Operand, transpose
 from distfp8.quantization.plan import Gemm
 from distfp8_kernels import Block, Fp8Matrix
 
@@ -21,10 +21,6 @@ def start_gather(shard: Operand, layout: Layout, async_op: bool = False) -> Call
     # The amax was reduced over the group, so every rank's bytes have this scale.
     data = all_gather(shard.data, layout.group, async_op)
     return lambda: shard._replace(data=data.wait())
-
-
-def transpose(operand: Operand) -> Operand:
-    return operand.t() if isinstance(operand, Tensor) else kernels.transpose(operand)
 
 
 def gather_copies(shards: Copies, layout: Layout) -> Copies:
@@ -56,7 +52,7 @@ def multiply(
     out: Tensor | None = None,
 ) -> Tensor:
     """left @ right.T + bias in `dtype`. A high-precision GEMM takes its operands in `compute_dtype`."""
-    if isinstance(left, Fp8Matrix) and isinstance(right, Fp8Matrix):
+    if gemm.fp8 and isinstance(left, Fp8Matrix) and isinstance(right, Fp8Matrix):
         return kernels.gemm(left, right, dtype, bias=bias, fast_accum=gemm.fast_accum, out=out)
     a, b = (m if isinstance(m, Tensor) else m.dequantize(compute_dtype) for m in (left, right))
     if a.shape[1] != b.shape[1]:

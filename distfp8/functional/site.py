@@ -17,7 +17,7 @@ from distfp8.quantization.caster import Copies, ScaleMemo
 from distfp8.quantization.context import Scope, enter_layer
 from distfp8.quantization.delayed import LayerScales
 from distfp8.quantization.identity import LayerIdentity
-from distfp8.quantization.plan import HIGH_PRECISION, Plan
+from distfp8.quantization.plan import Plan
 from distfp8.quantization.updates import backward_update
 from distfp8.recipe import Recipe
 
@@ -28,14 +28,20 @@ class Call:
 
     plan: Plan
     amax_group: ProcessGroup | None
+    # Of the output, and of the operands of high-precision GEMMs.
+    dtype: torch.dtype
     training: bool
-    watcher: Watcher | None
     fuses_wgrad: bool
+    watcher: Watcher | None = None
     caches_weight: bool = False
     # The weight's operands, if the cache has them.
     weight: Copies | None = None
     memo: ScaleMemo | None = None
     is_replay: bool = False
+
+    def for_backward(self) -> "Call":
+        """Without the tensors, which a graph would keep alive after its backward pass."""
+        return Call(self.plan, self.amax_group, self.dtype, self.training, self.fuses_wgrad, self.watcher)
 
 
 class LinearSite:
@@ -56,12 +62,28 @@ class LinearSite:
     def __setstate__(self, state: dict[str, Tensor]) -> None:
         stored_scales.decode(self.scales, state["scales"])
 
-    def begin(self, weight: Tensor, is_first_microbatch: bool | None, fuse_wgrad: bool) -> Call:
+    def begin(
+        self,
+        shape: torch.Size,
+        weight: Tensor,
+        dtype: torch.dtype,
+        is_first_microbatch: bool | None,
+        fuse_wgrad: bool,
+    ) -> Call:
+        """Decides a forward pass on an input of `shape`, or recalls the one that is being recomputed."""
         phase, scope = autograd_state.current_phase(), enter_layer()
-        if phase.replaying is None:
-            call = self._decide(scope, phase.training, weight, is_first_microbatch, fuse_wgrad)
+        call = Call(scope.plan, scope.group, dtype, phase.training, fuse_wgrad)
+        if phase.replaying is not None:
+            call = self._repeat(scope, replay.recall(phase, self), call)
         else:
-            call = self._repeat(scope, replay.recall(phase, self), fuse_wgrad)
+            if scope.recipe is not None and (call.training or self.recipe is None):
+                self.recipe, self.amax_group = scope.recipe, scope.group
+            if call.plan.is_delayed:
+                scope.enrol(self.scales, weight.device, call.training)
+            if hooks.installed is not None:
+                call.plan, call.watcher = hooks.installed(self.identity, call.plan, call.training, shape)
+            if is_first_microbatch is not None:
+                self._begin_microbatch(call, weight, is_first_microbatch)
         if phase.recording:
             if call.memo is None:
                 call.memo = {}
@@ -74,37 +96,24 @@ class LinearSite:
         if home is not None and home.table is not None:
             backward_update().add(home.table, self.scales)
 
-    def _decide(
-        self, scope: Scope, training: bool, weight: Tensor, is_first_microbatch: bool | None, fuse_wgrad: bool
-    ) -> Call:
-        plan, watcher = scope.plan, None
-        if scope.recipe is not None and (training or self.recipe is None):
-            self.recipe, self.amax_group = scope.recipe, scope.group
-        if plan.is_delayed:
-            scope.enrol(self.scales, weight.device, training)
-        if hooks.installed is not None:
-            plan, watcher = hooks.installed(self.identity, plan, training)
-        call = Call(plan, scope.group, training, watcher, fuse_wgrad)
-        if is_first_microbatch is None:
-            return call
-        if is_first_microbatch:
-            self.weight_cache.discard(training)
-            if fuse_wgrad and training:
+    def _begin_microbatch(self, call: Call, weight: Tensor, is_first: bool) -> None:
+        uses = call.plan.uses["weight"]
+        call.caches_weight = any(uses)
+        if is_first:
+            self.weight_cache.discard(call.training)
+            if call.fuses_wgrad and call.training:
                 main_grad.start_step(weight)
-        if any(plan.uses["weight"]):
-            call.caches_weight = True
-            if not is_first_microbatch:
-                call.weight = self.weight_cache.get(weight, plan.uses["weight"], training)
-        return call
+        elif call.caches_weight:
+            call.weight = self.weight_cache.get(weight, uses, call.training)
 
-    def _repeat(self, scope: Scope, original: Call | None, fuse_wgrad: bool) -> Call:
+    def _repeat(self, scope: Scope, original: Call | None, ordinary: Call) -> Call:
         if original is None:
             if scope.recipe is not None or self.recipe is not None:
                 raise RuntimeError(
                     f"{self.identity.name} runs inside a backward pass, but not as the recomputation of a "
                     "checkpoint, so its FP8 recipe and scales are unknown. Use torch.utils.checkpoint."
                 )
-            original = Call(HIGH_PRECISION, None, torch.is_grad_enabled(), None, fuse_wgrad)
+            return ordinary
         if original.plan.is_delayed and autograd_state.in_backward():
             backward_update()
         return dataclasses.replace(original, is_replay=True)

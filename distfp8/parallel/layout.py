@@ -7,15 +7,17 @@ from torch.distributed import ProcessGroup
 from distfp8.parallel import collectives
 from distfp8.parallel.collectives import InFlight
 
-_SPLIT_BY_FEATURES = {
-    None: (),
-    "column": ("weight", "output", "gradient", "wgrad"),
-    "row": ("activation", "weight", "dgrad", "wgrad"),
+_Splits = dict[str | None, dict[str, int | None]]
+_SPLIT_BY_FEATURES: _Splits = {
+    None: {},
+    "column": {"weight": 0, "wgrad": 0, "output": 1, "gradient": 1},
+    "row": {"weight": 1, "wgrad": 1, "activation": 1, "dgrad": 1},
 }
-_SPLIT_BY_TOKENS = {
-    None: ("activation", "output", "gradient", "dgrad", "wgrad"),
-    "column": ("activation", "dgrad"),
-    "row": ("output", "gradient"),
+_SPLIT_BY_TOKENS: _Splits = {
+    # This wgrad is a partial sum until `reduce_sequence_parallel_grads`.
+    None: {"activation": 0, "output": 0, "gradient": 0, "dgrad": 0, "wgrad": None},
+    "column": {"activation": 0, "dgrad": 0},
+    "row": {"output": 0, "gradient": 0},
 }
 _GATHERED = {None: None, "column": "activation", "row": "gradient"}
 _PARTIAL = {None: None, "column": "dgrad", "row": "output"}
@@ -41,9 +43,9 @@ class Layout:
         self.rank = 0 if group is None else group.rank()
         self.mode = None if group is None else mode
         self.sequence_parallel = sequence_parallel and group is not None
-        by_tokens = _SPLIT_BY_TOKENS[self.mode] if self.sequence_parallel else ()
-        # Ranks hold different parts of these tensors, and replicas of the others.
-        self.sharded = frozenset(_SPLIT_BY_FEATURES[self.mode] + by_tokens)
+        by_tokens = _SPLIT_BY_TOKENS[self.mode] if self.sequence_parallel else {}
+        # Ranks hold different parts of these matrices, split along this axis, and replicas of the others.
+        self.split_axes = _SPLIT_BY_FEATURES[self.mode] | by_tokens
         # The operand that is all-gathered before its GEMMs, and the result that is summed after its own.
         self.gathered = _GATHERED[self.mode] if self.sequence_parallel else None
         self.partial = _PARTIAL[self.mode]

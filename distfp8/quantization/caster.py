@@ -9,7 +9,7 @@ from torch.distributed import ProcessGroup
 import distfp8_kernels as kernels
 from distfp8.parallel.collectives import all_reduce_max
 from distfp8.quantization.delayed import LayerScales
-from distfp8.quantization.plan import Cast, Reach, Slot, Uses
+from distfp8.quantization.plan import Cast, Reach, Slot, Transform, Uses
 from distfp8.quantization.scale_bank import SLOT_OF
 from distfp8_kernels import Fp8Matrix
 
@@ -17,6 +17,10 @@ from distfp8_kernels import Fp8Matrix
 Operand = Tensor | Fp8Matrix
 # The scale with which a forward pass cast each tensor.
 ScaleMemo = dict[tuple[str, Cast], Tensor]
+
+
+def transpose(operand: Operand) -> Operand:
+    return operand.t() if isinstance(operand, Tensor) else kernels.transpose(operand)
 
 
 class Copies(NamedTuple):
@@ -71,12 +75,21 @@ class Caster(NamedTuple):
                 prepared.append(Copies(None, None))
         return prepared
 
+    def rounded(self, name: str, result: Tensor, slot: Slot) -> Tensor:
+        """A GEMM's result after its slot, in high precision again."""
+        if slot is None:
+            return result
+        copy = self._replace(dtype=result.dtype).prepare(Request(name, result, Uses(slot, None), True, False))
+        operand = copy[0].rowwise
+        assert operand is not None
+        return operand if isinstance(operand, Tensor) else operand.dequantize(result.dtype)
+
     def _measure(self, wanted: list[tuple[Request, list[Slot]]]) -> dict[tuple[str, Cast], Tensor]:
         """The amax for each cast that takes its scale from the tensor. They share their collectives."""
         batches: dict[tuple[ProcessGroup, ...], list[tuple[Request, Cast]]] = {}
         for request, slots in wanted:
             for cast in slots:
-                if cast is not None and self._is_measured(request.name, cast):
+                if isinstance(cast, Cast) and self._is_measured(request.name, cast):
                     batches.setdefault(self._groups(request.name, cast), []).append((request, cast))
         measured: dict[tuple[str, Cast], Tensor] = {}
         for groups, batch in batches.items():
@@ -99,14 +112,14 @@ class Caster(NamedTuple):
         layout = self.scales.identity.layout
         # Evaluation stays out of the amax group, whose ranks may have different numbers of batches.
         wide = self.amax_group if cast.reach == Reach.GROUP and self.records else None
-        spans_tp = name == layout.gathered or (cast.reach >= Reach.TP and name in layout.sharded)
+        spans_tp = name == layout.gathered or (cast.reach >= Reach.TP and name in layout.split_axes)
         narrow = layout.group if spans_tp and not layout.lies_within(wide) else None
         return tuple(group for group in (narrow, wide) if group is not None)
 
     def _fill(
         self,
         request: Request,
-        cast: Slot,
+        slot: Slot,
         measured: dict[tuple[str, Cast], Tensor],
         rowwise: bool,
         columnwise: bool,
@@ -114,13 +127,31 @@ class Caster(NamedTuple):
         name, tensor = request.name, request.tensor
         transposed = columnwise and name != self.scales.identity.layout.gathered
         plain: Operand | None
-        if cast is None:
-            plain = tensor.to(self.dtype)
-            other: Operand | None = plain.t() if transposed else None
+        other: Operand | None
+        if isinstance(slot, Cast):
+            amax = measured.get((name, slot)) if measured else None
+            plain, other = self._cast(name, tensor, slot, amax, rowwise or not transposed, transposed)
         else:
-            amax = measured.get((name, cast)) if measured else None
-            plain, other = self._cast(name, tensor, cast, amax, rowwise or not transposed, transposed)
+            plain = tensor.to(self.dtype) if slot is None else self._transform(name, tensor, slot)
+            other = transpose(plain) if transposed else None
         return Copies(plain if rowwise else None, other if transposed else plain if columnwise else None)
+
+    def _transform(self, name: str, tensor: Tensor, transform: Transform) -> Operand:
+        made: list[Fp8Matrix] = []
+
+        def default_cast(matrix: Tensor) -> Fp8Matrix:
+            copy = self.prepare(Request(name, matrix, Uses(transform.default, None), True, False))[0].rowwise
+            assert isinstance(copy, Fp8Matrix)
+            made.append(copy)
+            return copy
+
+        operand = transform.function(tensor, None if transform.default is None else default_cast)
+        if isinstance(operand, Tensor):
+            return operand.to(self.dtype)
+        # Only our own scales are known to be the same on all ranks.
+        if name == self.scales.identity.layout.gathered and not any(operand is copy for copy in made):
+            return operand.dequantize(self.dtype)
+        return operand
 
     def _cast(
         self, name: str, tensor: Tensor, cast: Cast, amax: Tensor | None, rowwise: bool, columnwise: bool

@@ -27,6 +27,11 @@ _layers: "weakref.WeakSet[LayerScales]" = weakref.WeakSet()
 _tables: "weakref.WeakValueDictionary[object, ScaleTable]" = weakref.WeakValueDictionary()
 
 
+def live_layers() -> list[LayerIdentity]:
+    """Every layer that exists in this process."""
+    return [layer.identity for layer in _layers]
+
+
 class Row:
     """The state of one layer, in a table or, with `table` None, in tensors of its own."""
 

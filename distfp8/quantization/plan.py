@@ -2,13 +2,15 @@
 
 import enum
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import torch
+from torch import Tensor
 
 from distfp8.recipe import DelayedScaling, Float8CurrentScaling, Format, Recipe
-from distfp8_kernels import PER_TENSOR, PLAIN_RULE, Block, ScaleRule
+from distfp8_kernels import PER_TENSOR, PLAIN_RULE, Block, Fp8Matrix, ScaleRule
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
@@ -36,8 +38,18 @@ class Cast(NamedTuple):
     warm_start: bool = False
 
 
+class Transform(NamedTuple):
+    """A user's function in place of the cast `default`.
+
+    It takes the 2-D tensor and a function that casts as `default` would, or None in high precision.
+    """
+
+    function: Callable[[Tensor, Callable[[Tensor], Fp8Matrix] | None], Tensor | Fp8Matrix]
+    default: Cast | None
+
+
 # None keeps the operand in high precision.
-Slot = Cast | None
+Slot = Cast | Transform | None
 
 
 class Uses(NamedTuple):
@@ -49,11 +61,16 @@ class Uses(NamedTuple):
 
 @dataclass(frozen=True)
 class Gemm:
-    """left @ right.T. It runs in FP8 if both operands are cast, and else in high precision."""
+    """left @ right.T. It runs in FP8 if `fp8` and both operands are FP8, and else on their decoded values.
+
+    `result` is applied to the product, once that is complete, and decoded again.
+    """
 
     left: Slot = None
     right: Slot = None
+    fp8: bool = False
     fast_accum: bool = False
+    result: Slot = None
 
 
 @dataclass(frozen=True)
@@ -73,10 +90,17 @@ class Plan:
     @functools.cached_property
     def is_delayed(self) -> bool:
         slots = (slot for uses in self.uses.values() for slot in uses)
-        return any(isinstance(slot, Cast) and slot.source == "delayed" for slot in slots)
+        casts = (slot.default if isinstance(slot, Transform) else slot for slot in slots)
+        return any(cast is not None and cast.source == "delayed" for cast in casts)
 
 
 HIGH_PRECISION = Plan()
+# The left operand, the right operand and the result of each GEMM.
+GEMM_TENSORS = {
+    "fprop": ("activation", "weight", "output"),
+    "dgrad": ("gradient", "weight", "dgrad"),
+    "wgrad": ("gradient", "activation", "wgrad"),
+}
 
 
 def gradient_dtype(recipe: Recipe) -> torch.dtype:
@@ -86,7 +110,7 @@ def gradient_dtype(recipe: Recipe) -> torch.dtype:
 def _per_tensor_plan(recipe: Recipe, forward: Cast, fast_accum: list[bool]) -> Plan:
     gradient = forward._replace(dtype=gradient_dtype(recipe))
     lefts = (forward, gradient, gradient)
-    return Plan(*(Gemm(left, forward, fast) for left, fast in zip(lefts, fast_accum, strict=True)))
+    return Plan(*(Gemm(left, forward, True, fast) for left, fast in zip(lefts, fast_accum, strict=True)))
 
 
 @functools.singledispatch

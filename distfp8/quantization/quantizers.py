@@ -12,7 +12,7 @@ from torch.distributed import ProcessGroup
 import distfp8_kernels as kernels
 from distfp8.parallel.collectives import all_reduce_max
 from distfp8.parallel.layout import checked_group
-from distfp8.quantization.plan import plan_for
+from distfp8.quantization.plan import Cast, plan_for
 from distfp8.quantization.scale_bank import initial_state
 from distfp8.quantization.tensor import Float8Tensor, as_matrix, plain
 from distfp8.recipe import Recipe
@@ -153,7 +153,7 @@ class RecipeState:
         if mode not in ("forward", "backward"):
             raise ValueError(f"mode must be 'forward' or 'backward', not {mode!r}")
         cast = plan_for(recipe).uses["activation" if mode == "forward" else "gradient"].rowwise
-        assert cast is not None
+        assert isinstance(cast, Cast)
         self.recipe, self.mode, self.num_quantizers, self._cast = recipe, mode, num_quantizers, cast
         self.dtype = cast.dtype
         self.device = torch.get_default_device() if device is None else torch.device(device)

@@ -66,8 +66,7 @@ class Float8Tensor(Tensor):
         if self._rowwise is not None:
             return self._rowwise
         assert self._columnwise is not None
-        data, scale_inv, block = self._columnwise
-        return Fp8Matrix(data[:, : self.shape[:-1].numel()].t(), scale_inv.t(), block.transposed())
+        return self._columnwise.untransposed(self.shape[:-1].numel())
 
     def _decode(self, dtype: torch.dtype) -> Tensor:
         return self._matrix().dequantize(dtype).reshape(self.shape).contiguous().detach()

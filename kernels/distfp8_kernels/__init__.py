@@ -29,8 +29,10 @@ __all__ = [
     "ScaleRule",
     "amax",
     "cast",
+    "fp8_statistics",
     "fp8_support",
     "gemm",
+    "statistics",
     "transpose",
     "update_scales",
 ]
@@ -105,3 +107,20 @@ def gemm(
 ) -> Tensor:
     """a @ b.T + bias in `dtype`, written to `out` if that is given."""
     return backend_for(a.data).gemm(a, b, dtype, bias, fast_accum, out)
+
+
+def statistics(x: Tensor, tally: Tensor) -> None:
+    """Fills a blank tally with the sums and extremes of `x`, in one pass."""
+    _check_input(x)
+    if x.numel():
+        backend_for(x).statistics(x, tally)
+
+
+def fp8_statistics(x: Tensor, copy: Fp8Matrix, tally: Tensor, *, scale_fits: bool = False) -> None:
+    """Fills a blank tally with what `copy`, of the same shape, lost of `x`, in one pass.
+
+    `scale_fits` says that the scale came from `x`, whose largest element then is no overflow.
+    """
+    _check_input(x)
+    if x.numel():
+        backend_for(x).fp8_statistics(x, copy, scale_fits, tally)

@@ -53,9 +53,17 @@ class Fp8Matrix(NamedTuple):
     scale_inv: Tensor
     block: Block = PER_TENSOR
 
-    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+    def element_scale_inv(self) -> Tensor:
+        """`scale_inv` in a shape that broadcasts against `data`."""
         scale_inv = self.scale_inv
         for axis, extent in enumerate(self.block):
             if extent is not None:
                 scale_inv = scale_inv.repeat_interleave(extent, axis).narrow(axis, 0, self.data.shape[axis])
-        return (self.data.float() * scale_inv).to(dtype)
+        return scale_inv
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        return (self.data.float() * self.element_scale_inv()).to(dtype)
+
+    def untransposed(self, rows: int) -> "Fp8Matrix":
+        """A view of this transposed copy the original way round, without its padding."""
+        return Fp8Matrix(self.data[:, :rows].t(), self.scale_inv.t(), self.block.transposed())

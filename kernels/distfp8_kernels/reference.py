@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from distfp8_kernels import tally as fields
 from distfp8_kernels.formats import FP8_MAX, FP32_MAX, PER_TENSOR, Fp8Matrix, ScaleRule, aligned
 
 _EXPONENT_BITS = 0x7F800000
@@ -94,3 +95,31 @@ def gemm(
     if bias is not None:
         product.add_(bias)
     return product.to(dtype) if out is None else out.copy_(product)
+
+
+def _count_elements(x: Tensor, tally: Tensor) -> None:
+    tally[fields.COUNT].fill_(x.numel())
+    tally[fields.NANS], tally[fields.INFS] = x.isnan().sum(), x.isinf().sum()
+
+
+def statistics(x: Tensor, tally: Tensor) -> None:
+    wide = x.double()
+    pivot, size = wide[0, 0].nan_to_num(0.0, 0.0, 0.0), wide.abs()
+    shifted = wide - pivot
+    _count_elements(x, tally)
+    tally[fields.PIVOT] = pivot
+    tally[fields.SHIFTED_SUM], tally[fields.SHIFTED_SQUARES] = shifted.sum(), shifted.square_().sum()
+    tally[fields.ABS_SUM], tally[fields.SQUARES] = size.sum(), wide.square().sum()
+    tally[fields.MAX] = wide.nan_to_num(-math.inf, math.inf, -math.inf).max()
+    tally[fields.NEG_MIN] = -wide.nan_to_num(math.inf, math.inf, -math.inf).min()
+    tally[fields.NEG_SMALLEST] = -torch.where(size > 0, size, math.inf).min()
+
+
+def fp8_statistics(x: Tensor, copy: Fp8Matrix, scale_fits: bool, tally: Tensor) -> None:
+    x, data, scale_inv = x.float(), copy.data.float(), copy.element_scale_inv()
+    _count_elements(x, tally)
+    tally[fields.SQUARED_ERROR] = (x.double() - data.double() * scale_inv.double()).square_().sum()
+    tally[fields.UNDERFLOWS] = ((x != 0) & (data == 0)).sum()
+    too_large = x.isinf() if scale_fits else x.abs() > FP8_MAX[copy.data.dtype] * scale_inv
+    tally[fields.OVERFLOWS] = too_large.sum()
+    tally[fields.SCALE_INV_MAX], tally[fields.NEG_SCALE_INV_MIN] = scale_inv.max(), -scale_inv.min()

@@ -5,5 +5,15 @@ from distfp8_kernels.gpu.cast_transpose import cast, transpose
 from distfp8_kernels.gpu.cublas import gemm
 from distfp8_kernels.gpu.launcher import INTERPRETED
 from distfp8_kernels.gpu.scale_update import update_scales
+from distfp8_kernels.gpu.statistics import fp8_statistics, statistics
 
-__all__ = ["INTERPRETED", "amax", "cast", "gemm", "transpose", "update_scales"]
+__all__ = [
+    "INTERPRETED",
+    "amax",
+    "cast",
+    "fp8_statistics",
+    "gemm",
+    "statistics",
+    "transpose",
+    "update_scales",
+]

@@ -34,7 +34,7 @@ def load_tile(
     col_stride: tl.tensor,
 ) -> tl.tensor:
     inside = (row < rows)[:, None] & (col < cols)[None, :]
-    return tl.load(pointer + row[:, None] * row_stride + col[None, :] * col_stride, mask=inside, other=0)
+    return tl.load(pointer + row[:, None] * row_stride + col[None, :] * col_stride, mask=inside, other=0.0)
 
 
 @triton.jit

@@ -1,0 +1,153 @@
+"""Takes this rank's tallies during a step. Nothing here waits for the device."""
+
+import warnings
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+import distfp8_kernels as kernels
+from distfp8.debug.block_range import block_range, block_shapes
+from distfp8.debug.sighting import Sighting
+from distfp8.debug.stat_names import COLUMNS, COLUMNWISE, CURRENT_PREFIX, DELAYED_PREFIX, Source, Stat
+from distfp8.parallel.collectives import all_reduce_max
+from distfp8.quantization.plan import E4M3, E5M2
+from distfp8.quantization.tensor import as_matrix
+from distfp8_kernels import tally
+
+_POOL_ROWS = 1024
+# A what-if cast of a sharded tensor needs the amax of all shards. Copies wait, up to this many bytes,
+# to share one collective.
+_WAITING_BYTES = 2**28
+
+
+class Observation(NamedTuple):
+    """One tally, and what to log from it."""
+
+    layer: str
+    tensor: str
+    source: Source
+    step: int
+    row: int
+    # A bit for each of `COLUMNS` that is wanted.
+    columns: int
+    # This rank holds 1 / tp_size of a tensor that is sharded, or else one of tp_size replicas.
+    tp_size: int
+    sharded: bool
+
+
+class _WhatIf(NamedTuple):
+    matrix: Tensor
+    dtype: torch.dtype
+    tally: Tensor
+
+    def measure(self, amax: Tensor) -> None:
+        copy = kernels.cast(self.matrix, self.dtype, amax=amax)[0]
+        assert copy is not None
+        kernels.fp8_statistics(self.matrix, copy, self.tally, scale_fits=True)
+
+
+class Collector:
+    def __init__(self) -> None:
+        self.observations: list[Observation] = []
+        self._pools: list[Tensor] = []
+        self._free: dict[torch.device, list[int]] = {}
+        self._waiting: dict[ProcessGroup, list[_WhatIf]] = {}
+        self._waiting_bytes: dict[ProcessGroup, int] = {}
+
+    def _new_tally(self, device: torch.device) -> tuple[int, Tensor]:
+        if not self._free.get(device):
+            first = len(self._pools) * _POOL_ROWS
+            with torch.inference_mode(False):
+                self._pools.append(tally.blank(_POOL_ROWS, device))
+            self._free[device] = list(reversed(range(first, first + _POOL_ROWS)))
+        row = self._free[device].pop()
+        return row, self._pools[row // _POOL_ROWS][row % _POOL_ROWS]
+
+    def observe(self, seen: Sighting, stats: tuple[Stat, ...]) -> None:
+        matrix = as_matrix(seen.tensor)
+        if not matrix.numel():
+            return
+        wanted: dict[Source, int] = {}
+        for source, column in stats:
+            wanted[source] = wanted.get(source, 0) | 1 << COLUMNS.index(column)
+        # Names that differ only in their prefix or suffix often mean the same bytes.
+        fp8_rows: dict[object, int] = {}
+        tp_size = 1 if seen.tp_group is None else seen.tp_group.size()
+        for source, columns in wanted.items():
+            if source.kind == "fp8":
+                row = self._observe_fp8(seen, matrix, source, fp8_rows)
+            else:
+                row = self._observe_values(seen, matrix, source)
+            if row is not None:
+                place = (seen.layer, seen.name, source, seen.step)
+                self.observations.append(Observation(*place, row, columns, tp_size, seen.sharded))
+
+    def _observe_values(self, seen: Sighting, matrix: Tensor, source: Source) -> int:
+        row, counts = self._new_tally(matrix.device)
+        if source.blocks is None:
+            kernels.statistics(matrix, counts)
+            return row
+        shapes = block_shapes(*source.blocks)
+        axis = seen.split_axis
+        if axis is not None and any(matrix.shape[axis] % shape[axis] for shape in shapes):
+            warnings.warn(
+                f"{seen.layer}: a rank's part of the {seen.name} is not made of whole blocks of "
+                f"{source.blocks[0]}, so its blockwise range depends on the tensor-parallel size",
+                stacklevel=2,
+            )
+        counts[tally.COUNT].fill_(matrix.numel())
+        counts[tally.BLOCK_RANGE] = block_range(matrix, shapes)
+        return row
+
+    def _observe_fp8(
+        self, seen: Sighting, matrix: Tensor, source: Source, rows: dict[object, int]
+    ) -> int | None:
+        copy = seen.columnwise if source.suffix == COLUMNWISE else seen.rowwise or seen.columnwise
+        running = None if seen.recipe_cast is None else seen.recipe_cast.source
+        if source.prefix == DELAYED_PREFIX and running not in (None, "delayed"):
+            raise RuntimeError(f"{seen.layer}: {DELAYED_PREFIX}* statistics need the DelayedScaling recipe")
+        if source.prefix == CURRENT_PREFIX and (copy is None or running != "current"):
+            if CURRENT_PREFIX not in rows:
+                rows[CURRENT_PREFIX], counts = self._new_tally(matrix.device)
+                usual = E5M2 if seen.name == "gradient" else E4M3
+                dtype = usual if seen.recipe_cast is None else seen.recipe_cast.dtype
+                self._what_if(_WhatIf(matrix, dtype, counts), seen.tp_group if seen.sharded else None)
+            return rows[CURRENT_PREFIX]
+        if copy is None:
+            warnings.warn("FP8 statistics leave out the tensors that stay in high precision", stacklevel=2)
+            return None
+        if id(copy.matrix) not in rows:
+            rows[id(copy.matrix)], counts = self._new_tally(matrix.device)
+            kernels.fp8_statistics(matrix, copy.matrix, counts, scale_fits=copy.scale_fits)
+        return rows[id(copy.matrix)]
+
+    def _what_if(self, what_if: _WhatIf, group: ProcessGroup | None) -> None:
+        if group is None:
+            what_if.measure(kernels.amax(what_if.matrix))
+            return
+        self._waiting.setdefault(group, []).append(what_if._replace(matrix=what_if.matrix.clone()))
+        self._waiting_bytes[group] = self._waiting_bytes.get(group, 0) + what_if.matrix.nbytes
+        if self._waiting_bytes[group] >= _WAITING_BYTES:
+            self._measure_waiting(group)
+
+    def _measure_waiting(self, group: ProcessGroup) -> None:
+        waiting = self._waiting.pop(group)
+        del self._waiting_bytes[group]
+        parts = waiting[0].matrix.new_empty((len(waiting), kernels.AMAX_PARTS), dtype=torch.float32)
+        for what_if, amax in zip(waiting, parts, strict=True):
+            kernels.amax(what_if.matrix, out=amax)
+        all_reduce_max(parts, group)
+        for what_if, amax in zip(waiting, parts, strict=True):
+            what_if.measure(amax)
+
+    @property
+    def device(self) -> torch.device:
+        return self._pools[0].device if self._pools else torch.device("cpu")
+
+    def tallies(self, device: torch.device) -> Tensor:
+        """All tallies, by row. Collective over the TP groups for which a what-if cast waits."""
+        for group in list(self._waiting):
+            self._measure_waiting(group)
+        return torch.cat([pool.to(device) for pool in self._pools] or [tally.blank(0, device)])

@@ -1,0 +1,172 @@
+"""Features that users write: classes with Transformer Engine's hooks."""
+
+import functools
+import inspect
+import os
+import runpy
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from distfp8.config_files import ConfigError
+from distfp8.debug.features import BUILT_IN
+from distfp8.debug.rules import Edit, EditContext, Rule, Stage, Watch, slot_of, with_slot
+from distfp8.debug.schedule import parse_schedule
+from distfp8.debug.settings import Settings
+from distfp8.debug.sighting import Sighting
+from distfp8.debug.targets import GEMM_KEYS, TENSOR_KEYS, TENSORS, each_gemm, each_tensor, tensors_of_gemm
+from distfp8.quantization.plan import GEMM_TENSORS, Cast, Gemm, Transform
+from distfp8.quantization.quantizers import Float8Quantizer, Quantizer
+from distfp8.quantization.tensor import Float8Tensor
+from distfp8_kernels import Fp8Matrix
+
+NAMESPACE = "transformer_engine"
+_ACTIONS = ("fp8_gemm_enabled", "modify_tensor", "inspect_tensor")
+_UNSUPPORTED = ("inspect_tensor_postquantize", "parse_config_and_api")
+
+registered: dict[tuple[str, str], type] = {}
+
+
+def register_feature(feature: type | None = None, *, namespace: str = NAMESPACE) -> Any:
+    """A class decorator: the class's name becomes a feature of `namespace` in debug configs."""
+    if feature is None:
+        return functools.partial(register_feature, namespace=namespace)
+    if not isinstance(feature, type):
+        raise TypeError(f"register_feature takes a class, not {feature!r}")
+    name = feature.__name__
+    if namespace == NAMESPACE and name in BUILT_IN:
+        raise ValueError(f"{name} is a built-in feature; choose another name")
+    if not any(hasattr(feature, hook) for hook in _ACTIONS):
+        raise ValueError(f"{name} defines none of {', '.join(_ACTIONS)}")
+    for hook in _UNSUPPORTED:
+        if hasattr(feature, hook):
+            raise ValueError(f"{name}.{hook} is not supported; the hooks are {', '.join(_ACTIONS)}")
+    registered[namespace, name] = feature
+    return feature
+
+
+def load_directories(directories: Iterable[str | os.PathLike[str]]) -> None:
+    """Runs every Python file below each directory, for it to register its features."""
+    for directory in map(Path, directories):
+        if not directory.is_dir():
+            raise ConfigError(f"feature_dirs: {directory} is not a directory (built-in features need none)")
+        for file in sorted(directory.rglob("*.py")):
+            runpy.run_path(str(file), run_name=f"distfp8_feature_{file.stem}")
+
+
+@functools.lru_cache(maxsize=256)
+def _keywords(function: Callable[..., Any]) -> frozenset[str] | None:
+    """None if it takes any."""
+    parameters = inspect.signature(function).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return None if takes_any else frozenset(parameters)
+
+
+class _DefaultQuantizer(Quantizer):
+    """Casts as the layer would have, with the same scale, recording and reduction."""
+
+    def __init__(self, cast: Cast, function: Callable[[Tensor], Fp8Matrix]) -> None:
+        super().__init__(cast.dtype, rowwise=True, columnwise=False)
+        self._function = function
+
+    def _cast(self, matrix: Tensor, rowwise: bool, columnwise: bool) -> tuple[Fp8Matrix, None]:
+        return self._function(matrix), None
+
+
+def _quantizer_of(seen: Sighting) -> Quantizer | None:
+    """Casts with the scale that the layer used, and leaves the layer's state alone."""
+    copy = seen.rowwise or seen.columnwise
+    if copy is None:
+        return None
+    scale_inv = copy.matrix.scale_inv
+    return Float8Quantizer(scale_inv.reciprocal(), torch.zeros_like(scale_inv), copy.matrix.data.dtype)
+
+
+class _Target(NamedTuple):
+    """A user's feature with the settings of one GEMM or tensor."""
+
+    feature: Any
+    settings: Settings
+    gemm: str | None = None
+    tensor: str | None = None
+
+    def call(self, hook: str, layer: str, step: int, **offered: Any) -> Any:
+        """Calls a hook with those of the keywords that it declares."""
+        dropped = ("enabled", *GEMM_KEYS, *TENSOR_KEYS)
+        config = {key: value for key, value in self.settings.values.items() if key not in dropped}
+        for key, keyword, value in (("gemm", "gemm", self.gemm), ("tensor", "tensor_name", self.tensor)):
+            if value is not None:
+                config[key] = offered[keyword] = value
+        method = getattr(self.feature, hook)
+        taken = _keywords(getattr(method, "__func__", method))
+        offered["iteration"] = step
+        return method(config, layer, **{k: v for k, v in offered.items() if taken is None or k in taken})
+
+    def asks(self, hook: str, layer: str, step: int) -> bool:
+        answer = self.call(hook, layer, step) if hasattr(self.feature, hook) else True
+        return bool(answer[0] if isinstance(answer, tuple) else answer)
+
+    def edit_gemm(self, plan: Gemm, context: EditContext) -> Gemm:
+        return plan if self.asks("fp8_gemm_enabled", *context) else Gemm()
+
+    def edit_slot(self, plan: Gemm, context: EditContext) -> Gemm:
+        assert self.gemm is not None and self.tensor is not None
+        if not self.asks("modify_tensor_enabled", *context):
+            return plan
+        default = slot_of(plan, self.gemm, self.tensor)
+        assert not isinstance(default, Transform)
+        transform = Transform(functools.partial(self.modify, context, default), default)
+        return with_slot(plan, self.gemm, self.tensor, transform)
+
+    def modify(
+        self,
+        context: EditContext,
+        default: Cast | None,
+        tensor: Tensor,
+        cast: Callable[[Tensor], Fp8Matrix] | None,
+    ) -> Tensor | Fp8Matrix:
+        quantizer = None if default is None or cast is None else _DefaultQuantizer(default, cast)
+        result = self.call("modify_tensor", *context, tensor=tensor.detach(), default_quantizer=quantizer)
+        if not isinstance(result, Tensor) or result.shape != tensor.shape:
+            raise TypeError(
+                f"{type(self.feature).__name__}.modify_tensor must return a tensor of shape "
+                f"{tuple(tensor.shape)} for the {self.tensor} of {context.layer}"
+            )
+        return result._matrix() if isinstance(result, Float8Tensor) else result
+
+    def inspect(self, seen: Sighting) -> None:
+        if self.asks("inspect_tensor_enabled", seen.layer, seen.step):
+            self.call(
+                "inspect_tensor",
+                seen.layer,
+                seen.step,
+                tensor=seen.tensor,
+                tp_group=seen.tp_group,
+                tp_size=1 if seen.tp_group is None else seen.tp_group.size(),
+                rowwise_quantized_tensor=seen.quantized(seen.rowwise),
+                columnwise_quantized_tensor=seen.quantized(seen.columnwise),
+                quantizer=_quantizer_of(seen),
+            )
+
+
+def rules_of(feature: Any, settings: Settings) -> Iterator[Rule]:
+    """A list that the config leaves out stands for all GEMMs or all tensors."""
+    where = settings.where()
+    settings = Settings(
+        settings.path, {"gemms": list(GEMM_TENSORS), "tensors": list(TENSORS)}, *settings.layers
+    )
+    if hasattr(feature, "inspect_tensor"):
+        for tensor, target in each_tensor(settings, TENSORS, keys=None):
+            yield Watch(
+                tensor, parse_schedule(target), callback=_Target(feature, target, None, tensor).inspect
+            )
+    for gemm, of_gemm in each_gemm(settings, keys=None):
+        if hasattr(feature, "fp8_gemm_enabled"):
+            yield Edit(where, Stage.LEAVE_FP8, gemm, None, _Target(feature, of_gemm, gemm).edit_gemm, True)
+        if hasattr(feature, "modify_tensor"):
+            for tensor, target in tensors_of_gemm(gemm, of_gemm, TENSORS, keys=None):
+                apply = _Target(feature, target, gemm, tensor).edit_slot
+                yield Edit(where, Stage.CHANGE_SLOT, gemm, tensor, apply, True)

@@ -1,0 +1,70 @@
+"""Features that change precision, as edits of the plan."""
+
+import functools
+import warnings
+from collections.abc import Iterator
+
+from distfp8.debug.rules import Edit, EditContext, Stage, slot_of, with_slot
+from distfp8.debug.settings import Settings
+from distfp8.debug.targets import GEMM_KEYS, OPERANDS, TENSOR_KEYS, TENSORS, each_gemm, tensors_of_gemm
+from distfp8.quantization.plan import E4M3, E5M2, GEMM_TENSORS, Cast, Gemm
+from distfp8_kernels import ScaleRule
+
+_FORMATS = {"FP8E4M3": E4M3, "FP8E5M2": E5M2, "E4M3": E4M3, "E5M2": E5M2}
+
+
+def _leave_fp8(settings: Settings, gemm: str) -> Edit:
+    return Edit(settings.where(), Stage.LEAVE_FP8, gemm, None, lambda plan, context: Gemm())
+
+
+def _rule(settings: Settings) -> ScaleRule:
+    margin = settings.integer("margin", 0, least=0)
+    if margin > 64:
+        settings.fail("margin", f"margin must be at most 64, not {margin}")
+    return ScaleRule(margin)
+
+
+def disable_gemms(settings: Settings) -> Iterator[Edit]:
+    settings.allow_only(["enabled", *GEMM_KEYS])
+    return (_leave_fp8(settings, gemm) for gemm, _ in each_gemm(settings, keys=()))
+
+
+def disable_layer(settings: Settings) -> Iterator[Edit]:
+    settings.allow_only(["enabled"])
+    return (_leave_fp8(settings, gemm) for gemm in GEMM_TENSORS)
+
+
+def _scale_now(where: str, gemm: str, tensor: str, rule: ScaleRule, plan: Gemm, context: EditContext) -> Gemm:
+    cast = slot_of(plan, gemm, tensor)
+    if not isinstance(cast, Cast):
+        warnings.warn(f"{where}: no effect where {gemm} runs in high precision", stacklevel=2)
+        return plan
+    if cast.source != "delayed":
+        raise RuntimeError(f"{where}: needs DelayedScaling, but {context.layer} runs under another recipe")
+    return with_slot(plan, gemm, tensor, Cast(cast.dtype, "current", rule=rule))
+
+
+def per_tensor_scaling(settings: Settings) -> Iterator[Edit]:
+    settings.allow_only(["enabled", "margin", *GEMM_KEYS, *TENSOR_KEYS])
+    for gemm, of_gemm in each_gemm(settings, ["margin", *TENSOR_KEYS]):
+        for tensor, target in tensors_of_gemm(gemm, of_gemm, OPERANDS, ["margin"]):
+            apply = functools.partial(_scale_now, settings.where(), gemm, tensor, _rule(target))
+            yield Edit(settings.where(), Stage.CHANGE_SLOT, gemm, tensor, apply)
+
+
+def _round_trip(gemm: str, tensor: str, cast: Cast, plan: Gemm, context: EditContext) -> Gemm:
+    return with_slot(plan, gemm, tensor, cast)
+
+
+def fake_quant(settings: Settings) -> Iterator[Edit]:
+    keys = ["quant_format", "margin"]
+    settings.allow_only(["enabled", *keys, *GEMM_KEYS, *TENSOR_KEYS])
+    for gemm, of_gemm in each_gemm(settings, [*keys, *TENSOR_KEYS]):
+        yield _leave_fp8(settings, gemm)
+        for tensor, target in tensors_of_gemm(gemm, of_gemm, TENSORS, keys):
+            name = target.required("quant_format")
+            if str(name).upper().startswith("MXFP8"):
+                target.fail("quant_format", f"{name} needs the MXFP8 recipe, which distfp8 does not have yet")
+            dtype = _FORMATS[target.as_choice("quant_format", name, _FORMATS, "format")]
+            apply = functools.partial(_round_trip, gemm, tensor, Cast(dtype, "current", rule=_rule(target)))
+            yield Edit(settings.where(), Stage.CHANGE_SLOT, gemm, tensor, apply)

@@ -1,0 +1,42 @@
+"""Reads `stats.jsonl`."""
+
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+LOG_NAME = "stats.jsonl"
+
+Record = dict[str, Any]
+
+
+def parse_record(line: bytes) -> Record | None:
+    """The record on a line, with floats for all values; None if the line holds none."""
+    try:
+        record = json.loads(line)
+        for holder in (record, record["lowest"], record["highest"]):
+            holder["value"] = float(holder["value"])
+        numbers = (record["step"], record["lowest"]["rank"], record["highest"]["rank"])
+        names = (record["layer"], record["tensor"], record["stat"])
+    except (ValueError, TypeError, KeyError):
+        return None
+    return record if all(type(n) is int for n in numbers) and all(type(n) is str for n in names) else None
+
+
+def iter_records(path: str | os.PathLike[str]) -> Iterator[Record]:
+    """Streams the records of a log, given its folder or its file."""
+    file = Path(path) / LOG_NAME if Path(path).is_dir() else Path(path)
+    with file.open("rb") as lines:
+        for number, line in enumerate(lines, 1):
+            record = parse_record(line)
+            if record is not None:
+                yield record
+            # A last line with no end was being written when the run stopped.
+            elif line.strip() and line.endswith(b"\n") and (line.rstrip().endswith(b"}") or any(lines)):
+                raise ValueError(f"{file}:{number}: not a statistics record")
+
+
+def read_log(path: str | os.PathLike[str]) -> list[Record]:
+    """The records of a log as dicts, given its folder or its file. A torn last line is left out."""
+    return list(iter_records(path))

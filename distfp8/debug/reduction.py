@@ -1,0 +1,138 @@
+"""Combines all ranks' tallies: three all-reduces whose size depends only on what is logged."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from distfp8.debug import formulas, ranked
+from distfp8.debug.collector import Observation
+from distfp8.debug.formulas import Totals
+from distfp8.debug.reader import Record
+from distfp8.debug.stat_names import COLUMNS, Source
+from distfp8_kernels import tally
+
+
+class Key(NamedTuple):
+    """A row of the messages. `age` is how many steps ago the tensor was seen, which is mostly 0."""
+
+    layer: str
+    tensor: str
+    source: Source
+    age: int
+
+    @classmethod
+    def of(cls, observation: Observation, step: int) -> "Key":
+        return cls(observation.layer, observation.tensor, observation.source, step - observation.step)
+
+
+class Reduced(NamedTuple):
+    """On the host. The tensors are [keys, len(COLUMNS)], packed with ranks."""
+
+    values: Tensor
+    negated_lowest: Tensor
+    highest: Tensor
+    has_non_finite: bool
+    # Some rank has keys or messages that the others do not know, so the rest is incomplete.
+    has_news: bool
+
+
+def world() -> tuple[int, int]:
+    """(rank, number of ranks)."""
+    return (
+        (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
+    )
+
+
+def _all_reduce(message: Tensor, op: dist.ReduceOp.RedOpType) -> Tensor:
+    if world()[1] > 1:
+        dist.all_reduce(message, op=op)
+    return message
+
+
+def _shares(observations: list[Observation], targets: list[int], rows: int) -> np.ndarray:
+    """[rows, 2]: the weight of this rank's sums, and how many copies of a weight they then amount to."""
+    shares = np.zeros((rows, 2))
+    # Each layer's weight is seen once a step, so more sightings mean that layers share a name.
+    sightings = Counter(targets)
+    for seen, row in zip(observations, targets, strict=True):
+        shares[row, 0] = 1 if seen.sharded else 1 / seen.tp_size
+        if seen.tensor == "weight":
+            shares[row, 1] += 1 / seen.tp_size / sightings[row]
+    return shares
+
+
+def reduce(
+    observations: list[Observation], targets: list[int], tallies: Tensor, rows: int, has_news: bool
+) -> Reduced:
+    """`targets` gives each observation's row among the `rows` keys that all ranks know."""
+    rank, device = world()[0], tallies.device
+    wanted = [0] * rows
+    for seen, row in zip(observations, targets, strict=True):
+        wanted[row] |= seen.columns
+    indices = torch.tensor(
+        [seen.row for seen in observations] + targets + wanted, dtype=torch.int64, device=device
+    )
+    sources, target, wanted_bits = indices.split([len(targets), len(targets), rows])
+    weight, copies = torch.from_numpy(_shares(observations, targets, rows)).to(device).unbind(1)
+    local = formulas.merge(tallies[sources], target, rows)
+
+    own = formulas.statistics(local)
+    unwanted = (wanted_bits[:, None] >> torch.arange(len(COLUMNS), device=device)) & 1 == 0
+    extremes = ranked.pack(torch.cat([-own, own, local.fields[:, tally.MAX :]], dim=1), rank)
+    extremes[:, : 2 * len(COLUMNS)].masked_fill_(unwanted.repeat(1, 2), ranked.ABSENT)
+    message = torch.cat([extremes.flatten(), extremes.new_full((1,), has_news)])
+    extremes, news = _all_reduce(message, dist.ReduceOp.MAX).split([extremes.numel(), 1])
+    extremes = extremes.view(rows, 2 * len(COLUMNS) + tally.WIDTH - tally.MAX)
+
+    sums = torch.cat([local.fields[:, : tally.MAX], local.total[:, None]], dim=1) * weight[:, None]
+    sums = _all_reduce(torch.cat([sums, copies[:, None]], dim=1), dist.ReduceOp.SUM)
+    # Data-parallel ranks hold the same weight, and any of them may have skipped its layer.
+    copies = sums[:, -1].clamp(min=1)
+    sums = sums[:, :-1] / copies[:, None]
+    total, count = sums[:, -1], sums[:, tally.COUNT]
+    deviation = _all_reduce(local.deviation_from(total / count) * weight, dist.ReduceOp.SUM) / copies
+    fields = torch.cat([sums[:, :-1], ranked.unpack_values(extremes[:, 2 * len(COLUMNS) :])], dim=1)
+    values = ranked.pack(formulas.statistics(Totals(fields, total, deviation)), 0)
+
+    non_finite = (fields[:, tally.NANS : tally.INFS + 1] > 0).any().view(1)
+    table = torch.cat([values, extremes[:, : 2 * len(COLUMNS)]], dim=1)
+    on_host = torch.cat([table.flatten(), non_finite, news]).cpu()
+    flags = on_host[-2:].numpy()
+    values, negated_lowest, highest = on_host[:-2].view(rows, 3, len(COLUMNS)).unbind(1)
+    return Reduced(values, negated_lowest, highest, bool(flags[0]), bool(flags[1]))
+
+
+def _readable(values: Tensor) -> list[float]:
+    """fp32 values as they are, and others without the digits that the packing has made up."""
+    values = values + 0.0  # No negative zeros.
+    exact = (values.float() == values).tolist()
+    return [v if is_exact else float(f"{v:.9g}") for v, is_exact in zip(values.tolist(), exact, strict=True)]
+
+
+def records(reduced: Reduced, keys: list[Key], step: int) -> Iterator[Record]:
+    present = reduced.highest != ranked.ABSENT
+    values, lowest, highest = (packed[present] for packed in reduced[:3])
+    for (row, column), value, low, low_rank, high, high_rank in zip(
+        present.nonzero().tolist(),
+        _readable(ranked.unpack_values(values)),
+        _readable(-ranked.unpack_values(lowest)),
+        ranked.unpack_ranks(lowest).tolist(),
+        _readable(ranked.unpack_values(highest)),
+        ranked.unpack_ranks(highest).tolist(),
+        strict=True,
+    ):
+        key = keys[row]
+        yield {
+            "step": step - key.age,
+            "layer": key.layer,
+            "tensor": key.tensor,
+            "stat": key.source.label(COLUMNS[column]),
+            "value": value,
+            "lowest": {"rank": low_rank, "value": low},
+            "highest": {"rank": high_rank, "value": high},
+        }

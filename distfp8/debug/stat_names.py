@@ -1,0 +1,89 @@
+"""The statistics that exist, and how their names are written."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from distfp8.debug.settings import Settings
+
+ORDINARY = (
+    "min",
+    "max",
+    "mean",
+    "std",
+    "l1_norm",
+    "l2_norm",
+    "cur_amax",
+    "dynamic_range",
+    "nan_count",
+    "inf_count",
+)
+FP8 = ("underflows%", "overflows%", "scale_inv_min", "scale_inv_max", "mse")
+BLOCKWISE = "max_blockwise_dynamic_range"
+# What `log_scalar` logs is the mean of its values, under the name in `Source.prefix`.
+SCALAR = ""
+COLUMNS = (*ORDINARY, *FP8, BLOCKWISE, SCALAR)
+
+DELAYED_PREFIX, CURRENT_PREFIX = "fp8_delayed_scaling_", "fp8_current_scaling_"
+_UNAVAILABLE_PREFIXES = ("fp8_block_scaling_", "mxfp8_")
+COLUMNWISE = "_columnwise"
+
+
+class Source(NamedTuple):
+    """One pass over a tensor, which gives several statistics."""
+
+    kind: str
+    prefix: str = ""
+    suffix: str = ""
+    # Of the blockwise range: block size, dimensions, whether the transpose is measured too.
+    blocks: tuple[int, int, bool] | None = None
+
+    def label(self, column: str) -> str:
+        return f"{self.prefix}{column}{self.suffix}"
+
+
+class Stat(NamedTuple):
+    source: Source
+    column: str
+
+
+def _blockwise(options: Settings, tensor: str) -> Stat:
+    options.allow_only(["block_size", "dims"])
+    size, dims = options.integer("block_size", 32, least=1), options.integer("dims", 1, least=1)
+    if dims > 2:
+        options.fail("dims", f"dims must be 1 or 2, not {dims}")
+    both = tensor in ("activation", "weight")
+    suffix = f"_block_size_{size}_dims_{dims}" + ("_max_over_orientations" if both else "")
+    return Stat(Source("blockwise", suffix=suffix, blocks=(size, dims, both)), BLOCKWISE)
+
+
+def parse_ordinary(settings: Settings, entry: object, tensor: str) -> Stat:
+    if isinstance(entry, Mapping):
+        holder = settings.child("stats", entry)
+        holder.allow_only([BLOCKWISE])
+        return _blockwise(holder.child(BLOCKWISE, holder.required(BLOCKWISE) or {}), tensor)
+    if entry in FP8:
+        settings.fail("stats", f"{entry} is a statistic of LogFp8TensorStats")
+    name = settings.as_choice("stats", entry, (*ORDINARY, BLOCKWISE), "statistic")
+    return (
+        _blockwise(settings.child("stats", {}), tensor)
+        if name == BLOCKWISE
+        else Stat(Source("ordinary"), name)
+    )
+
+
+_FP8_STATS = {
+    f"{prefix}{spelling}{suffix}": Stat(Source("fp8", prefix, suffix), column)
+    for prefix in ("", DELAYED_PREFIX, CURRENT_PREFIX)
+    for suffix in ("", COLUMNWISE)
+    for column in FP8
+    # Older configs leave out the percent sign.
+    for spelling in (column, column.removesuffix("%"))
+}
+
+
+def parse_fp8(settings: Settings, entry: object, tensor: str) -> Stat:
+    if str(entry).startswith(_UNAVAILABLE_PREFIXES):
+        settings.fail("stats", f"{entry} needs a block-scaling recipe, which distfp8 does not have yet")
+    if entry in ORDINARY:
+        settings.fail("stats", f"{entry} is a statistic of LogTensorStats")
+    return _FP8_STATS[settings.as_choice("stats", entry, _FP8_STATS, "statistic")]

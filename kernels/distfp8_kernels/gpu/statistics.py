@@ -1,0 +1,172 @@
+"""One pass for a tensor's ordinary statistics, and one for what its FP8 copy lost."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from distfp8_kernels import tally as fields
+from distfp8_kernels.formats import FP8_MAX, PER_TENSOR, Fp8Matrix
+from distfp8_kernels.gpu.launcher import ceil_div, launch
+from distfp8_kernels.gpu.tiles import is_finite, load_tile, tile_indices
+
+TILE_ROWS, TILE_COLS, WARPS, PROGRAMS = 16, 256, 8, 512
+# Neighbours that one thread loads. They are reduced first, so the loop needs no other thread.
+RUN = tl.constexpr(8)
+INF = tl.constexpr(float("inf"))
+
+
+@triton.jit
+def _runs(tile: tl.tensor) -> tl.tensor:
+    return tl.reshape(tile, (tile.shape[0], tile.shape[1] // RUN, RUN))
+
+
+@triton.jit
+def _run_sums(tile: tl.tensor) -> tl.tensor:
+    return tl.sum(_runs(tile), axis=2)
+
+
+@triton.jit
+def _run_maxima(tile: tl.tensor, counts: tl.tensor) -> tl.tensor:
+    return tl.max(_runs(tl.where(counts, tile, -INF)), axis=2)
+
+
+@triton.jit
+def _add(field_ptr: tl.tensor, sums: tl.tensor) -> None:
+    tl.atomic_add(field_ptr, tl.sum(sums.to(tl.float64)), sem="relaxed")
+
+
+@triton.jit
+def _raise_to(field_ptr: tl.tensor, maxima: tl.tensor) -> None:
+    tl.atomic_max(field_ptr, tl.max(maxima).to(tl.float64), sem="relaxed")
+
+
+@triton.jit
+def _count(field_ptr: tl.tensor, rows: tl.tensor, cols: tl.tensor) -> None:
+    tl.store(field_ptr, tl.full((), 1, tl.float64) * rows * cols)
+
+
+@triton.jit(do_not_specialize_on_alignment=["tally_ptr"])
+def _statistics_kernel(
+    x_ptr: tl.tensor,
+    tally_ptr: tl.tensor,
+    tiles: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    row_stride: tl.tensor,
+    col_stride: tl.tensor,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLS: tl.constexpr,
+) -> None:
+    first = tl.load(x_ptr).to(tl.float32)
+    pivot = tl.where(is_finite(first), first, 0.0).to(tl.float64)
+    shifted_sum = tl.zeros((TILE_ROWS, TILE_COLS // RUN), tl.float64)
+    shifted_squares, abs_sum, squares = shifted_sum, shifted_sum, shifted_sum
+    nans = tl.zeros((TILE_ROWS, TILE_COLS // RUN), tl.int32)
+    infs = nans
+    largest = tl.full((TILE_ROWS, TILE_COLS // RUN), -INF, tl.float32)
+    neg_min, neg_smallest = largest, largest
+    tile = tl.program_id(0)
+    while tile < tiles:
+        row, col = tile_indices(tile, cols, TILE_ROWS, TILE_COLS)
+        inside = (row < rows)[:, None] & (col < cols)[None, :]
+        x = load_tile(x_ptr, row, col, rows, cols, row_stride, col_stride).to(tl.float32)
+        wide = x.to(tl.float64)
+        shifted = tl.where(inside, wide - pivot, 0.0)
+        shifted_sum += _run_sums(shifted)
+        shifted_squares += _run_sums(shifted * shifted)
+        abs_sum += _run_sums(tl.abs(wide))
+        squares += _run_sums(wide * wide)
+        nans += _run_sums((x != x).to(tl.int32))
+        infs += _run_sums((tl.abs(x) == INF).to(tl.int32))
+        largest = tl.maximum(largest, _run_maxima(x, inside & (x == x)))
+        neg_min = tl.maximum(neg_min, _run_maxima(-x, inside & (x == x)))
+        neg_smallest = tl.maximum(neg_smallest, _run_maxima(-tl.abs(x), tl.abs(x) > 0))
+        tile += tl.num_programs(0)
+    _add(tally_ptr + fields.SHIFTED_SUM, shifted_sum)
+    _add(tally_ptr + fields.SHIFTED_SQUARES, shifted_squares)
+    _add(tally_ptr + fields.ABS_SUM, abs_sum)
+    _add(tally_ptr + fields.SQUARES, squares)
+    _add(tally_ptr + fields.NANS, nans)
+    _add(tally_ptr + fields.INFS, infs)
+    _raise_to(tally_ptr + fields.MAX, largest)
+    _raise_to(tally_ptr + fields.NEG_MIN, neg_min)
+    _raise_to(tally_ptr + fields.NEG_SMALLEST, neg_smallest)
+    if tl.program_id(0) == 0:
+        _count(tally_ptr + fields.COUNT, rows, cols)
+        tl.store(tally_ptr + fields.PIVOT, pivot)
+
+
+@triton.jit(do_not_specialize_on_alignment=["tally_ptr"])
+def _fp8_statistics_kernel(
+    x_ptr: tl.tensor,
+    data_ptr: tl.tensor,
+    scale_inv_ptr: tl.tensor,
+    tally_ptr: tl.tensor,
+    tiles: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    row_stride: tl.tensor,
+    col_stride: tl.tensor,
+    data_row_stride: tl.tensor,
+    data_col_stride: tl.tensor,
+    FP8_MAX: tl.constexpr,
+    SCALE_FITS: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLS: tl.constexpr,
+) -> None:
+    scale_inv = tl.load(scale_inv_ptr)
+    squared_error = tl.zeros((TILE_ROWS, TILE_COLS // RUN), tl.float64)
+    underflows = tl.zeros((TILE_ROWS, TILE_COLS // RUN), tl.int32)
+    overflows, nans, infs = underflows, underflows, underflows
+    tile = tl.program_id(0)
+    while tile < tiles:
+        row, col = tile_indices(tile, cols, TILE_ROWS, TILE_COLS)
+        x = load_tile(x_ptr, row, col, rows, cols, row_stride, col_stride).to(tl.float32)
+        data = load_tile(data_ptr, row, col, rows, cols, data_row_stride, data_col_stride).to(tl.float32)
+        error = x.to(tl.float64) - data.to(tl.float64) * scale_inv.to(tl.float64)
+        squared_error += _run_sums(error * error)
+        underflows += _run_sums(((x != 0) & (data == 0)).to(tl.int32))
+        too_large = tl.abs(x) == INF if SCALE_FITS else tl.abs(x) > FP8_MAX * scale_inv
+        overflows += _run_sums(too_large.to(tl.int32))
+        nans += _run_sums((x != x).to(tl.int32))
+        infs += _run_sums((tl.abs(x) == INF).to(tl.int32))
+        tile += tl.num_programs(0)
+    _add(tally_ptr + fields.SQUARED_ERROR, squared_error)
+    _add(tally_ptr + fields.UNDERFLOWS, underflows)
+    _add(tally_ptr + fields.OVERFLOWS, overflows)
+    _add(tally_ptr + fields.NANS, nans)
+    _add(tally_ptr + fields.INFS, infs)
+    if tl.program_id(0) == 0:
+        _count(tally_ptr + fields.COUNT, rows, cols)
+        tl.store(tally_ptr + fields.SCALE_INV_MAX, scale_inv.to(tl.float64))
+        tl.store(tally_ptr + fields.NEG_SCALE_INV_MIN, -scale_inv.to(tl.float64))
+
+
+def _tiles(x: Tensor) -> int:
+    return ceil_div(x.shape[0], TILE_ROWS) * ceil_div(x.shape[1], TILE_COLS)
+
+
+def statistics(x: Tensor, tally: Tensor) -> None:
+    launch(
+        _statistics_kernel,
+        min(_tiles(x), PROGRAMS),
+        (x, tally, _tiles(x), *x.shape, *x.stride()),
+        TILE_ROWS=TILE_ROWS,
+        TILE_COLS=TILE_COLS,
+        num_warps=WARPS,
+    )
+
+
+def fp8_statistics(x: Tensor, copy: Fp8Matrix, scale_fits: bool, tally: Tensor) -> None:
+    if copy.block != PER_TENSOR:
+        raise NotImplementedError(f"no GPU statistics for scales of {copy.block}")
+    launch(
+        _fp8_statistics_kernel,
+        min(_tiles(x), PROGRAMS),
+        (x, copy.data, copy.scale_inv, tally, _tiles(x), *x.shape, *x.stride(), *copy.data.stride()),
+        FP8_MAX=FP8_MAX[copy.data.dtype],
+        SCALE_FITS=scale_fits,
+        TILE_ROWS=TILE_ROWS,
+        TILE_COLS=TILE_COLS,
+        num_warps=WARPS,
+    )
