@@ -5,6 +5,8 @@ import signal
 from collections.abc import Sequence
 from typing import Any
 
+from distfp8.debug import report
+
 
 def _at_least_one(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
@@ -50,10 +52,22 @@ def _add_train(commands: Any) -> None:
     parser.set_defaults(run=_train)
 
 
+def _add_report(commands: Any) -> None:
+    parser = commands.add_parser(
+        "report",
+        help="name the layers and ranks where FP8 goes wrong",
+        description="Reads the debugger's log, and names the worst layers and the ranks that stand apart.",
+        allow_abbrev=False,
+    )
+    report.add_arguments(parser)
+    parser.set_defaults(run=report.run)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="distfp8", description="FP8 training for parallel transformers.")
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
     _add_train(commands)
+    _add_report(commands)
     # argparse takes only the first run of positionals, but `CONFIG --nproc 2 key=value` has two.
     options, rest = parser.parse_known_args(argv)
     unknown = [word for word in rest if word.startswith("-") or "arguments" not in options]

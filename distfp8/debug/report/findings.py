@@ -1,0 +1,80 @@
+"""Picks out of a summary the casts that are bad and the ranks that stand apart."""
+
+from typing import NamedTuple
+
+from distfp8.debug.report.names import ERROR, OVERFLOW, UNDERFLOW, Fp8Stat, parse_fp8
+from distfp8.debug.report.series import APART_RATIO, Gap, Series
+from distfp8.debug.report.summary import Summary, TensorLog
+
+MEASURES = (UNDERFLOW, OVERFLOW, ERROR)
+_BACKWARD = ("gradient", "dgrad", "wgrad")
+
+
+class Cast(NamedTuple):
+    """One measure of one tensor's cast."""
+
+    log: TensorLog
+    stat: Fp8Stat
+    series: Series
+
+
+class Apart(NamedTuple):
+    log: TensorLog
+    stat: str
+    series: Series
+    gap: Gap
+
+    @property
+    def steps(self) -> int:
+        return self.series.steps_apart[self.gap.rank]
+
+
+def casts_of(log: TensorLog, measure: str) -> list[Cast]:
+    """The real casts; or, if only prefixed statistics were logged, those."""
+    logged = [
+        Cast(log, fp8, series)
+        for stat, series in log.series.items()
+        if series.measure == measure and series.count and (fp8 := parse_fp8(stat))
+    ]
+    # The delayed prefix and no prefix are two names for one cast.
+    real = {cast.stat.columnwise: cast for cast in logged if cast.stat.real}
+    return list(real.values()) or logged
+
+
+def apart_in(log: TensorLog) -> Apart | None:
+    # Ranks often differ in what a cast loses by chance, so that counts only where no size was logged.
+    stats = [stat for stat in log.series if stat in APART_RATIO and not parse_fp8(stat)]
+    stats = stats or [stat for stat in log.series if (fp8 := parse_fp8(stat)) and fp8.real]
+    found = [Apart(log, stat, log.series[stat], gap) for stat in stats if (gap := log.series[stat].gap)]
+    preference = list(APART_RATIO)
+    return min(found, key=lambda apart: preference.index(apart.series.measure), default=None)
+
+
+class Findings:
+    def __init__(self, summary: Summary) -> None:
+        self.summary = summary
+        self._position = {layer: index for index, layer in enumerate(summary.layers)}
+        # In the order in which a step computes them, so that ties go to the cause and not to its effects.
+        self.logs = sorted(summary.tensors.values(), key=self._time_in_step)
+        self.has_fp8 = any(parse_fp8(stat) for log in self.logs for stat in log.freq)
+        self.judged = any(casts_of(log, measure) for log in self.logs for measure in MEASURES)
+        self.offences = sorted(
+            (c for log in self.logs for m in MEASURES for c in casts_of(log, m) if c.series.steps_over),
+            key=lambda cast: cast.series.first_over,
+        )
+        self.apart = sorted(
+            filter(None, map(apart_in, self.logs)),
+            key=lambda apart: (parse_fp8(apart.stat) is not None, -apart.gap.ratio),
+        )
+        self.non_finite = sorted(
+            ((log, log.non_finite) for log in self.logs if log.non_finite), key=lambda pair: pair[1].step
+        )
+
+    def worst(self, measure: str) -> list[Cast]:
+        """By peak, as a multiple of the limit: a gradient's format is allowed more error."""
+        casts = [cast for log in self.logs for cast in casts_of(log, measure)]
+        return sorted(casts, key=lambda cast: -cast.series.peak / (cast.series.limit or 1))
+
+    def _time_in_step(self, log: TensorLog) -> tuple[bool, int, bool]:
+        backward, position = log.tensor in _BACKWARD, self._position[log.layer]
+        return backward, -position if backward else position, log.tensor in ("output", "dgrad", "wgrad")

@@ -1,0 +1,72 @@
+"""What the names in a log mean, and how to show text that came from one."""
+
+import functools
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+# The first GEMM of an operand uses its rowwise cast, the second its columnwise one.
+GEMMS_OF = {"activation": ("fprop", "wgrad"), "weight": ("fprop", "dgrad"), "gradient": ("dgrad", "wgrad")}
+TENSORS = (*GEMMS_OF, "output", "dgrad", "wgrad")
+
+UNDERFLOW, OVERFLOW = "underflows%", "overflows%"
+# Not in the log: the root of `mse` as a percentage of the tensor's size.
+ERROR = "error%"
+DELAYED, CURRENT = "fp8_delayed_scaling", "fp8_current_scaling"
+
+_FP8_STAT = re.compile(
+    r"(?:(fp8_\w+_scaling|mxfp8)_)?(underflows%|overflows%|scale_inv_min|scale_inv_max|mse|error%)(_columnwise)?"
+)
+
+
+class Fp8Stat(NamedTuple):
+    recipe: str
+    measure: str
+    columnwise: bool
+
+    @property
+    def name(self) -> str:
+        prefix = f"{self.recipe}_" if self.recipe else ""
+        return prefix + self.measure + ("_columnwise" if self.columnwise else "")
+
+    @property
+    def real(self) -> bool:
+        """Whether this surely describes the cast that training used. Another prefix may be a what-if."""
+        return self.recipe in ("", DELAYED)
+
+
+@functools.lru_cache(maxsize=1024)
+def parse_fp8(stat: str) -> Fp8Stat | None:
+    match = _FP8_STAT.fullmatch(stat)
+    return Fp8Stat(match[1] or "", match[2], bool(match[3])) if match else None
+
+
+def limit(measure: str, tensor: str) -> float | None:
+    """The percentage above which a cast counts as bad."""
+    if measure == ERROR:
+        # Half a unit in the last place of E5M2 and of E4M3: rounding alone cannot do more.
+        return 12.5 if tensor == "gradient" else 6.25
+    return {UNDERFLOW: 5.0, OVERFLOW: 0.1}.get(measure)
+
+
+def model_order(layers: Iterable[str]) -> list[str]:
+    """Keeps the log's order, but puts numbered blocks (`blocks.2.fc1`) in the order of their numbers."""
+    first_seen: dict[str, int] = {}
+
+    def key(name: str) -> tuple[int, int]:
+        match = re.match(r"(.*?\.)(\d{1,9})(\.|$)", name)
+        family, number = (match[1], int(match[2])) if match else (name, -1)
+        return first_seen.setdefault(family, len(first_seen)), number
+
+    return sorted(layers, key=key)
+
+
+def printable(text: str) -> str:
+    """Spells out line breaks, escape codes and direction marks, so that a name cannot act on the screen."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,89 @@
+"""Decides, for each layer with a bad cast, between current scaling and high precision."""
+
+from dataclasses import dataclass, field
+
+from distfp8.debug.report.findings import Cast, Findings, apart_in
+from distfp8.debug.report.names import CURRENT, ERROR, GEMMS_OF, OVERFLOW, UNDERFLOW, Fp8Stat
+from distfp8.debug.report.series import Series
+from distfp8.debug.report.summary import TensorLog
+from distfp8.debug.report.tables import describe_apart, describe_cast, number
+
+# How much better a what-if must be before more than the rounding of a scale is needed to explain it.
+_MUCH_BETTER = {UNDERFLOW: 4.0, ERROR: 2.0}
+
+
+@dataclass
+class Remedy:
+    layer: str
+    high_precision: set[str] = field(default_factory=set)
+    current_scaling: set[tuple[str, str]] = field(default_factory=set)
+    evidence: list[str] = field(default_factory=list)
+
+
+def remedies(findings: Findings) -> list[Remedy]:
+    """One for each offending layer, the earliest offender first."""
+    delayed = {log.layer for log in findings.logs if log.delayed}
+    by_tensor: dict[tuple[str, str], list[Cast]] = {}
+    for cast in findings.offences:
+        if cast.log.tensor in GEMMS_OF:
+            by_tensor.setdefault((cast.log.layer, cast.log.tensor), []).append(cast)
+            if _what_if_is_much_better(cast):
+                delayed.add(cast.log.layer)
+
+    result: dict[str, Remedy] = {}
+    for (layer, tensor), casts in by_tensor.items():
+        remedy, log = result.setdefault(layer, Remedy(layer)), casts[0].log
+        remedy.evidence += [f"{tensor}: {describe_cast(cast)}" for cast in casts]
+        if apart := apart_in(log):
+            remedy.evidence.append(f"{tensor}: {describe_apart(apart)}")
+        gemms = {gemm for cast in casts for gemm in _gemms(cast)}
+        if obstacle := _against_current_scaling(log, casts, layer in delayed):
+            remedy.high_precision |= gemms
+            remedy.evidence.append(f"{tensor}: high precision, because {obstacle}")
+        else:
+            remedy.current_scaling |= {(gemm, tensor) for gemm in gemms}
+            remedy.evidence.append(f"{tensor}: current scaling, because the delayed scale does not fit it")
+    for remedy in result.values():
+        remedy.current_scaling = {
+            slot for slot in remedy.current_scaling if slot[0] not in remedy.high_precision
+        }
+    return list(result.values())
+
+
+def _what_if(log: TensorLog, measure: str) -> Series | None:
+    series = log.series.get(Fp8Stat(CURRENT, measure, False).name)
+    return series if series and series.count else None
+
+
+def _what_if_is_much_better(cast: Cast) -> bool:
+    factor, what_if = _MUCH_BETTER.get(cast.stat.measure), _what_if(cast.log, cast.stat.measure)
+    if factor is None or what_if is None or not cast.stat.real:
+        return False
+    # A what-if on a sparser schedule may simply have missed the bad steps.
+    return what_if.count >= cast.series.count and what_if.peak * factor <= cast.series.peak
+
+
+def _against_current_scaling(log: TensorLog, casts: list[Cast], delayed: bool) -> str | None:
+    for measure in (UNDERFLOW, ERROR):
+        what_if = _what_if(log, measure)
+        if what_if and what_if.steps_over:
+            return f"with current scaling {measure} still reaches {number(what_if.peak)}"
+    if not delayed:
+        return "the log does not show delayed scaling, which PerTensorScaling needs"
+    clipped = any(series.measure == OVERFLOW and series.peak > 0 for series in log.series.values())
+    # A current scale never clips. Error that comes with clipping or with curable underflow goes with them.
+    cured = {OVERFLOW, *(cast.stat.measure for cast in casts if _what_if_is_much_better(cast))}
+    if clipped or UNDERFLOW in cured:
+        cured.add(ERROR)
+    for cast in casts:
+        if cast.stat.measure not in cured:
+            return f"nothing shows that current scaling would lower {cast.stat.measure}"
+    return None
+
+
+def _gemms(cast: Cast) -> tuple[str, ...]:
+    rowwise, columnwise = GEMMS_OF[cast.log.tensor]
+    if cast.stat.columnwise:
+        return (columnwise,)
+    judged_separately = cast.stat._replace(columnwise=True).name in cast.log.series
+    return (rowwise,) if judged_separately else (rowwise, columnwise)

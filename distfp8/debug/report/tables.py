@@ -1,0 +1,194 @@
+"""The report's sentences and tables as plain text, shared by the terminal and the page."""
+
+from typing import NamedTuple
+
+from distfp8.debug.report.findings import Apart, Cast, Findings, apart_in
+from distfp8.debug.report.names import ERROR, OVERFLOW, UNDERFLOW, counted, printable
+from distfp8.debug.report.summary import TensorLog
+
+EXAMPLE_CONFIG = """\
+fp8_statistics:
+  enabled: true
+  layers: {layer_types: [all]}
+  transformer_engine:
+    LogFp8TensorStats:
+      enabled: true
+      tensors: [activation, weight, gradient]
+      stats: [underflows%, overflows%, mse, scale_inv_max]
+    LogTensorStats:
+      enabled: true
+      tensors: [activation, weight, gradient]
+      stats: [cur_amax, mean, std]"""
+
+
+class Row(NamedTuple):
+    layer: str
+    stat: str
+    cells: list[str]
+    bad: bool
+
+
+class Table(NamedTuple):
+    title: str
+    columns: list[str]
+    rows: list[Row]
+
+
+def number(value: float) -> str:
+    return f"{value:.0f}" if 999.5 <= abs(value) < 1e6 else f"{value:.3g}"
+
+
+def heading(findings: Findings) -> str:
+    summary = findings.summary
+    first, last = summary.timeline.spans[0][0], summary.timeline.spans[-1][1]
+    layers, steps = counted(len(summary.layers), "layer"), counted(summary.steps, "logged step")
+    return f"{layers}, {steps} ({first} to {last})"
+
+
+def describe_cast(cast: Cast) -> str:
+    series = cast.series
+    return (
+        f"{cast.stat.name} above {series.limit:g} at {series.steps_over} of {counted(series.count, 'step')}, "
+        f"first at step {series.first_over}, peak {number(series.peak)} at step {series.peak_step}"
+    )
+
+
+def describe_apart(apart: Apart) -> str:
+    gap = apart.gap
+    return (
+        f"rank {gap.rank} stands apart: {apart.stat} {number(gap.value)} against "
+        f"{number(gap.other_value)} on rank {gap.other_rank}, at step {gap.step}"
+    )
+
+
+def _place(log: TensorLog) -> str:
+    return printable(f"{log.layer} {log.tensor}")
+
+
+def _evidence(findings: Findings, log: TensorLog) -> list[str]:
+    lines = [f"  {describe_cast(cast)}" for cast in findings.offences if cast.log is log]
+    apart = apart_in(log)
+    return [*lines, f"  {describe_apart(apart)}"] if apart else lines
+
+
+def verdict(findings: Findings) -> list[str]:
+    lines = []
+    if findings.non_finite:
+        log, found = findings.non_finite[0]
+        rank = "" if found.rank is None else f", on rank {found.rank}"
+        lines.append(f"First NaN or inf: {_place(log)}, at step {found.step}{rank}.")
+    if findings.offences:
+        first = findings.offences[0]
+        tensors = len({id(cast.log) for cast in findings.offences})
+        lines.append(f"{counted(tensors, 'tensor')} over a limit. The earliest is {_place(first.log)}:")
+        lines += _evidence(findings, first.log)
+        # A blip in the warm-up comes early, but is seldom what the reader is looking for.
+        lasting = max(findings.offences, key=lambda cast: cast.series.steps_over)
+        if lasting.log is not first.log:
+            lines += [f"Most often over is {_place(lasting.log)}:", *_evidence(findings, lasting.log)]
+    elif findings.judged:
+        lines.append("No FP8 cast is over a limit.")
+    elif findings.has_fp8:
+        lines.append("No FP8 cast can be judged: that needs underflows%, overflows% or mse after start-up.")
+    else:
+        lines.append(
+            "The log has no FP8 statistics. This debug config gives them, for layers that run in FP8:"
+        )
+        lines += [f"  {line}" for line in EXAMPLE_CONFIG.splitlines()]
+    return lines
+
+
+def notes(findings: Findings) -> list[str]:
+    lines = []
+    if any(log.start_up_steps for log in findings.logs):
+        lines.append("Start-up casts are left out: delayed scaling begins with a scale of 1.")
+    if any(log.unsized_error for log in findings.logs):
+        lines.append(
+            "mse alone cannot be judged. Log mean and std at the same steps to get a relative error."
+        )
+    return lines
+
+
+def tables(findings: Findings, top: int) -> list[Table]:
+    unsized = [cast for cast in findings.worst("mse") if cast.log.unsized_error]
+    every = [
+        _non_finite(findings),
+        _casts("Underflow: % of values flushed to zero", findings.worst(UNDERFLOW)),
+        _casts("Overflow: % of values clipped", findings.worst(OVERFLOW)),
+        _casts("Error: root of mse, as % of the tensor's size", findings.worst(ERROR)),
+        _casts("Absolute mse: not comparable between tensors", unsized),
+        _ranks(findings),
+    ]
+    if not findings.judged:
+        every += _other_statistics(findings)
+    return [_shortened(table, top) for table in every if table is not None]
+
+
+def _shortened(table: Table, top: int) -> Table:
+    hidden = sum(row.bad for row in table.rows[top:])
+    title = table.title + (f" ({hidden} more flagged)" if hidden else "")
+    return Table(printable(title), table.columns, table.rows[:top])
+
+
+def _row(log: TensorLog, stat: str, cells: list[str], bad: bool, qualifier: str = "") -> Row:
+    return Row(log.layer, stat, [printable(c) for c in (log.layer, log.tensor + qualifier, *cells)], bad)
+
+
+def _casts(title: str, casts: list[Cast]) -> Table | None:
+    if not casts:
+        return None
+    measure, rows = casts[0].stat.measure, []
+    for log, stat, series in casts:
+        if series.peak <= 0:
+            continue
+        peak = number(series.peak) + (f"% of {series.peak_basis}" if series.peak_basis else "")
+        cells = [peak, str(series.peak_step), number(series.mean)]
+        if series.limit is not None:
+            cells.append(f"{series.steps_over}/{series.count}")
+        qualifier = ("" if stat.real else f" as {stat.recipe}") + (" columnwise" if stat.columnwise else "")
+        rows.append(_row(log, stat.name, cells, series.steps_over > 0, qualifier))
+    columns = ["layer", "tensor", "peak", "at step", "mean"]
+    return Table(title, columns if measure == "mse" else [*columns, "over limit"], rows)
+
+
+def _ranks(findings: Findings) -> Table:
+    rows = []
+    for apart in findings.apart:
+        gap = apart.gap
+        against = f"{number(gap.other_value)} (rank {gap.other_rank})"
+        steps = f"{apart.steps}/{max(apart.series.count, apart.steps)}"
+        cells = [str(gap.rank), f"{apart.stat} {number(gap.value)}", against, str(gap.step), steps]
+        rows.append(_row(apart.log, apart.stat, cells, True))
+    columns = ["layer", "tensor", "rank", "value", "against", "at step", "apart"]
+    return Table("Ranks that stand apart", columns, rows)
+
+
+def _non_finite(findings: Findings) -> Table | None:
+    rows = []
+    for log, found in findings.non_finite:
+        rank = "?" if found.rank is None else str(found.rank)
+        rows.append(
+            _row(log, found.stat, [str(found.step), rank, f"{found.stat} {number(found.value)}"], True)
+        )
+    return (
+        Table("NaN and inf, earliest first", ["layer", "tensor", "step", "rank", "seen as"], rows)
+        if rows
+        else None
+    )
+
+
+def _other_statistics(findings: Findings) -> list[Table]:
+    by_stat: dict[str, list[TensorLog]] = {}
+    for log in findings.logs:
+        for stat, series in log.series.items():
+            if series.count and series.measure != "mse":
+                by_stat.setdefault(stat, []).append(log)
+    result = []
+    for stat, logs in by_stat.items():
+        rows = []
+        for log in sorted(logs, key=lambda log: -abs(log.series[stat].peak)):
+            series = log.series[stat]
+            cells = [number(series.peak), str(series.peak_step), number(series.mean)]
+            rows.append(_row(log, stat, cells, False))
+        result.append(Table(f"Largest {stat}", ["layer", "tensor", "peak", "at step", "mean"], rows))
+    return result
