@@ -1,0 +1,211 @@
+"""Config files, overrides, layouts and everything else that is refused before a rank starts."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import distfp8
+from distfp8 import cli
+from distfp8.config_files import ConfigError
+from distfp8.recipe import DelayedScaling, Float8CurrentScaling, Format
+from distfp8.train import launcher
+from distfp8.train.arguments import KEYS, parse_config
+from distfp8.train.config import Config, OptimConfig
+from distfp8.train.fp8 import build_recipe
+from distfp8.train.model import GPT, Sharding
+from distfp8.train.optimizer import learning_rate
+from distfp8.train.preflight import preflight
+
+ROOT = Path(__file__).parents[2]
+LLAMA = str(ROOT / "configs/train/llama3_8b.yaml")
+
+
+@pytest.fixture
+def started(monkeypatch, tmp_path):
+    """What the command would hand to torchrun."""
+    launches = []
+    monkeypatch.setattr(launcher, "_torchrun", lambda n, args: launches.append((n, parse_config(args))))
+    monkeypatch.chdir(tmp_path)
+    return launches
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    def pretend(count, fp8=(True, "")):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: count > 0)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
+        monkeypatch.setattr(distfp8, "is_fp8_available", lambda return_reason: fp8)
+
+    pretend(0)
+    return pretend
+
+
+def test_tiny_yaml_is_the_defaults():
+    assert parse_config([str(ROOT / "configs/train/tiny.yaml")]) == parse_config([]) == Config()
+
+
+@pytest.mark.parametrize("ranks", [8, 16, 64])
+def test_llama_config_is_valid_for_its_layout(ranks, gpus):
+    gpus(8)
+    preflight(parse_config([LLAMA]), ranks, 8)
+
+
+def test_llama_config_has_llamas_size_and_room_for_activations():
+    config = parse_config([LLAMA])
+    with torch.device("meta"):
+        model = GPT(config.model, config.train.seq_len, Sharding())
+    size = sum(parameter.numel() for parameter in model.parameters())
+    assert size == 8_030_261_248
+    # Weights, gradients and two moments in fp32, and two FP8 copies of the weights.
+    assert size / config.parallel.tp * 18 < 40e9
+
+
+def test_the_manual_lists_every_key():
+    rows = re.findall(r"^\| `([a-z0-9_.]+)` \|", (ROOT / "docs/training.md").read_text(), re.MULTILINE)
+    assert set(KEYS) <= set(rows)
+    assert {row for row in rows if row.split(".")[0] in {key.split(".")[0] for key in KEYS}} - set(
+        KEYS
+    ) == set()
+
+
+def test_overrides_replace_the_file_and_each_other(tmp_path):
+    file = tmp_path / "a=b.yaml"
+    file.write_text("optim: {lr: 3e-4, beta1: '0.8'}\ntrain:\n  steps: 7\nfp8.recipe: Current\neval:\n")
+    config = parse_config([str(file), "train.steps=8", "train.steps=1e3", "parallel.sequence_parallel=No"])
+    assert (config.optim.lr, config.optim.beta1, config.train.steps) == (3e-4, 0.8, 1000)
+    assert type(config.train.steps) is int
+    assert (config.fp8.recipe, config.parallel.sequence_parallel) == ("current", False)
+
+
+def test_text_on_the_command_line_stays_as_typed():
+    config = parse_config(["out_dir=007", "data.path=a: b #c=d.txt", f"train.seed={2**62 + 1}"])
+    assert (config.out_dir, config.data.path, config.train.seed) == ("007", ("a: b #c=d.txt",), 2**62 + 1)
+    assert parse_config(["data.path=[a.txt, é b.txt]"]).data.path == ("a.txt", "é b.txt")
+    assert parse_config(["debug.config=none"]).debug.config is None
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            "train:\n  seed: 1\n  stepz: 3\n",
+            r"c.yaml:3: unknown key 'train.stepz'; did you mean 'train.steps'",
+        ),
+        ("trian:\n  steps: 3\n", r"c.yaml:1: unknown section 'trian'; did you mean 'train'"),
+        ("train:\n  steps: true\n", r"c.yaml:2: train.steps must be a whole number, not True"),
+        ("train:\n  steps: {a: 1}\n", r"c.yaml:2: train.steps must be a whole number"),
+        ("train: 3\n", r"c.yaml:1: train is a section"),
+        ("train: {steps: 3}\ntrain.steps: 4\n", r"c.yaml:2: train.steps is given twice"),
+        ("data:\n  path: [a.txt, 3]\n", r"c.yaml:2: data.path must be a path or a list of paths"),
+        ("out_dir: [a]\n", r"c.yaml:1: out_dir must be a path"),
+    ],
+)
+def test_mistakes_in_a_file_name_their_line(text, message, tmp_path):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(ConfigError, match=message):
+        parse_config([str(tmp_path / "c.yaml")])
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("steps=3", "unknown key 'steps'; did you mean 'train.steps'"),
+        ("train.steps=2.5", "train.steps must be a whole number, not '2.5'"),
+        ("train.steps=0", "train.steps must be at least 1"),
+        ("optim.lr=nan", "optim.lr must be a finite number"),
+        ("optim.lr=0", "optim.lr must be above 0"),
+        ("optim.beta2=1", "optim.beta2 must be at least 0 and below 1"),
+        ("parallel.sequence_parallel=maybe", "must be true or false"),
+        ("fp8.recipe=fp4", "fp8.recipe must be one of none, delayed, current"),
+        ("fp8.recipe=current fp8.margin=1", "fp8.margin has no effect with fp8.recipe=current"),
+        ("fp8.recipe=none fp8.format=e4m3", "fp8.format has no effect with fp8.recipe=none"),
+        ("missing.yaml", "cannot read missing.yaml"),
+        ("train.steps=3 late.yaml", "a config file must come first"),
+        ("--nproc 3 parallel.tp=2", "parallel.tp=2 must divide the number of ranks, which is 3"),
+        ("--nproc 3", "train.global_batch_size=16 must be a multiple of the data-parallel size, 3"),
+        ("parallel.tp=8", "model.num_kv_heads=4 must be a multiple of parallel.tp=8"),
+        ("parallel.tp=2 model.vocab_size=50257", "model.vocab_size=50257 .* raise it to 50258"),
+        ("parallel.tp=2 model.ffn_hidden_size=33", "model.ffn_hidden_size=33 must be a multiple"),
+        ("parallel.tp=2 train.seq_len=33", "train.seq_len=33 .* under sequence parallelism"),
+        ("model.num_heads=12", "model.hidden_size=128 must be a multiple of model.num_heads=12"),
+        ("model.num_kv_heads=3", "model.num_heads=8 must be a multiple of model.num_kv_heads=3"),
+        ("model.hidden_size=24", "RoPE needs an even"),
+        ("model.vocab_size=64", "token id .* outside the vocabulary"),
+        ("data.path=missing.txt", "data.path: cannot read missing.txt: No such file"),
+        ("debug.config=missing.yaml", "missing.yaml"),
+        ("debug.config=debug.yaml", "LogNothing"),
+        ("device=cuda", "device=cuda, but torch sees no GPU"),
+        ("out_dir=used", "out_dir used already holds a run's metrics.jsonl"),
+        ("out_dir=debug.yaml/run", "debug.yaml is not a writable folder"),
+    ],
+)
+def test_refusals_are_one_line_and_start_nothing(words, message, started, gpus, capsys):
+    Path("used").mkdir()
+    Path("used/metrics.jsonl").touch()
+    Path("debug.yaml").write_text(
+        "a: {enabled: true, layers: {layer_types: [all]}, transformer_engine: {LogNothing: {enabled: true}}}"
+    )
+    assert cli.main(["train", *words.split()]) == 2
+    assert re.fullmatch(f"distfp8 train: .*{message}.*\n", capsys.readouterr().err)
+    assert not started and not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("count", "words", "ranks", "tp"),
+    [
+        (0, "", 1, 1),
+        (0, "--prefer-tp 2", 2, 2),
+        (0, "--prefer-tp 2 --nproc 1", 1, 1),
+        (0, "--prefer-tp 2 train.steps=1 --nproc 4 train.seed=1", 4, 2),
+        (0, "--prefer-tp 2 parallel.tp=4", 4, 4),
+        (0, "--prefer-tp 2 parallel.tp=1", 1, 1),
+        (1, "--prefer-tp 2", 1, 1),
+        (1, "--prefer-tp 2 device=cpu", 2, 2),
+        (3, "--prefer-tp 2", 2, 2),
+        (6, "--prefer-tp 2", 4, 2),
+        (8, "--prefer-tp 2", 8, 2),
+        (8, "--prefer-tp 2 LLAMA", 8, 4),
+        (8, "", 8, 1),
+    ],
+)
+def test_layout_fits_the_machine_and_the_user_wins(count, words, ranks, tp, started, gpus):
+    gpus(count)
+    assert cli.main(["train", *(LLAMA if word == "LLAMA" else word for word in words.split())]) == 0
+    assert [(nproc, config.parallel.tp) for nproc, config in started] == [(ranks, tp)]
+
+
+def test_gpus_that_cannot_do_the_job_are_refused(started, gpus, capsys):
+    gpus(1)
+    assert cli.main(["train", "--nproc", "2"]) == 2
+    assert "2 ranks need a GPU each, but this machine has 1" in capsys.readouterr().err
+    gpus(1, fp8=(False, "it is too old"))
+    assert cli.main(["train"]) == 2
+    assert "cannot run on this GPU: it is too old" in capsys.readouterr().err
+    assert not started
+    assert cli.main(["train", "fp8.recipe=none"]) == 0
+
+
+def test_unknown_flags_are_refused(started, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["train", "--steps", "3"])
+    assert "unrecognized arguments: --steps" in capsys.readouterr().err
+
+
+def test_every_fp8_key_reaches_the_recipe():
+    def recipe(words):
+        return build_recipe(parse_config([f"fp8.{word}" for word in words.split()]).fp8)
+
+    assert recipe("recipe=none") is None
+    assert recipe("recipe=current format=e4m3") == Float8CurrentScaling(fp8_format=Format.E4M3)
+    assert recipe("") == DelayedScaling(warm_start=True)
+    assert recipe(
+        "format=e4m3 margin=2 amax_history_len=5 amax_compute_algo=most_recent warm_start=false"
+    ) == DelayedScaling(margin=2, fp8_format=Format.E4M3, amax_history_len=5, amax_compute_algo="most_recent")
+
+
+def test_learning_rate_warms_up_and_decays():
+    optim = OptimConfig(lr=1.0, warmup_steps=2, final_lr_ratio=0.2)
+    assert [learning_rate(optim, step, 5) for step in range(5)] == pytest.approx([0.5, 1, 0.8, 0.4, 0.2])
+    assert [learning_rate(optim, step, 2) for step in range(2)] == [0.5, 1]

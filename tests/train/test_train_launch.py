@@ -1,0 +1,201 @@
+"""The commands that users type, as real processes."""
+
+import contextlib
+import json
+import os
+import pty
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from distfp8.train.arguments import parse_config
+
+ROOT = Path(__file__).parents[2]
+TRAIN = [sys.executable, "-m", "distfp8", "train"]
+BRIEF = ["device=cpu", "train.steps=2", "eval.batches=1"]
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts a command in an empty folder."""
+    processes = []
+
+    def start(*command, stdout=subprocess.PIPE, **variables):
+        env = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+        env |= {"PYTHON": sys.executable, "PYTHONPATH": f"{ROOT}:{ROOT / 'kernels'}", "OMP_NUM_THREADS": "1"}
+        options = {"cwd": tmp_path, "stdout": stdout, "stderr": subprocess.PIPE, "text": True}
+        processes.append(subprocess.Popen(command, env=env | variables, **options))
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        process.terminate()
+        process.communicate(timeout=60)
+
+
+def finish(process, status=0):
+    out, err = process.communicate(timeout=600)
+    assert process.returncode == status, err
+    return out, err
+
+
+def records(path):
+    return [json.loads(line, parse_constant=pytest.fail) for line in path.read_text().splitlines()]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return str(listener.getsockname()[1])
+
+
+def test_local_sh_learns_in_fp8_at_tp2_and_logs(start, tmp_path):
+    out, err = finish(start(ROOT / "launch/local.sh", "device=cpu", "train.steps=40"))
+    assert err == ""
+    assert "TP=2 with SP x DP=1" in out and "FP8 with delayed scaling" in out
+    assert re.findall(r"^step +(\d+)  loss \S+  \S+ tokens/s", out, re.MULTILINE) == [
+        "0",
+        "10",
+        "20",
+        "30",
+        "39",
+    ]
+    (folder,) = (tmp_path / "runs").iterdir()
+    metrics, stats = records(folder / "metrics.jsonl"), records(folder / "stats.jsonl")
+    assert [record["step"] for record in metrics] == list(range(40))
+    assert max(metrics[-1]["loss"], metrics[-1]["val_loss"]) < 0.7 * metrics[0]["loss"]
+    inside = (
+        "self_attention.layernorm_linear_qkv",
+        "self_attention.proj",
+        "layernorm_mlp.fc1",
+        "layernorm_mlp.fc2",
+    )
+    layers = {f"layers.{i}.{name}" for i in (0, 1) for name in inside} | {"lm_head"}
+    assert {(record["step"], record["layer"]) for record in stats} == {
+        (s, n) for s in (0, 20) for n in layers
+    }
+    asked = parse_config(["device=cpu", "train.steps=40", "parallel.tp=2"])
+    assert parse_config([str(folder / "resolved_config.yaml")]) == asked
+
+
+def test_triton_kernels_train_like_the_reference_in_a_run_beside_it(start, tmp_path):
+    small = ["model.num_layers=1", "train.seq_len=8", "train.global_batch_size=4", "train.micro_batch_size=2"]
+    command = [*TRAIN, "--nproc", "2", "parallel.tp=2", *BRIEF, *small, "train.steps=3"]
+    triton = start(*command, "out_dir=triton", DISTFP8_BACKEND="triton", TRITON_INTERPRET="1")
+    finish(start(*command, "out_dir=reference", DISTFP8_BACKEND="reference"))
+    finish(triton)
+    ours, theirs = (records(tmp_path / name / "metrics.jsonl") for name in ("triton", "reference"))
+    # The two GEMMs differ in fp32's last bit, which tips a few later FP8 roundings the other way.
+    # test_train_numerics.py takes that difference away and gets equal bits.
+    assert [r["loss"] for r in ours] == pytest.approx([r["loss"] for r in theirs], rel=1e-3)
+    assert len(ours) == 3 and records(tmp_path / "triton/stats.jsonl")
+
+
+def test_plain_python_draws_a_bar_on_a_terminal_and_keeps_earlier_runs(start, tmp_path):
+    # Whichever second the run starts in, its first choice of folder is taken.
+    now = time.time()
+    for second in range(600):
+        (tmp_path / "runs" / time.strftime("%Y%m%d-%H%M%S", time.localtime(now + second))).mkdir(parents=True)
+    ours, theirs = pty.openpty()
+    process = start(sys.executable, "-m", "distfp8.train", *BRIEF, stdout=theirs, TERM="xterm", COLUMNS="100")
+    os.close(theirs)
+    screen = b""
+    with open(ours, "rb", buffering=0) as terminal, contextlib.suppress(OSError):
+        while chunk := terminal.read(4096):
+            screen += chunk
+    finish(process)
+    assert re.search(r"2/2.* loss \d\.\d+  [\d,]+ tokens/s", screen.decode(errors="replace"))
+    (metrics,) = tmp_path.glob("runs/*/metrics.jsonl")
+    assert metrics.parent.name.endswith("-2") and len(records(metrics)) == 2
+
+
+def test_a_failed_run_has_a_failing_status_and_no_traceback(start):
+    _, err = finish(start(*TRAIN, "--nproc", "2", "device=cpu", "optim.lr=1e30", "train.seq_len=8"), status=1)
+    assert "training diverged at step" in err and "Traceback" not in err
+
+
+def listening_addresses(pid):
+    sockets = set()
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            sockets.add(os.readlink(descriptor))
+    tables = [table for table in (Path("/proc/net/tcp"), Path("/proc/net/tcp6")) if table.exists()]
+    rows = [line.split() for table in tables for line in table.read_text().splitlines()[1:]]
+    return {row[1].split(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets}
+
+
+def children(pid):
+    found = []
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            if int(stat.read_text().rpartition(")")[2].split()[1]) == pid:
+                found.append(int(stat.parent.name))
+    return found
+
+
+@linux_only
+@pytest.mark.parametrize(
+    ("victim", "sent"), [("launcher", signal.SIGINT), ("launcher", signal.SIGTERM), ("rank", signal.SIGKILL)]
+)
+def test_ranks_stay_on_loopback_and_a_signal_leaves_no_process(victim, sent, start, tmp_path):
+    process = start(ROOT / "launch/local.sh", "device=cpu", "train.steps=100000", "out_dir=run")
+    assert any(line.startswith("step") for line in process.stdout), process.stderr.read()
+    workers = children(process.pid)
+    assert len(workers) == 2
+    for pid in (process.pid, *workers):
+        assert listening_addresses(pid) <= {"0100007F", "00000000000000000000000001000000"}
+    assert listening_addresses(process.pid)
+    os.kill(process.pid if victim == "launcher" else workers[1], sent)
+    _, err = finish(process, status=128 + sent)
+    assert err.splitlines()[-1].endswith(sent.name)
+    assert not any(Path(f"/proc/{pid}").exists() for pid in workers)
+    assert records(tmp_path / "run/metrics.jsonl")[0]["step"] == 0
+
+
+@linux_only
+def test_slurm_script_joins_two_nodes_through_torchrun(start, tmp_path):
+    tools = {
+        "scontrol": "echo 127.0.0.1; echo second-node",
+        "srun": "while [[ $1 == --* ]]; do shift; done\n"
+        'SLURM_NODEID=1 "$@" &\nSLURM_NODEID=0 "$@" && wait $!',
+    }
+    for name, script in tools.items():
+        (tmp_path / name).write_text(f"#!/usr/bin/env bash\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    job = {
+        "JOB_NODELIST": "n[0-1]",
+        "JOB_NUM_NODES": "2",
+        "GPUS_ON_NODE": "1",
+        "CPUS_ON_NODE": "1",
+        "SUBMIT_DIR": ROOT,
+    }
+    variables = {f"SLURM_{name}": str(value) for name, value in job.items()}
+    variables |= {
+        "PATH": f"{tmp_path}:{os.environ['PATH']}",
+        "MASTER_PORT": free_port(),
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    out, _ = finish(start(ROOT / "launch/slurm.sbatch", *BRIEF, "out_dir=a run", **variables))
+    assert "TP=1 x DP=2" in out
+    assert len(records(tmp_path / "a run/metrics.jsonl")) == 2
+
+
+@pytest.mark.parametrize(
+    ("changed", "message"),
+    [
+        ({"NNODES": ""}, "set NNODES"),
+        ({"NODE_RANK": "3"}, "NODE_RANK=3 must be below NNODES=3"),
+        ({"MASTER_ADDR": ""}, "set MASTER_ADDR"),
+        ({}, "parallel.tp=4 must divide the number of ranks, which is 6"),
+    ],
+)
+def test_multinode_sh_refuses_in_one_line_before_torchrun(changed, message, start):
+    variables = {"NNODES": "3", "NPROC": "2", "NODE_RANK": "0", "MASTER_ADDR": "127.0.0.1"} | changed
+    _, err = finish(start(ROOT / "launch/multinode.sh", "parallel.tp=4", **variables), status=2)
+    assert message in err and err.count("\n") == 1

@@ -1,0 +1,260 @@
+"""The trainer against a plain float64 Llama, and its layouts against each other."""
+
+import contextlib
+import io
+import json
+import math
+import os
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from distfp8.train.arguments import parse_config
+from distfp8.train.data import Corpus
+from distfp8.train.errors import RunFailed
+from distfp8.train.loop import train
+from distfp8.train.trainer import Trainer
+from distfp8.train.vocabulary import vocab_parallel_cross_entropy
+from distfp8.train.world import build_world
+
+HIDDEN, HEADS, KV_HEADS, HEAD, INNER, LAYERS = 128, 8, 4, 16, 384, 2
+
+
+def plain_llama_loss(weights, tokens):
+    def norm(x, name):
+        return x / (x.square().mean(-1, keepdim=True) + 1e-5).sqrt() * weights[f"{name}.weight"]
+
+    def heads(x, matrix):
+        return (x @ matrix.reshape(-1, HIDDEN).T).view(batch, length, -1, HEAD).transpose(1, 2)
+
+    def rotate(x):
+        turned = torch.complex(*x.chunk(2, -1)) * torch.exp(1j * angles)
+        return torch.cat((turned.real, turned.imag), -1)
+
+    batch, length = len(tokens), tokens.shape[1] - 1
+    frequencies = [10000 ** (-2 * i / HEAD) for i in range(HEAD // 2)]
+    angles = torch.tensor([[t * f for f in frequencies] for t in range(length)], dtype=torch.float64)
+    future = torch.ones(length, length, dtype=torch.bool).triu(1)
+    x = weights["embedding.weight"][tokens[:, :-1]]
+    for layer in range(LAYERS):
+        attention, mlp = f"layers.{layer}.self_attention", f"layers.{layer}.layernorm_mlp"
+        fused = weights[f"{attention}.qkv.weight"].view(KV_HEADS, -1, HEAD, HIDDEN)
+        normed = norm(x, f"{attention}.norm")
+        q, k, v = heads(normed, fused[:, :-2]), heads(normed, fused[:, -2]), heads(normed, fused[:, -1])
+        k, v = (t.repeat_interleave(HEADS // KV_HEADS, 1) for t in (k, v))
+        scores = (rotate(q) @ rotate(k).mT / math.sqrt(HEAD)).masked_fill(future, -math.inf)
+        x = x + (scores.softmax(-1) @ v).transpose(1, 2).flatten(2) @ weights[f"{attention}.proj.weight"].T
+        fused = weights[f"{mlp}.fc1.weight"].view(KV_HEADS, 2, -1, HIDDEN)
+        gate, up = (norm(x, f"{mlp}.norm") @ fused[:, i].reshape(INNER, HIDDEN).T for i in (0, 1))
+        x = x + (gate * gate.sigmoid() * up) @ weights[f"{mlp}.fc2.weight"].T
+    logits = norm(x, "norm") @ weights["lm_head.weight"].T
+    return F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+
+
+def distance(actual, expected):
+    return float((actual.double() - expected).norm() / expected.norm())
+
+
+def new_trainer(words):
+    config = parse_config(["device=cpu", *words])
+    return Trainer(config, build_world(config), Corpus(config))
+
+
+def whole(trainer, pick):
+    """Each parameter's `pick`, joined over the TP group."""
+    tensors, group = {}, trainer.world.tp_group
+    for name, parameter in trainer.model.named_parameters():
+        shards = [pick(parameter).detach().clone()]
+        if group is not None and parameter.tensor_model_parallel:
+            shards = [torch.empty_like(parameter) for _ in range(group.size())]
+            dist.all_gather(shards, pick(parameter).detach(), group=group)
+        tensors[name] = torch.cat(shards, max(0, getattr(parameter, "partition_dim", 0))).double()
+    return tensors
+
+
+def check_against_plain_training(words, max_norm):
+    # Microbatches of 3 leave a short last one. Adam's usual eps would magnify rounding in tiny gradients.
+    shape = [
+        "train.seq_len=16",
+        "train.global_batch_size=8",
+        "train.micro_batch_size=3",
+        "model.init_std=0.1",
+    ]
+    optim = ["optim.eps=1e-3", "optim.weight_decay=0.5", f"optim.max_grad_norm={max_norm}"]
+    trainer = new_trainer([*words, *shape, *optim, "fp8.recipe=none", "eval.batches=2"])
+    weights = {name: w.requires_grad_() for name, w in whole(trainer, lambda p: p).items()}
+    groups = [{"params": [w], "weight_decay": 0.0 if "norm." in name else 0.5} for name, w in weights.items()]
+    optimizer = torch.optim.AdamW(groups, lr=0.01, betas=(0.9, 0.95), eps=1e-3)
+    for step in range(3):
+        optimizer.zero_grad()
+        loss = plain_llama_loss(weights, torch.from_numpy(trainer.corpus.train_batch(step)))
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(weights.values(), max_norm or math.inf).item()
+        optimizer.step()
+        assert 0.5 < norm < 100, "max_norm=0.5 must clip, and 100 must not"
+        assert trainer.step(step, 0.01).tolist() == pytest.approx([loss.item(), norm], rel=1e-5)
+        for name, grad in whole(trainer, lambda p: p.grad).items():
+            assert distance(grad, weights[name].grad) < 1e-5, (step, name)
+    with torch.no_grad():
+        for name, weight in whole(trainer, lambda p: p).items():
+            assert distance(weight, weights[name]) < 1e-5, name
+        held_out = torch.cat([torch.from_numpy(trainer.corpus.val_batch(index)) for index in range(2)])
+        expected = plain_llama_loss(weights, held_out).item()
+    assert trainer.validation_loss().item() == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("size", "words", "max_norm"),
+    [
+        (1, "", 0.5),
+        (1, "", 100),
+        (1, "", 0),
+        (2, "parallel.tp=2", 0.5),
+        (2, "parallel.tp=2 parallel.sequence_parallel=false", 0.5),
+        (4, "parallel.tp=2", 0.5),
+    ],
+)
+def test_loss_gradients_clipping_and_updates_match_plain_pytorch(size, words, max_norm, ranks):
+    ranks(size).run(check_against_plain_training, words.split(), max_norm)
+
+
+def check_cross_entropy(dtype):
+    # Logits this large overflow a naive exp, and the targets fall on both edges of every shard.
+    logits = (torch.randn(12, 2, 12) * 100).to(dtype)
+    targets, upstream = torch.arange(24).view(12, 2) % 12, torch.rand(12, 2)
+    full = logits.double().requires_grad_()
+    expected = F.cross_entropy(full.flatten(0, 1), targets.flatten(), reduction="none").view(12, 2)
+    expected.backward(upstream.double())
+    shard = logits.chunk(dist.get_world_size(), -1)[dist.get_rank()].clone().requires_grad_()
+    loss = vocab_parallel_cross_entropy(shard, targets, dist.group.WORLD)
+    loss.backward(upstream)
+    torch.testing.assert_close(loss, expected.detach().float())
+    torch.testing.assert_close(
+        shard.grad, full.grad.chunk(dist.get_world_size(), -1)[dist.get_rank()].to(dtype)
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_vocabulary_parallel_loss_matches_plain_pytorch(dtype, ranks):
+    ranks(4).run(check_cross_entropy, dtype)
+
+
+def run(out_dir, words):
+    """The metrics of a whole run, and the message of its failure."""
+    config, failure = parse_config(["device=cpu", f"out_dir={out_dir}", *words]), None
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            train(config, Corpus(config))
+    except RunFailed as error:
+        failure = str(error)
+    dist.barrier()
+    lines = (out_dir / "metrics.jsonl").read_text().splitlines()
+    return [json.loads(line, parse_constant=pytest.fail) for line in lines], failure
+
+
+@pytest.fixture
+def metrics(ranks, tmp_path_factory):
+    def of(size, words):
+        out_dir = tmp_path_factory.mktemp("run")
+        records, failure = ranks(size).run(run, out_dir, ["eval.batches=1", *words.split()])[0]
+        assert failure is None
+        return records
+
+    return of
+
+
+def column(records, key):
+    return [record[key] for record in records if key in record]
+
+
+def test_every_layout_gives_the_losses_of_one_rank(metrics):
+    common = "fp8.recipe=none train.steps=5 eval.every=2 debug.config=none"
+    expected = metrics(1, f"{common} train.micro_batch_size=16")
+    assert [record["step"] for record in expected if "val_loss" in record] == [1, 3, 4]
+    for size, tp in [(2, 1), (2, 2), (4, 2), (4, 4)]:
+        records = metrics(size, f"{common} parallel.tp={tp}")
+        for key in ("step", "loss", "grad_norm", "val_loss", "lr", "tokens"):
+            assert column(records, key) == pytest.approx(column(expected, key), rel=1e-5), (size, tp, key)
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["fp8.recipe=delayed", "fp8.recipe=current", "train.dtype=bf16", "train.dtype=bf16 fp8.recipe=none"],
+)
+def test_low_precision_is_in_use_and_tracks_fp32(words, metrics):
+    common = "parallel.tp=2 train.steps=6 train.seq_len=32 train.micro_batch_size=4"
+    exact, rounded = metrics(2, f"{common} fp8.recipe=none"), metrics(4, f"{common} {words}")
+    assert column(rounded, "grad_norm") != pytest.approx(column(exact, "grad_norm"), rel=1e-4)
+    # The first step's norm shows whether small gradients underflow before any amax is known.
+    assert rounded[0]["grad_norm"] == pytest.approx(exact[0]["grad_norm"], rel=0.02)
+    for key in ("loss", "val_loss"):
+        assert column(rounded, key) == pytest.approx(column(exact, key), rel=0.01)
+
+
+def test_validation_and_statistics_leave_training_alone(metrics):
+    common = "parallel.tp=2 train.steps=4 train.seq_len=16"
+    quiet, watched = (
+        metrics(2, f"{common} eval.every=0 debug.config=none"),
+        metrics(2, f"{common} eval.every=1"),
+    )
+    assert column(quiet, "loss") == column(watched, "loss")
+    assert (len(column(quiet, "val_loss")), len(column(watched, "val_loss"))) == (0, 4)
+
+
+def test_divergence_stops_every_rank_and_is_logged_as_strict_json(ranks, tmp_path):
+    words = ["parallel.tp=2", "optim.lr=1e30", "train.seq_len=16", "debug.config=none"]
+    for records, failure in ranks(2).run(run, tmp_path, words):
+        assert failure.startswith(f"training diverged at step {records[-1]['step']}")
+        assert records[-1]["grad_norm"] in ("nan", "inf")
+    assert not (tmp_path / "stats.jsonl").exists()
+
+
+def check_triton_against_reference(recipe):
+    def scale_after_summing(a, b, a_scale, b_scale, *, out, **options):
+        # The reference's order of rounding, which torch's CPU version does not follow.
+        gemms.append(a.shape)
+        return out.copy_((a.float() @ b.float()) * a_scale * b_scale)
+
+    shape = ["model.num_layers=1", "train.seq_len=8", "train.global_batch_size=4", "train.micro_batch_size=2"]
+    results, gemms = [], []
+    for backend in ("reference", "triton"):
+        with (
+            mock.patch.dict(os.environ, DISTFP8_BACKEND=backend),
+            mock.patch.object(torch, "_scaled_mm", scale_after_summing),
+        ):
+            trainer = new_trainer(["parallel.tp=2", f"fp8.recipe={recipe}", *shape])
+            results.append(([trainer.step(step, 0.01) for step in range(2)], whole(trainer, lambda p: p)))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    # Steps x microbatches x linear layers x GEMMs: the LM head is not among them.
+    assert len(gemms) == 2 * 2 * 4 * 3
+
+
+@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs Triton's interpreter")
+@pytest.mark.parametrize("recipe", ["delayed", "current"])
+def test_triton_kernels_give_the_references_weights_bit_for_bit(recipe, ranks):
+    ranks(2).run(check_triton_against_reference, recipe)
+
+
+def operators_of_a_step(words):
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            seen.append((operator.__name__, args))
+            return operator(*args, **(kwargs or {}))
+
+    trainer, seen = new_trainer(words), []
+    trainer.step(0, 1e-3)
+    with Recorder():
+        trainer.step(1, 1e-3)
+    reduced = [args[0][0].numel() for name, args in seen if name.startswith("allreduce_")]
+    return {name for name, _ in seen}, reduced.count(trainer.gradients.flat.numel())
+
+
+def test_a_step_reads_no_value_on_the_host_and_reduces_gradients_once(ranks):
+    words = ["parallel.tp=2", "train.seq_len=8", "train.micro_batch_size=2"]
+    for names, reductions in ranks(4).run(operators_of_a_step, words):
+        assert not names & {"_local_scalar_dense.default", "nonzero.default", "is_nonzero.default"}
+        assert reductions == 1
