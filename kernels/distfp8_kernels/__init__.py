@@ -67,8 +67,8 @@ def cast(
     """Reads `x` once and returns its FP8 copy and its transposed FP8 copy, each if asked for.
 
     The result is round_to_nearest_even(saturate(fp32(x) * scale)), and NaN where `x` is not finite.
-    Give `scale`, or the `amax` parts that `rule` makes a scale from. The amax of `x` is folded
-    into `record_amax` by maximum, and the scale that was used is written to `record_scale`.
+    Give `scale`, or the `amax` parts that `rule` makes a scale from. The amax, given or found, is
+    folded into `record_amax` by maximum, and the scale that was used is written to `record_scale`.
     """
     _check_input(x)
     if (scale is None) == (amax is None):

@@ -54,7 +54,7 @@ def cast(
         assert amax is not None
         scale = scale_from_amax(amax.amax(0, keepdim=True), limit, rule)
     if record_amax is not None:
-        record_amax.clamp_(min=_finite_amax(x))
+        record_amax.clamp_(min=_finite_amax(x) if amax is None else amax.amax())
     if record_scale is not None:
         record_scale.copy_(scale)
     scaled = (x.float() * scale).clamp_(-limit, limit)

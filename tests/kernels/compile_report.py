@@ -16,7 +16,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from distfp8_kernels import AMAX_PARTS, ScaleRule, gpu
+from distfp8_kernels import AMAX_PARTS, Fp8Matrix, ScaleRule, gpu, tally
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
@@ -35,6 +35,9 @@ def launches():
         yield f"amax {name}", gpu.amax, (x, parts)
         yield f"delayed cast {name}", gpu.cast, (x, E4M3, one, None, rule, True, True, one, None)
         yield f"current cast {name}", gpu.cast, (x, E5M2, None, parts, rule, True, True, None, one)
+        counts, copy = tally.blank(1, "cpu")[0], Fp8Matrix(torch.empty(x.shape, dtype=E4M3), one)
+        yield f"statistics {name}", gpu.statistics, (x, counts)
+        yield f"statistics of fp8 {name}", gpu.fp8_statistics, (x, copy, "16" in name, counts)
     x = inputs["aligned bf16"]
     yield "rowwise cast aligned", gpu.cast, (x, E4M3, None, parts, ScaleRule(1, 1e-9, True), 1, 0, one, one)
     yield "columnwise cast aligned", gpu.cast, (x, E5M2, one, None, rule, False, True, None, None)

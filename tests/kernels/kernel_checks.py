@@ -7,7 +7,7 @@ import torch
 
 import distfp8_kernels as kernels
 import oracle
-from distfp8_kernels import reference
+from distfp8_kernels import reference, tally
 
 FP8 = [oracle.E4M3, oracle.E5M2]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -68,8 +68,9 @@ def check_given_scale(x, fp8, scale):
 def check_own_scale(x, fp8, rule=kernels.PLAIN_RULE):
     parts = kernels.amax(x, out=torch.full((kernels.AMAX_PARTS,), math.inf, device=x.device))
     assert parts.max().item() == oracle.amax(x)
-    used = torch.empty(1, device=x.device)
-    rowwise, columnwise = kernels.cast(x, fp8, amax=parts, rule=rule, record_scale=used)
+    used, recorded = torch.empty(1, device=x.device), torch.zeros(1, device=x.device)
+    rowwise, columnwise = kernels.cast(x, fp8, amax=parts, rule=rule, record_scale=used, record_amax=recorded)
+    assert recorded.item() == oracle.amax(x)
     scale = oracle.scale_for(max(oracle.amax(x), rule.epsilon), fp8, rule.margin)
     if rule.power_of_two:
         scale = 2.0 ** (math.frexp(scale)[1] - 1)
@@ -91,6 +92,22 @@ def check_update(length, slots, margin, most_recent, device):
             column = [0, *column[2:], column[0]][:length]
         assert new_history[:, slot].tolist() == column
         assert new_scale[slot].item() == expected
+
+
+def check_statistics(x):
+    """Counts and extremes are exact. Sums differ from the reference's by their order alone."""
+    scale = torch.tensor([3.3], device=x.device)
+    copy = kernels.cast(x, oracle.E4M3, scale=scale, rowwise=False, columnwise=True)[1].untransposed(len(x))
+    actual, expected = tally.blank(3, x.device), tally.blank(3, "cpu")
+    kernels.statistics(x, actual[0])
+    kernels.fp8_statistics(x, copy, actual[1])
+    kernels.fp8_statistics(x, copy, actual[2], scale_fits=True)
+    if x.numel():
+        copy = kernels.Fp8Matrix(copy.data.cpu(), copy.scale_inv.cpu())
+        reference.statistics(x.cpu(), expected[0])
+        reference.fp8_statistics(x.cpu(), copy, False, expected[1])
+        reference.fp8_statistics(x.cpu(), copy, True, expected[2])
+    torch.testing.assert_close(actual.cpu(), expected, rtol=1e-11, atol=0, equal_nan=True)
 
 
 def check_gemm(rows, depth, cols, dtype, device, tolerance):

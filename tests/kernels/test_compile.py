@@ -35,7 +35,7 @@ def test_aligned_tensors_move_16_bytes_at_a_time(report):
             # All that may be narrower are the scales and the amax.
             assert 16 in launch["loads"] and sum(width < 16 for width in launch["loads"]) <= 2, name
             assert sum(width < 16 for width in launch["stores"]) <= 3, name
-            assert 16 in launch["stores"] or name.startswith("amax"), name
+            assert 16 in launch["stores"] or name.startswith(("amax", "statistics")), name
 
 
 def test_casts_use_the_hardware_conversion_and_exact_division(report):

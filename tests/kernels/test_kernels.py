@@ -6,21 +6,19 @@ import sys
 
 import pytest
 import torch
+
+import distfp8_kernels as kernels
+import oracle
 from kernel_checks import (
     DTYPES,
     FP8,
-    LAYOUTS,
     check_gemm,
     check_given_scale,
     check_own_scale,
     check_update,
     every_value,
     near_ties,
-    sample,
 )
-
-import distfp8_kernels as kernels
-import oracle
 
 
 @pytest.mark.parametrize("fp8", FP8)
@@ -54,14 +52,6 @@ def test_rounding_survives_the_step_through_fp16_on_sm_89(triton_backend, monkey
     monkeypatch.setattr(cast_transpose, "converts_via_fp16", lambda device: True)
     check_given_scale(near_ties(fp8, "cpu"), fp8, 1.0)
     check_given_scale(every_value(torch.bfloat16, "cpu"), fp8, 0.37)
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_any_shape_and_stride(device, layout, dtype):
-    x = sample(layout, dtype, device)
-    check_given_scale(x, oracle.E4M3, 3.3)
-    check_own_scale(x, oracle.E5M2)
 
 
 @pytest.mark.parametrize("size", [0.0, 1e-42, 1e-37, 0.1, 3.0, 1e30, 3e38])

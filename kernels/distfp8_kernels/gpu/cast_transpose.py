@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from distfp8_kernels.formats import FP8_MAX, ScaleRule, aligned
+from distfp8_kernels.formats import AMAX_PARTS, FP8_MAX, ScaleRule, aligned
 from distfp8_kernels.gpu.launcher import ceil_div, launch
 from distfp8_kernels.gpu.tiles import (
     finite_magnitude,
@@ -23,13 +23,14 @@ TILE_ROWS, TILE_COLS, WARPS = 64, 128, 8
 
 
 # These point into a table of all layers; specializing on their alignment would compile up to four copies.
-@triton.jit(do_not_specialize_on_alignment=["source_ptr", "record_amax_ptr"])
+@triton.jit(do_not_specialize_on_alignment=["scale_ptr", "record_amax_ptr"])
 def _cast_kernel(
     x_ptr: tl.tensor,
     data_ptr: tl.tensor,
     transposed_ptr: tl.tensor,
     scale_inv_ptr: tl.tensor,
-    source_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    amax_ptr: tl.tensor,
     record_amax_ptr: tl.tensor,
     record_scale_ptr: tl.tensor,
     rows: tl.tensor,
@@ -49,11 +50,11 @@ def _cast_kernel(
     tile = tl.program_id(0)
     row, col = tile_indices(tile, cols, TILE_ROWS, TILE_COLS)
     x = load_tile(x_ptr, row, col, rows, cols, row_stride, col_stride).to(tl.float32)
-    if AMAX_PARTS > 0:
-        amax = tl.max(tl.load(source_ptr + tl.arange(0, AMAX_PARTS)))
+    if amax_ptr is not None:
+        amax = tl.max(tl.load(amax_ptr + tl.arange(0, AMAX_PARTS)))
         scale = scale_from_amax(amax, FP8_MAX, HEADROOM, EPSILON, POWER_OF_TWO)
     else:
-        scale = tl.load(source_ptr)
+        scale = tl.load(scale_ptr)
 
     data = to_fp8(x, scale, FP8_MAX, VIA_FP16)
     if data_ptr is not None:
@@ -61,8 +62,10 @@ def _cast_kernel(
     if transposed_ptr is not None:
         store_tile(transposed_ptr, tl.trans(data), col, row, cols, padded_rows)
     if record_amax_ptr is not None:
+        if amax_ptr is None:
+            amax = tl.max(finite_magnitude(x))
         # Magnitudes order as their bits do, and an integer maximum is one atomic, not two.
-        bits = tl.max(finite_magnitude(x)).to(tl.int32, bitcast=True)
+        bits = amax.to(tl.int32, bitcast=True)
         tl.atomic_max(record_amax_ptr.to(tl.pointer_type(tl.int32)), bits, sem="relaxed")
     if tile == 0:
         tl.store(scale_inv_ptr, tl.div_rn(tl.full((), 1.0, tl.float32), scale))
@@ -114,12 +117,12 @@ def cast(
     data = x.new_empty((rows, cols), dtype=dtype) if rowwise else None
     transposed = x.new_empty((cols, padded_rows), dtype=dtype) if columnwise else None
     scale_inv = x.new_empty(1, dtype=torch.float32)
-    pointers = x, data, transposed, scale_inv, scale if amax is None else amax, record_amax, record_scale
+    pointers = x, data, transposed, scale_inv, scale, amax, record_amax, record_scale
     launch(
         _cast_kernel,
         _tiles(rows, cols),
         (*pointers, rows, cols, padded_rows, *x.stride()),
-        AMAX_PARTS=0 if amax is None else amax.numel(),
+        AMAX_PARTS=AMAX_PARTS,
         FP8_MAX=FP8_MAX[dtype],
         HEADROOM=2.0**rule.margin,
         EPSILON=rule.epsilon,

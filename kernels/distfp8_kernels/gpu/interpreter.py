@@ -1,5 +1,7 @@
-"""Makes Triton's interpreter convert floats as a GPU does. Its own conversion rounds wrongly."""
+"""Two repairs to Triton's interpreter."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,27 @@ _DTYPES = {
 }
 
 
+@contextlib.contextmanager
+def one_launch() -> Iterator[None]:
+    """Saves patching Triton's language for every device function call, which is most of the run time."""
+    patch, scopes = interpreter._patch_lang, dict[str, Any]()
+
+    def patch_once(function: Any) -> Any:
+        if function.__module__ not in scopes:
+            scopes[function.__module__] = patch(function)
+        return scopes[function.__module__]
+
+    interpreter._patch_lang = patch_once
+    try:
+        # Kernels compute with inf and NaN on purpose.
+        with np.errstate(all="ignore"):
+            yield
+    finally:
+        interpreter._patch_lang = patch
+
+
 def fix_float_conversion() -> None:
+    """Makes the interpreter convert floats as a GPU does. Its own conversion rounds wrongly."""
     original = interpreter._convert_float
 
     def convert(values: np.ndarray, source: Any, target: Any, rounding: Any) -> np.ndarray:

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 import triton
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 if INTERPRETED:
-    from distfp8_kernels.gpu.interpreter import fix_float_conversion
+    from distfp8_kernels.gpu.interpreter import fix_float_conversion, one_launch
 
     fix_float_conversion()
 
@@ -22,7 +21,7 @@ def ceil_div(length: int, step: int) -> int:
 def launch(kernel: Any, programs: int, args: tuple[Any, ...], **constants: Any) -> None:
     """Runs `kernel` on the device of its first argument, whichever device is current."""
     if INTERPRETED:
-        with np.errstate(all="ignore"):
+        with one_launch():
             kernel[(programs,)](*args, **constants)
     elif args[0].get_device() == torch.cuda.current_device():
         kernel[(programs,)](*args, **constants)

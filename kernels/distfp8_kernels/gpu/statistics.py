@@ -9,7 +9,8 @@ from distfp8_kernels.formats import FP8_MAX, PER_TENSOR, Fp8Matrix
 from distfp8_kernels.gpu.launcher import ceil_div, launch
 from distfp8_kernels.gpu.tiles import is_finite, load_tile, tile_indices
 
-TILE_ROWS, TILE_COLS, WARPS, PROGRAMS = 16, 256, 8, 512
+# 8 elements a thread: with 16, the float64 sums spill registers on the unaligned path.
+TILE_ROWS, TILE_COLS, WARPS, PROGRAMS = 8, 256, 8, 1024
 # Neighbours that one thread loads. They are reduced first, so the loop needs no other thread.
 RUN = tl.constexpr(8)
 INF = tl.constexpr(float("inf"))
@@ -146,10 +147,15 @@ def _tiles(x: Tensor) -> int:
     return ceil_div(x.shape[0], TILE_ROWS) * ceil_div(x.shape[1], TILE_COLS)
 
 
+def _programs(x: Tensor) -> int:
+    # Each program ends in atomics on one tally, so it should have several tiles to show for them.
+    return min(ceil_div(_tiles(x), 8), PROGRAMS)
+
+
 def statistics(x: Tensor, tally: Tensor) -> None:
     launch(
         _statistics_kernel,
-        min(_tiles(x), PROGRAMS),
+        _programs(x),
         (x, tally, _tiles(x), *x.shape, *x.stride()),
         TILE_ROWS=TILE_ROWS,
         TILE_COLS=TILE_COLS,
@@ -162,7 +168,7 @@ def fp8_statistics(x: Tensor, copy: Fp8Matrix, scale_fits: bool, tally: Tensor) 
         raise NotImplementedError(f"no GPU statistics for scales of {copy.block}")
     launch(
         _fp8_statistics_kernel,
-        min(_tiles(x), PROGRAMS),
+        _programs(x),
         (x, copy.data, copy.scale_inv, tally, _tiles(x), *x.shape, *x.stride(), *copy.data.stride()),
         FP8_MAX=FP8_MAX[copy.data.dtype],
         SCALE_FITS=scale_fits,
