@@ -4,6 +4,7 @@ import os
 import pytest
 import torch
 
+from probes import checked_scaled_mm
 from ranks import RankPool
 
 # Triton reads this when it is imported.
@@ -37,6 +38,7 @@ def triton_backend(monkeypatch):
     if os.environ.get("TRITON_INTERPRET") != "1":
         pytest.skip("Triton runs on CPU tensors only with TRITON_INTERPRET=1")
     monkeypatch.setenv("DISTFP8_BACKEND", "triton")
+    monkeypatch.setattr(torch, "_scaled_mm", checked_scaled_mm(torch._scaled_mm))
 
 
 @pytest.fixture(

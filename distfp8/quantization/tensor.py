@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 import distfp8_kernels as kernels
-from distfp8_kernels import Block, Fp8Matrix
+from distfp8_kernels import PER_TENSOR, Block, Fp8Matrix
 
 # Casts a 2-D tensor: (tensor, rowwise, columnwise) -> the two copies.
 CastFunction = Callable[[Tensor, bool, bool], tuple[Fp8Matrix | None, Fp8Matrix | None]]
@@ -102,11 +102,14 @@ class Float8Tensor(Tensor):
 
     def quantize_(self, source: Tensor) -> "Float8Tensor":
         """Replaces the contents by `source`, cast with the quantizer that made this tensor."""
-        if self._recast is None:
-            raise RuntimeError("this Float8Tensor has no quantizer, so it cannot be written to")
         return self._write(self._recast, source)
 
-    def _write(self, cast: CastFunction, source: Tensor) -> "Float8Tensor":
+    def _viewing(self, data: Tensor) -> "Float8Tensor":
+        return Float8Tensor(data.shape, self.dtype, Fp8Matrix(as_matrix(data), self.scale_inv))
+
+    def _write(self, cast: CastFunction | None, source: Tensor) -> "Float8Tensor":
+        if cast is None or self._recast is None:
+            raise RuntimeError("a view of a Float8Tensor cannot be changed in place")
         if source.shape != self.shape:
             raise ValueError(f"cannot write shape {tuple(source.shape)} into shape {tuple(self.shape)}")
         ours = (self._rowwise, self._columnwise)
@@ -140,6 +143,10 @@ class Float8Tensor(Tensor):
             if func is aten.clone.default:
                 copies = tree_map_only(Tensor, Tensor.clone, copies)
             return cls(source.shape, source.dtype, *copies, source._recast)
+        if func.is_view and func is not aten.view.dtype and args[0].block_shape == PER_TENSOR:
+            # A decoded copy would swallow writes. These views refuse them.
+            views = func(args[0].fp8_data.contiguous(), *args[1:], **kwargs)
+            return tree_map_only(Tensor, args[0]._viewing, views)
         if func is aten.copy_.default and isinstance(args[0], cls):
             return args[0].quantize_(args[1].expand(args[0].shape))
         for position, argument in enumerate(func._schema.arguments):
