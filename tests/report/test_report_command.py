@@ -12,6 +12,7 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 import yaml
+
 from report_logs import healthy, record, run_report, write_log
 
 AWKWARD = [

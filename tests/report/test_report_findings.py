@@ -6,11 +6,11 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from report_logs import healthy, record
 
 from distfp8.debug.report import tables, timeline
 from distfp8.debug.report.findings import Findings
 from distfp8.debug.report.summary import Summary
+from report_logs import healthy, record
 
 
 def analyse(records):

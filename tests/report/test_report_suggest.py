@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from report_logs import healthy, record, run_report, write_log
 
 import distfp8
 from distfp8 import debug, recipe
 from distfp8.debug.config import load_config
 from distfp8.debug.report.tables import EXAMPLE_CONFIG
+from report_logs import healthy, record, run_report, write_log
 
 WHAT_IF = "fp8_current_scaling_underflows%"
 
