@@ -5,7 +5,7 @@ from typing import Any
 
 from distfp8.config_files import ConfigError
 from distfp8.recipe import DelayedScaling, Float8CurrentScaling, Format
-from distfp8.train.config import DebugConfig, Fp8Config
+from distfp8.train.config import Config, Fp8Config
 
 _KEYS_READ_BY = {
     "none": (),
@@ -13,20 +13,10 @@ _KEYS_READ_BY = {
     "delayed": ("format", "margin", "amax_history_len", "amax_compute_algo", "warm_start"),
 }
 
-DEFAULT_STATISTICS = {
-    "statistics": {
-        "enabled": True,
-        "layers": {"layer_types": ["all"]},
-        "transformer_engine": {
-            "LogTensorStats": {
-                "enabled": True,
-                "tensors": ["activation", "weight", "gradient"],
-                "stats": ["min", "max", "mean", "std", "cur_amax"],
-                "freq": 20,
-            }
-        },
-    }
-}
+
+def _logging(layers: str, feature: str, stats: list[str]) -> dict[str, Any]:
+    settings = {"enabled": True, "tensors": ["activation", "weight", "gradient"], "stats": stats, "freq": 20}
+    return {"enabled": True, "layers": {"layer_types": [layers]}, "transformer_engine": {feature: settings}}
 
 
 def build_recipe(fp8: Fp8Config) -> DelayedScaling | Float8CurrentScaling | None:
@@ -51,6 +41,12 @@ def build_recipe(fp8: Fp8Config) -> DelayedScaling | Float8CurrentScaling | None
         raise ConfigError(f"fp8: {error}") from None
 
 
-def debug_source(debug: DebugConfig) -> str | dict[str, Any] | None:
+def debug_source(config: Config) -> str | dict[str, Any] | None:
     """What `debug.initialize` gets as its config; None if the debugger stays off."""
-    return DEFAULT_STATISTICS if debug.config == "default" else debug.config
+    if config.debug.config != "default":
+        return config.debug.config
+    sections = {"statistics": _logging("all", "LogTensorStats", ["min", "max", "mean", "std", "cur_amax"])}
+    if config.fp8.recipe != "none":
+        stats = ["underflows%", "overflows%", "mse", "scale_inv_max"]
+        sections["fp8_statistics"] = _logging("layers.", "LogFp8TensorStats", stats)
+    return sections

@@ -68,7 +68,7 @@ def train(config: Config, corpus: Corpus) -> Path:
     world = build_world(config)
     out_dir = claim_out_dir(config)
     with contextlib.ExitStack() as cleanup:
-        if (source := debug_source(config.debug)) is not None:
+        if (source := debug_source(config)) is not None:
             debug.initialize(config_file=source, log_dir=out_dir)
             cleanup.callback(debug.end_debug)
         trainer = Trainer(config, world, corpus)

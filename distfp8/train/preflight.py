@@ -71,7 +71,7 @@ def preflight(config: Config, ranks: int, local_ranks: int) -> Corpus:
     check_layout(config, ranks)
     check_device(config, local_ranks)
     build_recipe(config.fp8)
-    if (source := debug_source(config.debug)) is not None:
+    if (source := debug_source(config)) is not None:
         load_config(source)
     if config.out_dir is not None:
         check_out_dir(config.out_dir)
