@@ -20,7 +20,7 @@ lint: $(INSTALLED)
 # Installs nothing. The machine's own torch and triton are used if it has them, else those in .venv.
 HAS_TORCH = $(PYTHON) -c "import importlib.util as u, sys; sys.exit(not u.find_spec('torch'))"
 gpu-check:
-	$$($(HAS_TORCH) || [ ! -e $(INSTALLED) ] && echo $(PYTHON) || echo $(BIN)/python) benchmarks/gpu_check.py $(ARGS)
+	@$$($(HAS_TORCH) || [ ! -e $(INSTALLED) ] && echo $(PYTHON) || echo $(BIN)/python) benchmarks/gpu_check.py $(ARGS)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
