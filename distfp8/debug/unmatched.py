@@ -28,7 +28,6 @@ def unmatched_sections(sections: list[Section], names: set[str]) -> list[Section
             store.set("complete", "")
         if rank != 0:
             return []
-        if not all(matched):
-            store.wait(["complete"])
-            matched = [store.add(str(index), 0) > 0 for index in range(len(sections))]
+        store.wait(["complete"])
+        matched = [store.add(str(index), 0) > 0 for index in range(len(sections))]
     return [section for section, found in zip(sections, matched, strict=True) if not found]
