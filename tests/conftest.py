@@ -1,5 +1,6 @@
 import functools
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +12,11 @@ from ranks import RankPool
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 torch.set_num_threads(1)
+# Subprocesses find this checkout even where nothing is installed.
+ROOT = Path(__file__).parents[1]
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(ROOT), str(ROOT / "kernels"), os.getenv("PYTHONPATH")])
+)
 
 
 @pytest.fixture(scope="session")

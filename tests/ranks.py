@@ -16,6 +16,8 @@ import torch.distributed as dist
 
 def _serve(rank, size, store, connection):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    # Inherited from whichever test happened to start the pool.
+    os.environ.pop("DISTFP8_BACKEND", None)
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=size, timeout=timeout)

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from distfp8.debug.config import ConfigSource, load_config
 from distfp8.debug.features import custom
 from distfp8.debug.layer_rules import Due
 from distfp8.debug.session import Session
-from distfp8.debug.sighting import Fp8Copy, Sighting
+from distfp8.debug.sighting import Sighting
 from distfp8.debug.stat_names import SCALAR, Source, Stat
 from distfp8.debug.targets import TENSORS
 from distfp8.functional import hooks
@@ -25,6 +25,7 @@ from distfp8.parallel.layout import checked_group
 from distfp8.quantization.plan import Cast
 from distfp8.quantization.quantizers import Float8CurrentScalingQuantizer, Quantizer
 from distfp8.quantization.tensor import Float8Tensor, plain
+from distfp8_kernels import Fp8Matrix
 
 PathLike = str | os.PathLike[str]
 
@@ -141,9 +142,11 @@ def inspect_tensor(
     tensor = plain(tensor.detach())
     if quantizer is not None and rowwise_quantized_tensor is None and columnwise_quantized_tensor is None:
         rowwise_quantized_tensor = quantizer(tensor)
-    fits = isinstance(quantizer, Float8CurrentScalingQuantizer)
+    source: Literal["current", "delayed"] = (
+        "current" if isinstance(quantizer, Float8CurrentScalingQuantizer) else "delayed"
+    )
     rowwise, columnwise = (
-        _given_copy(copy, tensor, fits) for copy in (rowwise_quantized_tensor, columnwise_quantized_tensor)
+        _given_copy(copy, tensor) for copy in (rowwise_quantized_tensor, columnwise_quantized_tensor)
     )
     given = rowwise or columnwise
     seen = Sighting(
@@ -154,17 +157,17 @@ def inspect_tensor(
         checked_group(tp_group, "tp_group"),
         rowwise=rowwise,
         columnwise=columnwise or rowwise,
-        recipe_cast=given and Cast(given.matrix.data.dtype, "current" if fits else "delayed"),
+        recipe_cast=given and Cast(given.data.dtype, source),
     )
-    session.see(seen, Due.of(watches))
+    session.see(seen, Due.of(watches), owner=layer_name)
 
 
-def _given_copy(copy: Float8Tensor | None, tensor: Tensor, scale_fits: bool) -> Fp8Copy | None:
+def _given_copy(copy: Float8Tensor | None, tensor: Tensor) -> Fp8Matrix | None:
     if copy is None:
         return None
     if not isinstance(copy, Float8Tensor) or copy.shape != tensor.shape:
         raise ValueError(f"a quantized tensor must be a Float8Tensor of shape {tuple(tensor.shape)}")
-    return Fp8Copy(copy._matrix(), scale_fits)
+    return copy._matrix()
 
 
 def infer_and_assign_layer_names(model: nn.Module | Iterable[nn.Module]) -> None:

@@ -32,9 +32,14 @@ class Observation(NamedTuple):
     row: int
     # A bit for each of `COLUMNS` that is wanted.
     columns: int
-    # This rank holds 1 / tp_size of a tensor that is sharded, or else one of tp_size replicas.
-    tp_size: int
+    # Its ranks hold equal parts of a tensor that is sharded, and else replicas.
+    tp_group: ProcessGroup | None
     sharded: bool
+    in_evaluation: bool
+
+    @property
+    def tp_size(self) -> int:
+        return 1 if self.tp_group is None else self.tp_group.size()
 
 
 class _WhatIf(NamedTuple):
@@ -45,7 +50,7 @@ class _WhatIf(NamedTuple):
     def measure(self, amax: Tensor) -> None:
         copy = kernels.cast(self.matrix, self.dtype, amax=amax)[0]
         assert copy is not None
-        kernels.fp8_statistics(self.matrix, copy, self.tally, scale_fits=True)
+        kernels.fp8_statistics(self.matrix, copy, self.tally)
 
 
 class Collector:
@@ -67,22 +72,24 @@ class Collector:
 
     def observe(self, seen: Sighting, stats: tuple[Stat, ...]) -> None:
         matrix = as_matrix(seen.tensor)
-        if not matrix.numel():
-            return
+        if stats and matrix.dtype not in kernels.HIGH_PRECISION_DTYPES:
+            matrix = matrix.float()
         wanted: dict[Source, int] = {}
         for source, column in stats:
             wanted[source] = wanted.get(source, 0) | 1 << COLUMNS.index(column)
         # Names that differ only in their prefix or suffix often mean the same bytes.
         fp8_rows: dict[object, int] = {}
-        tp_size = 1 if seen.tp_group is None else seen.tp_group.size()
         for source, columns in wanted.items():
             if source.kind == "fp8":
+                # Also when empty: the other ranks wait for its amax in a what-if cast.
                 row = self._observe_fp8(seen, matrix, source, fp8_rows)
             else:
-                row = self._observe_values(seen, matrix, source)
-            if row is not None:
+                row = self._observe_values(seen, matrix, source) if matrix.numel() else None
+            if row is not None and matrix.numel():
                 place = (seen.layer, seen.name, source, seen.step)
-                self.observations.append(Observation(*place, row, columns, tp_size, seen.sharded))
+                self.observations.append(
+                    Observation(*place, row, columns, seen.tp_group, seen.sharded, seen.in_evaluation)
+                )
 
     def _observe_values(self, seen: Sighting, matrix: Tensor, source: Source) -> int:
         row, counts = self._new_tally(matrix.device)
@@ -118,10 +125,10 @@ class Collector:
         if copy is None:
             warnings.warn("FP8 statistics leave out the tensors that stay in high precision", stacklevel=2)
             return None
-        if id(copy.matrix) not in rows:
-            rows[id(copy.matrix)], counts = self._new_tally(matrix.device)
-            kernels.fp8_statistics(matrix, copy.matrix, counts, scale_fits=copy.scale_fits)
-        return rows[id(copy.matrix)]
+        if id(copy) not in rows:
+            rows[id(copy)], counts = self._new_tally(matrix.device)
+            kernels.fp8_statistics(matrix, copy, counts)
+        return rows[id(copy)]
 
     def _what_if(self, what_if: _WhatIf, group: ProcessGroup | None) -> None:
         if group is None:
@@ -141,6 +148,9 @@ class Collector:
         all_reduce_max(parts, group)
         for what_if, amax in zip(waiting, parts, strict=True):
             what_if.measure(amax)
+
+    def drop_evaluation(self) -> None:
+        self.observations = [seen for seen in self.observations if not seen.in_evaluation]
 
     @property
     def device(self) -> torch.device:

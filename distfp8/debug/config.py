@@ -1,6 +1,7 @@
 """Loads a debug config and validates all of it."""
 
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -65,6 +66,8 @@ def load_config(source: ConfigSource) -> list[Section]:
     if not isinstance(source, str | os.PathLike | Mapping | None):
         raise TypeError(f"a debug config is a path or a dict, not {type(source).__name__}")
     document = source if isinstance(source, Mapping) else load_yaml(source) if source else {}
+    if source and not document:
+        warnings.warn(f"{source}: the debug config is empty", stacklevel=2)
     sections, instances = [], dict[type, Any]()
     for name, content in document.items():
         if not isinstance(content, Mapping):

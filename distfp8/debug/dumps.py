@@ -1,7 +1,8 @@
 """Writes tensors to files that `torch.load(weights_only=True)` reads."""
 
-import itertools
+import glob
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor
 
 from distfp8.debug.rules import Dump
-from distfp8.debug.sighting import Fp8Copy, Sighting
+from distfp8.debug.sighting import Sighting
+from distfp8_kernels import Fp8Matrix
 
 _UNSAFE = re.compile(r'[\s/\\:*?"<>|.\x00-\x1f]')
 
@@ -19,8 +21,8 @@ def _own_copy(tensor: Tensor) -> Tensor:
     return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
-def _plain(copy: Fp8Copy, shape: torch.Size) -> dict[str, Any]:
-    data, scale_inv, block = copy.matrix
+def _plain(copy: Fp8Matrix, shape: torch.Size) -> dict[str, Any]:
+    data, scale_inv, block = copy
     return {
         "data": _own_copy(data).view(shape),
         "scale_inv": _own_copy(scale_inv),
@@ -28,22 +30,36 @@ def _plain(copy: Fp8Copy, shape: torch.Size) -> dict[str, Any]:
     }
 
 
-def write_dump(folder: Path, seen: Sighting, dump: Dump) -> None:
+def _content(seen: Sighting, dump: Dump) -> dict[str, Any]:
     content: dict[str, Any] = {}
     if dump.high_precision:
         content["high_precision"] = _own_copy(seen.tensor)
     first = seen.rowwise or seen.columnwise
     if dump.quantized and first is not None:
         content["quantized"] = _plain(first, seen.tensor.shape)
-        if seen.columnwise is not None and seen.columnwise.matrix is not first.matrix:
+        if seen.columnwise is not None and seen.columnwise is not first:
             content["quantized_columnwise"] = _plain(seen.columnwise, seen.tensor.shape)
-    if not content:
-        return
-    stem = _UNSAFE.sub("_", f"{seen.layer}_{seen.name}")
-    path = folder / f"iter_{seen.step:06d}" / f"{stem}.pt"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if path.exists():
+    return content
+
+
+class DumpWriter:
+    """Writes one step's dumps."""
+
+    def __init__(self) -> None:
+        self._written: Counter[Path] = Counter()
+
+    def write(self, folder: Path, seen: Sighting, dump: Dump) -> None:
+        content = _content(seen, dump)
+        if not content:
+            return
+        stem = _UNSAFE.sub("_", f"{seen.layer}_{seen.name}")
+        path = folder / f"iter_{seen.step:06d}" / f"{stem}.pt"
+        path.parent.mkdir(parents=True, exist_ok=True)
         # The plain name is the last microbatch's. Earlier ones are numbered from 0.
-        numbered = (path.with_name(f"{stem}.{index}.pt") for index in itertools.count())
-        path.rename(next(free for free in numbered if not free.exists()))
-    torch.save(content, path)
+        if earlier := self._written[path]:
+            path.replace(path.with_name(f"{stem}.{earlier - 1}.pt"))
+        else:
+            for of_another_run in path.parent.glob(f"{glob.escape(stem)}.*.pt"):
+                of_another_run.unlink()
+        self._written[path] += 1
+        torch.save(content, path)

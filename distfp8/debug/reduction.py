@@ -1,5 +1,6 @@
 """Combines all ranks' tallies: three all-reduces whose size depends only on what is logged."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -40,6 +41,9 @@ class Reduced(NamedTuple):
     # Some rank has keys or messages that the others do not know, so the rest is incomplete.
     has_news: bool
 
+    def used_rows(self) -> list[bool]:
+        return (self.highest != ranked.ABSENT).any(1).tolist()
+
 
 def world() -> tuple[int, int]:
     """(rank, number of ranks)."""
@@ -49,7 +53,7 @@ def world() -> tuple[int, int]:
 
 
 def _all_reduce(message: Tensor, op: dist.ReduceOp.RedOpType) -> Tensor:
-    if world()[1] > 1:
+    if world()[1] > 1 and message.numel():
         dist.all_reduce(message, op=op)
     return message
 
@@ -67,17 +71,24 @@ def _shares(observations: list[Observation], targets: list[int], rows: int) -> n
 
 
 def reduce(
-    observations: list[Observation], targets: list[int], tallies: Tensor, rows: int, has_news: bool
+    observations: list[Observation],
+    targets: list[int],
+    watched: list[int],
+    tallies: Tensor,
+    rows: int,
+    has_news: bool,
 ) -> Reduced:
-    """`targets` gives each observation's row among the `rows` keys that all ranks know."""
+    """`targets` gives each observation's row among the `rows` keys that all ranks know.
+
+    The `watched` tallies are searched for NaN and inf, whether they are among the observations or not.
+    """
     rank, device = world()[0], tallies.device
     wanted = [0] * rows
     for seen, row in zip(observations, targets, strict=True):
         wanted[row] |= seen.columns
-    indices = torch.tensor(
-        [seen.row for seen in observations] + targets + wanted, dtype=torch.int64, device=device
-    )
-    sources, target, wanted_bits = indices.split([len(targets), len(targets), rows])
+    lists = [seen.row for seen in observations], targets, wanted, watched
+    indices = torch.tensor(list(itertools.chain(*lists)), dtype=torch.int64, device=device)
+    sources, target, wanted_bits, searched = indices.split([len(part) for part in lists])
     weight, copies = torch.from_numpy(_shares(observations, targets, rows)).to(device).unbind(1)
     local = formulas.merge(tallies[sources], target, rows)
 
@@ -85,8 +96,9 @@ def reduce(
     unwanted = (wanted_bits[:, None] >> torch.arange(len(COLUMNS), device=device)) & 1 == 0
     extremes = ranked.pack(torch.cat([-own, own, local.fields[:, tally.MAX :]], dim=1), rank)
     extremes[:, : 2 * len(COLUMNS)].masked_fill_(unwanted.repeat(1, 2), ranked.ABSENT)
-    message = torch.cat([extremes.flatten(), extremes.new_full((1,), has_news)])
-    extremes, news = _all_reduce(message, dist.ReduceOp.MAX).split([extremes.numel(), 1])
+    non_finite = tallies[searched, tally.NANS : tally.INFS + 1].any().view(1)
+    message = torch.cat([extremes.flatten(), non_finite, extremes.new_full((1,), has_news)])
+    extremes, shared_flags = _all_reduce(message, dist.ReduceOp.MAX).split([extremes.numel(), 2])
     extremes = extremes.view(rows, 2 * len(COLUMNS) + tally.WIDTH - tally.MAX)
 
     sums = torch.cat([local.fields[:, : tally.MAX], local.total[:, None]], dim=1) * weight[:, None]
@@ -99,9 +111,8 @@ def reduce(
     fields = torch.cat([sums[:, :-1], ranked.unpack_values(extremes[:, 2 * len(COLUMNS) :])], dim=1)
     values = ranked.pack(formulas.statistics(Totals(fields, total, deviation)), 0)
 
-    non_finite = (fields[:, tally.NANS : tally.INFS + 1] > 0).any().view(1)
     table = torch.cat([values, extremes[:, : 2 * len(COLUMNS)]], dim=1)
-    on_host = torch.cat([table.flatten(), non_finite, news]).cpu()
+    on_host = torch.cat([table.flatten(), shared_flags]).cpu()
     flags = on_host[-2:].numpy()
     values, negated_lowest, highest = on_host[:-2].view(rows, 3, len(COLUMNS)).unbind(1)
     return Reduced(values, negated_lowest, highest, bool(flags[0]), bool(flags[1]))

@@ -18,6 +18,10 @@ class Schedule:
     def fires(self, step: int) -> bool:
         return step % self.freq == 0 and any(start <= step <= end for start, end in self.windows)
 
+    def fires_after(self, step: int) -> bool:
+        starts = ((max(start, step + 1), end) for start, end in self.windows)
+        return any(start + -start % self.freq <= end for start, end in starts)
+
 
 def _window(settings: Settings, key: str, start: int, end: int) -> tuple[int, float]:
     if end != -1 and end < start:

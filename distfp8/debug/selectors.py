@@ -3,14 +3,15 @@
 import re
 from collections.abc import Callable
 
+from distfp8.config_files import did_you_mean
 from distfp8.debug.settings import Settings
 
 Selector = Callable[[str], bool]
 
 _EXACT, _PATTERN, _NUMBERS = "exact_layer_names", "layer_name_regex_pattern", "layer_numbers"
 _TYPES = ("layer_types", "layer_type")
-# The digit in "fc1" is not a layer number.
-_LAYER_NUMBER = re.compile(r"(?<!fc)(?<!\d)\d+")
+# A whole part of the path, as in "gpt2.h.5", or else any number but that of "fc1".
+_PATH_NUMBER, _ANY_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])"), re.compile(r"(?<!fc)(?<!\d)\d+")
 
 
 def _by_pattern(layers: Settings) -> Selector:
@@ -47,19 +48,23 @@ def _by_number(layers: Settings) -> Selector:
             layers.fail(_NUMBERS, f"{_NUMBERS} takes numbers, ranges such as '2-5', or all; not {entry!r}")
 
     def matches(name: str) -> bool:
-        number = _LAYER_NUMBER.search(name)
+        number = _PATH_NUMBER.search(name) or _ANY_NUMBER.search(name)
         return "all" in entries or (number is not None and any(int(number[0]) in span for span in ranges))
 
     return matches
 
 
 def parse_selector(layers: Settings) -> Selector:
-    layers.allow_only([_EXACT, _PATTERN, *_TYPES, _NUMBERS])
+    known = [_EXACT, _PATTERN, *_TYPES, _NUMBERS]
+    if not any(key in layers for key in known):
+        layers.allow_only(known)
+    for unknown in (key for key in layers.values if key not in known):
+        layers.warn(unknown, f"the unknown key {unknown!r} has no effect; {did_you_mean(unknown, known)}")
     if not layers.values:
         layers.fail(None, f"no selector is given; {_TYPES[0]}: [all] selects every layer")
     for key in (_EXACT, _PATTERN):
         if key in layers:
-            for other in layers.values.keys() - {key}:
+            for other in (other for other in known if other in layers and other != key):
                 layers.warn(other, f"{other} has no effect beside {key}")
             return frozenset(_names(layers, key)).__contains__ if key == _EXACT else _by_pattern(layers)
     tests = [_by_type(layers, key) for key in _TYPES if key in layers]

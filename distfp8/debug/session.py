@@ -10,7 +10,7 @@ from torch import Tensor
 
 from distfp8.debug.collector import Collector
 from distfp8.debug.config import Section
-from distfp8.debug.dumps import write_dump
+from distfp8.debug.dumps import DumpWriter
 from distfp8.debug.exchange import Exchange
 from distfp8.debug.layer_rules import Due, LayerRules
 from distfp8.debug.messages import Messages, global_rank
@@ -43,8 +43,9 @@ class Session:
         labels = dict.fromkeys(source.label(column) for watch in watches for source, column in watch.stats)
         self._stat_order = {label: position for position, label in enumerate(labels)}
         self._layers: dict[str, LayerRules] = {}
-        self._weights_seen: set[tuple[LayerIdentity, int]] = set()
-        self._has_trained = self._has_evaluated = self._has_stepped = False
+        self._weights_seen: set[tuple[LayerIdentity | str, int]] = set()
+        self._dumps = DumpWriter()
+        self._has_trained = self._has_stepped = False
         # Any other step means a start or a resume.
         self._log_continues_at: int | None = None
         if global_rank() == 0:
@@ -62,32 +63,30 @@ class Session:
         rules, step = self.rules_for(layer.name), self.step
         due = rules.at_step(step)
         plan = rules.plan(recipe_plan, step, self._announce)
-        if not self._watches(training) or not due:
+        if training and not self._has_trained:
+            self._has_trained = True
+            self.collector.drop_evaluation()
+            self._weights_seen = {key for key in self._weights_seen if not isinstance(key[0], LayerIdentity)}
+        # Evaluation is watched only in a run that does not train, where it is all there is to see.
+        if not due or training != self._has_trained:
             return plan, None
-        this_pass = LayerPass(layer, step, shape, recipe_plan, plan)
+        this_pass = LayerPass(layer, step, training, shape, recipe_plan, plan)
 
         def watch(name: str, matrix: Tensor, copies: Copies | None) -> None:
-            if name not in due or (name == "weight" and (layer, step) in self._weights_seen):
-                return
-            if name == "weight":
-                self._weights_seen.add((layer, step))
-            self.see(this_pass.sighting(name, matrix, copies), due[name])
+            if name in due:
+                self.see(this_pass.sighting(name, matrix, copies), due[name], owner=layer)
 
         return plan, watch
 
-    def _watches(self, training: bool) -> bool:
-        """Evaluation is watched only in a run that does not train, where it is all there is to see."""
-        if training and not self._has_trained:
-            self._has_trained = True
-            if self._has_evaluated:
-                self.collector, self._weights_seen = Collector(), set()
-        self._has_evaluated |= not training
-        return training or not self._has_trained
-
-    def see(self, seen: Sighting, due: Due) -> None:
+    def see(self, seen: Sighting, due: Due, owner: LayerIdentity | str) -> None:
+        """The weight of an `owner` counts once a step."""
+        if seen.name == "weight":
+            if (owner, seen.step) in self._weights_seen:
+                return
+            self._weights_seen.add((owner, seen.step))
         self.collector.observe(seen, due.stats)
         if any(due.dump):
-            write_dump(self.log_dir / "tensor_dumps" / f"rank_{global_rank()}", seen, due.dump)
+            self._dumps.write(self.log_dir / "tensor_dumps" / f"rank_{global_rank()}", seen, due.dump)
         for callback in due.callbacks:
             callback(seen)
 
@@ -113,16 +112,20 @@ class Session:
             for path in self.writer.start_at(step):
                 self.messages.write(logging.WARNING, f"A new run starts at step 0; the old log is now {path}")
         self.step = self._log_continues_at = step + 1
-        self._weights_seen.clear()
+        self._weights_seen, self._dumps = set(), DumpWriter()
         # All ranks must decide alike, so with several only the config has a say.
-        alone = world()[1] == 1
-        if (
-            self.collector.observations
-            if alone
-            else any(schedule.fires(step) for schedule in self._schedules)
-        ):
+        if self.collector.observations if world()[1] == 1 else any(s.fires(step) for s in self._schedules):
             collector, self.collector = self.collector, Collector()
-            self._publish(self.exchange.run(collector, step))
+            self._publish(self.exchange.run(collector, step, list(self._layers)))
+        elif self.collector.observations and not any(s.fires_after(step) for s in self._schedules):
+            self._drop_unlogged()
+
+    def _drop_unlogged(self) -> None:
+        text = "statistics were dropped: with several ranks they need a step on which the config logs"
+        for seen in self.collector.observations:
+            if seen.step < self.step:
+                self.messages.log(logging.WARNING, text, seen.layer, key=text)
+        self.collector = Collector()
 
     def _warn_of_unmatched_sections(self) -> None:
         names = {layer.name for layer in live_layers()} | set(self._layers)
@@ -137,11 +140,13 @@ class Session:
     def _publish(self, records: Iterable[Record]) -> None:
         if global_rank() != 0 and not self.sinks:
             return
+        layers: dict[str, int] = {}
         tensors: dict[tuple[str, str], int] = {}
         ordered = sorted(
             records,
             key=lambda record: (
                 record["step"],
+                layers.setdefault(record["layer"], len(layers)),
                 tensors.setdefault((record["layer"], record["tensor"]), len(tensors)),
                 self._stat_order.get(record["stat"], len(self._stat_order)),
             ),
@@ -153,8 +158,5 @@ class Session:
                 sink(scalar_name(record), record["value"], record["step"])
 
     def close(self) -> None:
-        for seen in self.collector.observations:
-            if seen.step < self.step:
-                text = "statistics were dropped, because no logged step followed them"
-                self.messages.log(logging.WARNING, text, seen.layer, key=text)
+        self._drop_unlogged()
         self.messages.close()

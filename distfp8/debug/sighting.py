@@ -6,18 +6,11 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from distfp8.quantization.caster import Copies, Operand
+from distfp8.quantization.caster import Copies
 from distfp8.quantization.identity import LayerIdentity
-from distfp8.quantization.plan import Cast, Plan, Slot
+from distfp8.quantization.plan import Cast, Plan
 from distfp8.quantization.tensor import Float8Tensor
 from distfp8_kernels import Fp8Matrix
-
-
-class Fp8Copy(NamedTuple):
-    """FP8 bytes laid out like the tensor, and whether their scale came from the tensor itself."""
-
-    matrix: Fp8Matrix
-    scale_fits: bool
 
 
 class Sighting(NamedTuple):
@@ -32,19 +25,15 @@ class Sighting(NamedTuple):
     sharded: bool = True
     # The axis of the [tokens, features] matrix along which it is sharded, if that is known.
     split_axis: int | None = None
-    rowwise: Fp8Copy | None = None
-    columnwise: Fp8Copy | None = None
+    # FP8 copies, both laid out like the tensor.
+    rowwise: Fp8Matrix | None = None
+    columnwise: Fp8Matrix | None = None
+    in_evaluation: bool = False
     # How the recipe casts it, before any feature's edit.
     recipe_cast: Cast | None = None
 
-    def quantized(self, copy: Fp8Copy | None) -> Float8Tensor | None:
-        return None if copy is None else Float8Tensor(self.tensor.shape, self.tensor.dtype, copy.matrix)
-
-
-def _fp8_copy(operand: Operand | None, slot: Slot) -> Fp8Copy | None:
-    if not isinstance(operand, Fp8Matrix):
-        return None
-    return Fp8Copy(operand, isinstance(slot, Cast) and slot.source == "current")
+    def quantized(self, copy: Fp8Matrix | None) -> Float8Tensor | None:
+        return None if copy is None else Float8Tensor(self.tensor.shape, self.tensor.dtype, copy)
 
 
 class LayerPass(NamedTuple):
@@ -52,6 +41,7 @@ class LayerPass(NamedTuple):
 
     layer: LayerIdentity
     step: int
+    training: bool
     input_shape: torch.Size
     recipe_plan: Plan
     plan: Plan
@@ -61,7 +51,16 @@ class LayerPass(NamedTuple):
         if name not in ("weight", "wgrad") and len(self.input_shape) > 2 and tensor.numel():
             tensor = tensor.unflatten(0, (-1, *self.input_shape[1:-1]))
         sharded, axis = name in layout.split_axes, layout.split_axes.get(name)
-        seen = Sighting(self.layer.name, name, self.step, tensor, layout.group, sharded, axis)
+        seen = Sighting(
+            self.layer.name,
+            name,
+            self.step,
+            tensor,
+            layout.group,
+            sharded,
+            axis,
+            in_evaluation=not self.training,
+        )
         if copies is None:
             return seen
         uses, (rowwise, columnwise) = self.plan.uses[name], copies
@@ -71,7 +70,7 @@ class LayerPass(NamedTuple):
             columnwise = columnwise.untransposed(len(matrix))
         recipe_cast = self.recipe_plan.uses[name].rowwise
         return seen._replace(
-            rowwise=_fp8_copy(rowwise, uses.rowwise),
-            columnwise=_fp8_copy(columnwise, uses.columnwise),
+            rowwise=rowwise if isinstance(rowwise, Fp8Matrix) else None,
+            columnwise=columnwise if isinstance(columnwise, Fp8Matrix) else None,
             recipe_cast=recipe_cast if isinstance(recipe_cast, Cast) else None,
         )

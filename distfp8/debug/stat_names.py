@@ -1,5 +1,6 @@
 """The statistics that exist, and how their names are written."""
 
+import difflib
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -86,4 +87,6 @@ def parse_fp8(settings: Settings, entry: object, tensor: str) -> Stat:
         settings.fail("stats", f"{entry} needs a block-scaling recipe, which distfp8 does not have yet")
     if entry in ORDINARY:
         settings.fail("stats", f"{entry} is a statistic of LogTensorStats")
-    return _FP8_STATS[settings.as_choice("stats", entry, _FP8_STATS, "statistic")]
+    # The full list is too long for a message about a name that is like none of them.
+    choices = _FP8_STATS if difflib.get_close_matches(str(entry).lower(), _FP8_STATS, n=1) else FP8
+    return _FP8_STATS[settings.as_choice("stats", entry, choices, "statistic")]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from distfp8.functional import main_grad, operands
 from distfp8.functional.site import Call, LinearSite
+from distfp8.quantization.autograd_state import will_run
 from distfp8.quantization.caster import Caster, Copies, Operand, Request, transpose
 from distfp8.quantization.tensor import as_matrix, plain
 
@@ -99,7 +100,9 @@ def _forward(
 ) -> tuple[Tensor, Operand | None, Operand | None]:
     """The output, and what backward needs of the activation and the weight."""
     layout, fprop, dtype = site.identity.layout, call.plan.fprop, call.dtype
-    caster = Caster(site.scales, call.amax_group, dtype, call.training and not call.is_replay, call.memo)
+    caster = Caster(
+        site.scales, call.row, call.amax_group, dtype, call.training and not call.is_replay, call.memo
+    )
     x_copies, weight_copies = _forward_operands(site, call, caster, x, weight, saves)
     watcher = None if call.is_replay else call.watcher
     if watcher is not None:
@@ -169,10 +172,13 @@ class _Linear(torch.autograd.Function):
         x_data, x_scale_inv, weight_data, weight_scale_inv = ctx.saved_tensors
         x = operands.pack(x_data, x_scale_inv, ctx.blocks[0])
         weight = operands.pack(weight_data, weight_scale_inv, ctx.blocks[1])
+        if for_wgrad and call.fuses_wgrad and not will_run(ctx.next_functions[1][0]):
+            # This pass is after other gradients. Autograd would discard a wgrad, but not from main_grad.
+            for_wgrad, x = False, None
 
         if plan.is_delayed:
-            site.await_gradient_update()
-        caster = Caster(site.scales, call.amax_group, call.dtype, True)
+            site.await_gradient_update(call)
+        caster = Caster(site.scales, call.row, call.amax_group, call.dtype, True)
         (copies,) = caster.prepare(Request("gradient", dy, plan.uses["gradient"], for_dgrad, for_wgrad))
         if watcher is not None:
             watcher("gradient", dy, copies)

@@ -15,7 +15,7 @@ from distfp8.parallel.layout import Layout
 from distfp8.quantization import autograd_state, stored_scales
 from distfp8.quantization.caster import Copies, ScaleMemo
 from distfp8.quantization.context import Scope, enter_layer
-from distfp8.quantization.delayed import LayerScales
+from distfp8.quantization.delayed import LayerScales, Row
 from distfp8.quantization.identity import LayerIdentity
 from distfp8.quantization.plan import Plan
 from distfp8.quantization.updates import backward_update
@@ -33,6 +33,7 @@ class Call:
     training: bool
     fuses_wgrad: bool
     watcher: Watcher | None = None
+    row: Row | None = None
     caches_weight: bool = False
     # The weight's operands, if the cache has them.
     weight: Copies | None = None
@@ -41,7 +42,9 @@ class Call:
 
     def for_backward(self) -> "Call":
         """Without the tensors, which a graph would keep alive after its backward pass."""
-        return Call(self.plan, self.amax_group, self.dtype, self.training, self.fuses_wgrad, self.watcher)
+        return Call(
+            self.plan, self.amax_group, self.dtype, self.training, self.fuses_wgrad, self.watcher, self.row
+        )
 
 
 class LinearSite:
@@ -60,6 +63,7 @@ class LinearSite:
         return LinearSite, arguments, {"scales": stored_scales.encode(self.scales)}
 
     def __setstate__(self, state: dict[str, Tensor]) -> None:
+        self.identity.is_copy = True
         stored_scales.decode(self.scales, state["scales"])
 
     def begin(
@@ -80,6 +84,7 @@ class LinearSite:
                 self.recipe, self.amax_group = scope.recipe, scope.group
             if call.plan.is_delayed:
                 scope.enrol(self.scales, weight.device, call.training)
+                call.row = self.scales.home
             if hooks.installed is not None:
                 call.plan, call.watcher = hooks.installed(self.identity, call.plan, call.training, shape)
             if is_first_microbatch is not None:
@@ -90,11 +95,10 @@ class LinearSite:
             replay.record(phase, self, call)
         return call
 
-    def await_gradient_update(self) -> None:
+    def await_gradient_update(self, call: Call) -> None:
         """Has the gradient's scale renewed when this backward pass ends."""
-        home = self.scales.home
-        if home is not None and home.table is not None:
-            backward_update().add(home.table, self.scales)
+        if call.row is not None and call.row.table is not None:
+            backward_update().add(call.row.table, self.scales)
 
     def _begin_microbatch(self, call: Call, weight: Tensor, is_first: bool) -> None:
         uses = call.plan.uses["weight"]

@@ -24,7 +24,9 @@ def _watch_optimizers() -> None:
 
 
 def _stamp(weight: Tensor, uses: Uses) -> tuple[object, ...]:
-    return id(weight), weight.data_ptr(), 0 if weight.is_inference() else weight._version, uses
+    # The storage and not its address, which FSDP2 changes at will and differently on each rank.
+    storage = weakref.ref(weight.untyped_storage())
+    return storage, weight.storage_offset(), 0 if weight.is_inference() else weight._version, uses
 
 
 class WeightCache:

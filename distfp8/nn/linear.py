@@ -153,7 +153,7 @@ class Linear(nn.Module):
         return tracker.fork() if self.rng_tracker_name is None else tracker.fork(self.rng_tracker_name)
 
     def _tag_parameters(self) -> None:
-        """Sets Megatron's attributes, which torch drops whenever it replaces a Parameter."""
+        """Sets Megatron's attributes, which torch drops when it replaces a Parameter. The user's stay."""
         dims = {
             "weight": _PARTITION_DIM[self.parallel_mode],
             "bias": 0 if self.parallel_mode == "column" else -1,
@@ -161,13 +161,10 @@ class Linear(nn.Module):
         for name, dim in dims.items():
             parameter = self._parameters.get(name)
             if parameter is not None:
-                vars(parameter).setdefault("partition_stride", 1)
-                vars(parameter).update(
-                    tensor_model_parallel=dim >= 0,
-                    partition_dim=dim,
-                    # A parameter that is not split has seen only this rank's tokens.
-                    sequence_parallel=self.sequence_parallel and dim < 0,
-                )
+                tags = {"tensor_model_parallel": dim >= 0, "partition_dim": dim, "partition_stride": 1}
+                # A parameter that is not split has seen only this rank's tokens.
+                tags["sequence_parallel"] = self.sequence_parallel and dim < 0
+                vars(parameter).update(tags | vars(parameter))
 
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
         """`is_first_microbatch`: None casts the weight, True casts and caches it, False reuses the cache.

@@ -27,13 +27,18 @@ def reduce_sequence_parallel_grads(
     Call it once a step, after the last backward. It takes one collective and covers `grad` and
     `main_grad`. The default group is the one that the model's layers use.
     """
+    for module in model.modules() if isinstance(model, nn.Module) else ():
+        # FSDP2 replaces Parameters, and with them the marks that our layers gave them.
+        if hasattr(module, "_tag_parameters"):
+            module._tag_parameters()  # type: ignore[operator]
     parameters = model.parameters() if isinstance(model, nn.Module) else dict.fromkeys(model)
     gradients: dict[tuple[int, int], Tensor] = {}
     for parameter in parameters:
         if parameter.requires_grad and getattr(parameter, "sequence_parallel", False):
             for gradient in (parameter.grad, getattr(parameter, "main_grad", None)):
-                # `grad` may be `main_grad` under another name.
                 if gradient is not None:
+                    gradient = gradient.to_local() if hasattr(gradient, "to_local") else gradient
+                    # `grad` may be `main_grad` under another name.
                     gradients[gradient.data_ptr(), gradient.numel()] = gradient
     if not gradients:
         return

@@ -1,6 +1,7 @@
 """Lets the ranks of a group find out which of their layers correspond."""
 
 import contextlib
+import warnings
 from collections import defaultdict
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,6 +17,7 @@ class Entry(NamedTuple):
 
     description: str
     has_run: bool
+    is_copy: bool
 
 
 def gather_objects(value: T, group: ProcessGroup | None, device: torch.device) -> list[T]:
@@ -34,6 +36,34 @@ def ranks_by_value(ranks: list[int], values: list[str]) -> str:
     return "; ".join(f"ranks {group}: {value}" for value, group in holders.items())
 
 
+# For each rank, its layers of one description, with their places in its list.
+_Alike = list[list[tuple[int, Entry]]]
+
+
+def _are_as_many(layers: _Alike) -> bool:
+    return len({len(theirs) for theirs in layers}) == 1
+
+
+def _paired(description: str, built: _Alike, ranks: list[int]) -> _Alike:
+    """Leaves out layers that only some ranks have: first idle copies, such as an EMA, then all idle ones."""
+    if _are_as_many(built):
+        return built
+    originals = [[(i, e) for i, e in theirs if e.has_run or not e.is_copy] for theirs in built]
+    if _are_as_many(originals):
+        return originals
+    ran = [[(i, e) for i, e in theirs if e.has_run] for theirs in built]
+    counts = ranks_by_value(ranks, [f"built {len(a)}, ran {len(b)}" for a, b in zip(built, ran, strict=True)])
+    problem = f"the ranks of the amax_reduction_group disagree about layer {description} ({counts})"
+    advice = "Naming the layers tells those of one shape apart."
+    if not _are_as_many(ran):
+        raise RuntimeError(
+            f"{problem}. They must build the same layers, so the group cannot span pipeline stages. {advice}"
+        )
+    if 0 < len(ran[0]) < min(map(len, originals)):
+        warnings.warn(f"{problem}. Those that ran are taken to be the same. {advice}", stacklevel=2)
+    return ran
+
+
 def roll_call(
     entries: list[Entry], recipe: str, group: ProcessGroup, device: torch.device
 ) -> list[tuple[int, bool]]:
@@ -47,24 +77,13 @@ def roll_call(
     if len(set(recipes)) > 1:
         raise RuntimeError(f"the amax_reduction_group mixes recipes ({ranks_by_value(ranks, recipes)})")
 
-    alike: dict[str, list[list[tuple[int, bool]]]] = defaultdict(lambda: [[] for _ in ranks])
+    alike: dict[str, _Alike] = defaultdict(lambda: [[] for _ in ranks])
     for position, (_, theirs) in enumerate(answers):
         for index, entry in enumerate(theirs):
-            alike[entry.description][position].append((index, entry.has_run))
-
-    common = []
-    for description, built in alike.items():
-        paired = built
-        if len({len(layers) for layers in built}) > 1:
-            # Some rank keeps layers of its own. Then only those that ran can be matched.
-            paired = [[layer for layer in layers if layer[1]] for layers in built]
-        if len({len(layers) for layers in paired}) > 1:
-            counts = [f"built {len(a)}, ran {len(b)}" for a, b in zip(built, paired, strict=True)]
-            raise RuntimeError(
-                f"the ranks of the amax_reduction_group disagree about layer {description} "
-                f"({ranks_by_value(ranks, counts)}). They must build the same layers, so the group "
-                "cannot span pipeline stages. Naming the layers tells those of one shape apart."
-            )
-        for same in zip(*paired, strict=True):
-            common.append((same[0][0], same[group.rank()][0], any(has_run for _, has_run in same)))
+            alike[entry.description][position].append((index, entry))
+    common = [
+        (same[0][0], same[group.rank()][0], any(entry.has_run for _, entry in same))
+        for description, built in alike.items()
+        for same in zip(*_paired(description, built, ranks), strict=True)
+    ]
     return [(index, has_run) for _, index, has_run in sorted(common)]

@@ -8,7 +8,7 @@ from torch.distributed import ProcessGroup
 
 import distfp8_kernels as kernels
 from distfp8.parallel.collectives import all_reduce_max
-from distfp8.quantization.delayed import LayerScales
+from distfp8.quantization.delayed import LayerScales, Row
 from distfp8.quantization.plan import Cast, Reach, Slot, Transform, Uses
 from distfp8.quantization.scale_bank import SLOT_OF
 from distfp8_kernels import Fp8Matrix
@@ -52,6 +52,8 @@ class Caster(NamedTuple):
     """Casts for one pass of one layer."""
 
     scales: LayerScales
+    # The delayed state that the forward pass found. The layer may have moved on since.
+    row: Row | None
     amax_group: ProcessGroup | None
     dtype: torch.dtype
     # False in evaluation and in recomputation, which leave no trace.
@@ -159,12 +161,15 @@ class Caster(NamedTuple):
         scale = record_amax = record_scale = None
         if cast.source == "delayed":
             direction, slot = SLOT_OF[name]
-            assert self.scales.home is not None
-            state = self.scales.home.slots[direction]
+            assert self.row is not None
+            state = self.row.slots[direction]
             scale = state.scale_of[slot] if amax is None else None
             if self.records:
                 record_amax = state.amax_of[slot]
-                self.scales.recorded.add(name)
+                layout = self.scales.identity.layout
+                # An empty tensor does not end a warm start, unless only this TP rank's part may be empty.
+                if tensor.numel() or (layout.sequence_parallel and layout.mode is None):
+                    self.scales.recorded.add(name)
         if self.memo is not None:
             if (name, cast) in self.memo:
                 scale = self.memo[name, cast]

@@ -88,6 +88,12 @@ class LayerScales:
             row.copy_(self.home)
         self.home, self.has_run = row, True
 
+    def follow(self, row: Row) -> None:
+        """Reads from a row that other ranks may update, unless the layer has a better home."""
+        home = self.home
+        if home is None or (home.table is None and (home.length, home.limits) == (row.length, row.limits)):
+            self.home = row
+
     def read_only(self, recipe: DelayedScaling, device: torch.device) -> None:
         """Makes the scales usable on `device`, and joins no table."""
         if self.home is None:
@@ -121,6 +127,7 @@ class ScaleTable:
         self._shared: list[int] = []
         self._shared_columns: list[tuple[int, ...]] = [(), ()]
         self._shared_set: set[int] = set()
+        self.description = _describe(recipe)
 
     @classmethod
     def get(cls, recipe: DelayedScaling, device: torch.device, group: ProcessGroup | None) -> "ScaleTable":
@@ -190,17 +197,21 @@ class ScaleTable:
         gc.collect()  # Discarded models must not answer on some ranks only.
         layers = sorted(_layers, key=lambda layer: layer.identity.serial)
         entries = [
-            Entry(layer.identity.description(), layer.has_run and layer.home is layer.rows.get(self))
+            Entry(
+                layer.identity.description(),
+                layer.has_run and layer.home is layer.rows.get(self),
+                layer.identity.is_copy,
+            )
             for layer in layers
         ]
         shared = []
-        for position, has_run in roll_call(entries, _describe(self.recipe), group, self.device):
+        for position, has_run in roll_call(entries, self.description, group, self.device):
             layer = layers[position]
             row = layer.row_in(self)
             if has_run:
                 layer.move_to(self)
-            elif layer.home is None:
-                layer.home = row
+            else:
+                layer.follow(row)
             shared.append(row.index)
         self._shared, self._shared_set = shared, set(shared)
         self._shared_columns = [

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from distfp8.parallel.layout import Layout
 
-_serials = itertools.count(1)
+_serials, _unnamed = itertools.count(), itertools.count(1)
 
 
 @dataclass(eq=False)
@@ -14,11 +14,15 @@ class LayerIdentity:
     in_features: int
     out_features: int
     layout: Layout
+    is_copy: bool = False
     serial: int = field(default_factory=_serials.__next__)
+
+    def __post_init__(self) -> None:
+        self._default_name = None if self.given_name else f"Layer_{next(_unnamed)}"
 
     @property
     def name(self) -> str:
-        return self.given_name or f"Layer_{self.serial}"
+        return self.given_name or self._default_name or "Linear"
 
     def description(self) -> str:
         """The same on every rank that built this layer. The serial need not be."""

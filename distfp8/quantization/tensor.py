@@ -119,6 +119,7 @@ class Float8Tensor(Tensor):
                     raise ValueError(f"cannot write {new.data.dtype} into a tensor of {old.data.dtype}")
                 old.data.copy_(new.data)
                 old.scale_inv.copy_(new.scale_inv)
+        torch.autograd.graph.increment_version(self)
         return self
 
     def update_usage(self, rowwise_usage: bool | None = None, columnwise_usage: bool | None = None) -> None:

@@ -21,7 +21,8 @@ class PendingUpdate:
 
     def __call__(self) -> None:
         self.done = True
-        for table in self.tables:
+        # Not in order of use, which differs between ranks that skip layers.
+        for table in sorted(self.tables, key=lambda t: (t.description, t.group.size() if t.group else 0)):
             table.update(self.direction)
 
 

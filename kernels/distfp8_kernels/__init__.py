@@ -116,11 +116,8 @@ def statistics(x: Tensor, tally: Tensor) -> None:
         backend_for(x).statistics(x, tally)
 
 
-def fp8_statistics(x: Tensor, copy: Fp8Matrix, tally: Tensor, *, scale_fits: bool = False) -> None:
-    """Fills a blank tally with what `copy`, of the same shape, lost of `x`, in one pass.
-
-    `scale_fits` says that the scale came from `x`, whose largest element then is no overflow.
-    """
+def fp8_statistics(x: Tensor, copy: Fp8Matrix, tally: Tensor) -> None:
+    """Fills a blank tally with what `copy`, of the same shape, lost of `x`, in one pass."""
     _check_input(x)
     if x.numel():
-        backend_for(x).fp8_statistics(x, copy, scale_fits, tally)
+        backend_for(x).fp8_statistics(x, copy, tally)

@@ -115,11 +115,11 @@ def statistics(x: Tensor, tally: Tensor) -> None:
     tally[fields.NEG_SMALLEST] = -torch.where(size > 0, size, math.inf).min()
 
 
-def fp8_statistics(x: Tensor, copy: Fp8Matrix, scale_fits: bool, tally: Tensor) -> None:
+def fp8_statistics(x: Tensor, copy: Fp8Matrix, tally: Tensor) -> None:
     x, data, scale_inv = x.float(), copy.data.float(), copy.element_scale_inv()
     _count_elements(x, tally)
     tally[fields.SQUARED_ERROR] = (x.double() - data.double() * scale_inv.double()).square_().sum()
     tally[fields.UNDERFLOWS] = ((x != 0) & (data == 0)).sum()
-    too_large = x.isinf() if scale_fits else x.abs() > FP8_MAX[copy.data.dtype] * scale_inv
-    tally[fields.OVERFLOWS] = too_large.sum()
+    limit = FP8_MAX[copy.data.dtype] * fields.OVERFLOW_SLACK
+    tally[fields.OVERFLOWS] = (x.abs() > limit * scale_inv).sum()
     tally[fields.SCALE_INV_MAX], tally[fields.NEG_SCALE_INV_MIN] = scale_inv.max(), -scale_inv.min()

@@ -12,6 +12,9 @@ ABS_SUM, SQUARES, NANS, INFS, UNDERFLOWS, OVERFLOWS, SQUARED_ERROR = range(4, 11
 MAX, NEG_MIN, NEG_SMALLEST, SCALE_INV_MAX, NEG_SCALE_INV_MIN, BLOCK_RANGE = range(11, 17)
 WIDTH = 17
 
+# The element that a scale was made for is no overflow, however the scale and its inverse were rounded.
+OVERFLOW_SLACK = 1 + 2**-21
+
 
 def blank(rows: int, device: torch.device | str) -> Tensor:
     tallies = torch.zeros(rows, WIDTH, dtype=torch.float64, device=device)

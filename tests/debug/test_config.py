@@ -16,16 +16,16 @@ from distfp8.recipe import DelayedScaling
 from layers import step
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "configs" / "debug").glob("*.yaml"))
-NAMES = ["blocks.0.fc1", "blocks.1.fc2", "blocks.10.fc1", "blocks.5.experts.2.fc12", "lm_head"]
+NAMES = ["blocks.0.fc1", "gpt2.1.fc2", "blocks.10.fc1", "blocks.5.experts.2.fc12", "lm_head"]
 
 
 @pytest.mark.parametrize(
     ("layers", "selected"),
     [
-        ({"exact_layer_names": ["blocks.1.fc2", "lm"]}, [1]),
+        ({"exact_layer_names": ["gpt2.1.fc2", "lm"]}, [1]),
         ({"exact_layer_names": "lm_head"}, [4]),
         ({"layer_name_regex_pattern": "fc1"}, [0, 2, 3]),
-        ({"layer_name_regex_pattern": r"blocks\.[0-3]\..*\d$"}, [0, 1]),
+        ({"layer_name_regex_pattern": r"blocks\.[0-3]\..*\d$"}, [0]),
         ({"layer_types": ["fc2", "head"]}, [1, 4]),
         ({"layer_types": "fc2"}, [1]),
         ({"layer_type": ["fc2"]}, [1]),
@@ -230,6 +230,7 @@ def test_what_is_disabled_is_not_checked():
     ("config", "message"),
     [
         (section({"exact_layer_names": ["a"], "layer_types": ["b"]}), "layer_types has no effect"),
+        (section({"layer_types": ["a"], "layer_number": [1]}), "did you mean 'layer_numbers'"),
         (section(DisableFP8GEMM={"gemms": [], "gemms_struct": []}), "gemms has no effect"),
         (section(DisableFP8GEMM={"gemms_struct": [{"gemm": "fprop"}] * 2}), "listed twice"),
         (

@@ -174,3 +174,12 @@ def test_dumps(tmp_path, device):
         oracle.assert_close(
             first[key]["data"].float() * first[key]["scale_inv"], oracle.round_trip(xs[0], scale, oracle.E4M3)
         )
+
+
+def test_dumps_of_another_run_do_not_pose_as_microbatches(tmp_path):
+    for microbatches in (3, 1):
+        with debugging(tmp_path, DumpTensors={"tensors": "output", "high_precision_tensor": True}):
+            for _ in range(microbatches):
+                debug.inspect_tensor("fc", "output", torch.ones(microbatches))
+    (file,) = tmp_path.rglob("*.pt")
+    assert torch.load(file, weights_only=True)["high_precision"].shape == (1,)

@@ -103,10 +103,6 @@ def _train(log_dir, tp, mode, sp, recompute=None, device="cpu"):
         for name, cast in casts.items():
             where, dtype = (number, "fc", name), scalers[name].dtype
             real = fp8_statistics(dtype, *cast)
-            if name == "weight":
-                # Its largest element sits on the limit, where the last bit of scale_inv decides.
-                assert log[(*where, "overflows%")]["value"] <= 100 / weight.numel() * 1.001
-                del real["overflows%"]
             assert_logged(log, where, real)
             assert_logged(log, where, real, suffix="_columnwise")
             own_scales = [(x, oracle.Current(dtype).scale(x)) for x, _ in cast]
@@ -235,7 +231,9 @@ def test_a_reduction_group_scalars_and_messages_from_other_ranks(ranks, tmp_path
 
 def _costs(log_dir, blocks, tp):
     modes, group = ["column", "row"] * blocks, grid(tp)[0]
-    model = torch.nn.Sequential(*(distfp8.Linear(32, 32, parallel_mode=m, tp_group=group) for m in modes))
+    model = torch.nn.Sequential(
+        *(distfp8.Linear(32, 32, parallel_mode=m, tp_group=group, name=f"fc{i}") for i, m in enumerate(modes))
+    )
 
     def traced_step():
         with Trace() as trace:
@@ -353,3 +351,103 @@ def test_layers_that_share_a_name_share_their_statistics(tmp_path):
             layer(torch.ones(1, 4))
         debug.step()
     assert_logged(logged(tmp_path), (0, "fc", "weight"), statistics(*(layer.weight for layer in layers)))
+
+
+def test_the_element_that_made_the_scale_is_no_overflow(tmp_path, device):
+    layer = distfp8.Linear(4, 4, name="fc", device=device)
+    recipe = DelayedScaling(amax_compute_algo="most_recent")
+    # A value for which 448 * (1 / (448 / value)) is below the value in fp32.
+    values = torch.rand(200)
+    value = values[448 * (1 / (torch.tensor(448.0) / values)) < values][0].item()
+    x = torch.full((2, 4), value, device=device)
+    with debugging(tmp_path, LogFp8TensorStats={"tensors": "activation", "stats": "overflows%"}):
+        for size in (1, 1, 1.001):
+            step(layer, x * size, x, recipe)
+            debug.step()
+    assert [record["value"] for record in debug.read_log(tmp_path)] == [0, 0, 100]
+
+
+def test_layers_are_logged_in_forward_order_and_in_any_dtype(tmp_path):
+    model = torch.nn.Sequential(*(distfp8.Linear(4, 4, name=name) for name in "abc")).double()
+    with debugging(tmp_path, LogTensorStats={"tensors": "gradient", "stats": "max"}):
+        model(torch.ones(1, 4).double()).sum().backward()
+        debug.step()
+    assert [record["layer"] for record in debug.read_log(tmp_path)] == ["a", "b", "c"]
+
+
+def test_what_is_logged_by_hand_outlives_evaluation_and_a_weight_counts_once(tmp_path):
+    layer = distfp8.Linear(4, 4, name="fc")
+    with debugging(tmp_path, ORDINARY):
+        with torch.no_grad():
+            debug.log_scalar("model", "loss", "validation", layer(torch.zeros(1, 4)).sum() + 3)
+        for _ in range(3):
+            debug.inspect_tensor("embedding", "weight", torch.ones(4, 4))
+            layer(torch.ones(1, 4))
+        debug.step()
+    log = logged(tmp_path)
+    assert log[0, "model", "loss", "validation"]["value"] == 3
+    assert log[0, "embedding", "weight", "l1_norm"]["value"] == 16
+    assert_logged(log, (0, "fc", "weight"), statistics(layer.weight))
+
+
+def _in_a_group(log_dir, which):
+    layer = Sharding("column", False, grid(2)[0]).layer(torch.ones(4, 4), name="fc")
+    with debugging(log_dir, ORDINARY):
+        debug.set_tensor_reduction_group(grid(2)[which])
+        layer(torch.ones(2, 4))
+        debug.inspect_tensor("odd", "output", torch.tensor([1, 1, 1, math.nan][dist.get_rank()]))
+        debug.step()
+
+
+@pytest.mark.parametrize(("which", "replicas"), [(0, 1), (1, 2)], ids=["tp group", "dp group"])
+def test_a_reduction_group_cuts_no_tensor_and_hides_no_nan(ranks, tmp_path, which, replicas):
+    ranks(4).run(_in_a_group, tmp_path, which)
+    assert_logged(logged(tmp_path), (0, "fc", "activation"), {"l1_norm": 8 * replicas})
+    assert_logged(logged(tmp_path), (0, "fc", "output"), {"l1_norm": 32 * replicas})
+    assert (
+        "layer odd, tensor output, step 0, rank 3" in next(tmp_path.glob("nvdlfw_inspect_logs/*")).read_text()
+    )
+
+
+def _one_tp_rank_is_empty(log_dir):
+    layer, x = Sharding(None, True, grid(2)[0]).layer(torch.ones(4, 4), name="fc"), torch.randn(6, 4)
+    with debugging(log_dir, EVERYTHING):
+        part = x[: 6 * (1 - dist.get_rank())]
+        step(layer, part, part, DelayedScaling())
+        debug.step()
+    return x
+
+
+def test_an_empty_rank_causes_no_hang(ranks, tmp_path):
+    x = ranks(2).run(_one_tp_rank_is_empty, tmp_path)[0]
+    expected = fp8_statistics(E4M3, (x, oracle.Current(E4M3).scale(x)))
+    assert_logged(logged(tmp_path), (0, "fc", "activation"), expected, prefix=WHAT_IF)
+
+
+def _scalars_at_every_step(log_dir):
+    sizes, windows = [], [[6, 8]]
+    with debugging(log_dir, LogTensorStats={"tensors": "weight", "stats": "max", "start_end_list": windows}):
+        for number in range(12):
+            debug.log_scalar("model", "loss", "train", number)
+            with Trace() as trace:
+                debug.step()
+            sizes += [call.numel for call in trace.collectives[-1:]]
+        assert not debug.api._session.collector.observations
+    return sizes
+
+
+def test_values_logged_by_hand_wait_for_a_logged_step_or_are_dropped_aloud(ranks, tmp_path):
+    assert ranks(2).run(_scalars_at_every_step, tmp_path)[0] == [7, 7, 1]
+    assert [(r["step"], r["value"]) for r in debug.read_log(tmp_path)] == [(n, n) for n in range(9)]
+    assert "statistics were dropped" in next(tmp_path.glob("nvdlfw_inspect_logs/*")).read_text()
+
+
+def _named_differently(log_dir):
+    layer = Sharding("column", False, grid(2)[0]).layer(torch.ones(4, 4), name=f"fc{dist.get_rank()}")
+    with debugging(log_dir, ORDINARY), pytest.raises(RuntimeError, match=r"fc0 .* on rank 1"):
+        layer(torch.ones(2, 4))
+        debug.step()
+
+
+def test_shards_under_different_names_are_an_error_on_every_rank(ranks, tmp_path):
+    ranks(2).run(_named_differently, tmp_path)

@@ -37,7 +37,7 @@ def launches():
         yield f"current cast {name}", gpu.cast, (x, E5M2, None, parts, rule, True, True, None, one)
         counts, copy = tally.blank(1, "cpu")[0], Fp8Matrix(torch.empty(x.shape, dtype=E4M3), one)
         yield f"statistics {name}", gpu.statistics, (x, counts)
-        yield f"statistics of fp8 {name}", gpu.fp8_statistics, (x, copy, "16" in name, counts)
+        yield f"statistics of fp8 {name}", gpu.fp8_statistics, (x, copy, counts)
     x = inputs["aligned bf16"]
     yield "rowwise cast aligned", gpu.cast, (x, E4M3, None, parts, ScaleRule(1, 1e-9, True), 1, 0, one, one)
     yield "columnwise cast aligned", gpu.cast, (x, E5M2, one, None, rule, False, True, None, None)

@@ -98,15 +98,13 @@ def check_statistics(x):
     """Counts and extremes are exact. Sums differ from the reference's by their order alone."""
     scale = torch.tensor([3.3], device=x.device)
     copy = kernels.cast(x, oracle.E4M3, scale=scale, rowwise=False, columnwise=True)[1].untransposed(len(x))
-    actual, expected = tally.blank(3, x.device), tally.blank(3, "cpu")
+    actual, expected = tally.blank(2, x.device), tally.blank(2, "cpu")
     kernels.statistics(x, actual[0])
     kernels.fp8_statistics(x, copy, actual[1])
-    kernels.fp8_statistics(x, copy, actual[2], scale_fits=True)
     if x.numel():
         copy = kernels.Fp8Matrix(copy.data.cpu(), copy.scale_inv.cpu())
         reference.statistics(x.cpu(), expected[0])
-        reference.fp8_statistics(x.cpu(), copy, False, expected[1])
-        reference.fp8_statistics(x.cpu(), copy, True, expected[2])
+        reference.fp8_statistics(x.cpu(), copy, expected[1])
     torch.testing.assert_close(actual.cpu(), expected, rtol=1e-11, atol=0, equal_nan=True)
 
 

@@ -16,7 +16,7 @@ GPU_SOURCES = Path(distfp8_kernels.__file__).parent / "gpu"
 @pytest.fixture(scope="module", params=[89, 90, 100], ids="sm_{}".format)
 def report(request):
     script = Path(__file__).with_name("compile_report.py")
-    env = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": str(GPU_SOURCES.parents[1])}
+    env = {**os.environ, "TRITON_INTERPRET": "0"}
     return json.loads(subprocess.check_output([sys.executable, script, str(request.param)], env=env))
 
 

@@ -8,6 +8,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import distfp8
+import oracle
 from distfp8.recipe import DelayedScaling, Format
 from layers import scales, step
 
@@ -174,3 +175,22 @@ def test_foreign_damaged_and_newer_states():
     with pytest.raises(ValueError, match=r"fc: .*format 2"):
         layer.set_extra_state(state)
     assert torch.equal(scales(layer), before)
+
+
+def test_an_empty_batch_does_not_end_a_warm_start():
+    layer, recipe = distfp8.Linear(16, 16), DelayedScaling(warm_start=True)
+    step(layer, torch.ones(0, 16), torch.ones(0, 16), recipe)
+    x = torch.randn(4, 16) * 1e4
+    oracle.assert_close(
+        step(layer, x, x, recipe)[0], oracle.Linear(oracle.Current).step(x, layer.weight, None, x)[0]
+    )
+
+
+def test_backward_uses_the_state_of_its_own_forward():
+    layer, x, recipe = distfp8.Linear(16, 16), torch.randn(4, 16), DelayedScaling(fp8_format=Format.E4M3)
+    expected = [step(layer, x, x, recipe) for _ in range(2)][1][2]
+    with distfp8.autocast(recipe=recipe):
+        y = layer(x)
+    with distfp8.autocast():
+        layer(x)
+    assert torch.equal(torch.autograd.grad(y, layer.weight, x)[0], expected)

@@ -142,3 +142,12 @@ def test_a_missing_main_grad_is_named():
     layer = distfp8.Linear(32, 16, fuse_wgrad_accumulation=True, name="fc")
     with pytest.raises(RuntimeError, match=r"fc: .*main_grad"):
         forward(layer, torch.randn(4, 32), True).sum().backward()
+
+
+def test_a_pass_for_the_input_gradient_alone_leaves_main_grad_alone():
+    layer, x, dy = fused(), torch.randn(4, 32, requires_grad=True), torch.randn(4, 16)
+    y = forward(layer, x, True)
+    torch.autograd.grad(y, x, dy, retain_graph=True)
+    assert (layer.weight.main_grad == 7).all()
+    y.backward(dy, inputs=[layer.weight])
+    oracle.assert_close(layer.weight.main_grad, wgrad(x, dy))

@@ -5,13 +5,15 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 import distfp8
 import oracle
 from distfp8.recipe import DelayedScaling, Float8CurrentScaling
 from layers import MODES, RECIPES, Sharding, scales, step, tolerance, uneven
-from probes import Trace, saved_tensors
+from probes import Trace, launches, saved_tensors
 from ranks import grid
 
 
@@ -47,9 +49,7 @@ def _on_the_triton_kernels(device):
 def test_two_ranks_share_a_device(ranks, device, request):
     if device == "cpu":
         request.getfixturevalue("triton_backend")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delenv("DISTFP8_BACKEND", raising=False)
-        ranks(2).run(_on_the_triton_kernels, device)
+    ranks(2).run(_on_the_triton_kernels, device)
 
 
 def _high_precision(mode, sp):
@@ -283,7 +283,7 @@ def test_recompute(ranks, recipe, use_reentrant):
 def _sequence_parallel_gradients():
     group, rank = grid(2)[0], dist.get_rank()
     model = torch.nn.Sequential(torch.nn.RMSNorm(32), *mlp(2, group))
-    model[0].weight.sequence_parallel = True
+    model[0].weight.sequence_parallel = model[1].bias.sequence_parallel = True
     for parameter in model.parameters():
         parameter.main_grad = torch.full_like(parameter, 1.0 + rank)
     model[0].weight.grad = model[0].weight.main_grad
@@ -294,7 +294,7 @@ def _sequence_parallel_gradients():
 
 
 def test_one_call_sums_the_sequence_parallel_gradients(ranks):
-    assert ranks(2).run(_sequence_parallel_gradients)[1] == [3, 2, 2, 2, 3, 2, 2, 2, 3]
+    assert ranks(2).run(_sequence_parallel_gradients)[1] == [3, 2, 3, 2, 3, 2, 2, 2, 3]
 
 
 def _edges():
@@ -317,3 +317,75 @@ def _edges():
 
 def test_edges(ranks):
     ranks(2).run(_edges)
+
+
+def _run_on_rank_0_only(before):
+    layers, world = torch.nn.ModuleList(distfp8.Linear(16, 16) for _ in range(2)), dist.group.WORLD
+    if before == "evaluation":
+        with torch.no_grad(), distfp8.autocast():
+            layers[1](torch.ones(1, 16))
+    average = copy.deepcopy(layers) if before == "copy" and dist.get_rank() == 0 else None
+    for count in (1, 2 - dist.get_rank()):
+        with distfp8.autocast(amax_reduction_group=world):
+            loss = sum(layer(torch.full((1, 16), 7.0)).sum() for layer in layers[:count])
+        loss.backward()
+    del average
+    return layers[1].fp8_meta["scaling_fwd"].scale[0].item()
+
+
+@pytest.mark.parametrize("before", ["evaluation", "copy"])
+def test_a_skipped_layer_follows_its_peers_whatever_came_before(ranks, before):
+    assert ranks(2).run(_run_on_rank_0_only, before) == [64, 64]
+
+
+def _two_recipes():
+    layers, world = [distfp8.Linear(16, 16, name=name) for name in "abc"], dist.group.WORLD
+    for number in range(2):
+        with distfp8.autocast(enabled=False):
+            for index, layer in list(enumerate(layers))[number * dist.get_rank() :]:
+                with distfp8.autocast(recipe=DelayedScaling(margin=index % 2), amax_reduction_group=world):
+                    layer(torch.full((1, 16), 1.0 if dist.get_rank() or not number else 448.0))
+    return [layer.fp8_meta["scaling_fwd"].scale[0].item() for layer in layers]
+
+
+def test_two_recipes_in_one_group_do_not_cross_their_collectives(ranks):
+    assert ranks(2).run(_two_recipes) == [[1, 0.5, 1]] * 2
+
+
+def _under_fsdp():
+    tp_group, dp_group = grid(2)
+    model, counts = mlp(1, tp_group), []
+    for layer in model:
+        fully_shard(layer, mesh=DeviceMesh.from_group(dp_group, "cpu"), reshard_after_forward=True)
+    for index in range(4):
+        with (
+            Trace() as trace,
+            distfp8.autocast(recipe=Float8CurrentScaling(), amax_reduction_group=dist.group.WORLD),
+        ):
+            y = model[1](model[0](torch.randn(4, 32), index == 0), index == 0)
+        y.sum().backward()
+        counts.append(sum(call.numel for call in trace.collectives if "allreduce" in call.name))
+    distfp8.reduce_sequence_parallel_grads(model)
+    assert (model[1].bias.grad.full_tensor() == 4 * 8).all()
+    assert counts[1:] == [counts[0] // 2] * 3, "the weights are measured once"
+
+
+def test_fsdp2_keeps_the_cache_and_the_sequence_parallel_sum(ranks):
+    ranks(4).run(_under_fsdp)
+
+
+def _launches_under_sp(mode):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DISTFP8_BACKEND", "triton")
+        sharding = Sharding(mode, True, grid(2)[0])
+        layer, x = sharding.layer(torch.ones(32, 32)), torch.ones(32, 32)
+        with launches() as trace:
+            step(layer, sharding.input(x), sharding.output(x), DelayedScaling())
+    return sorted(name for name in trace.work if name.endswith(("_kernel", "_mm")) and "update" not in name)
+
+
+@pytest.mark.parametrize("mode", ["column", "row"])
+def test_sequence_parallelism_adds_one_transpose(ranks, triton_backend, mode):
+    assert ranks(2).run(_launches_under_sp, mode)[0] == ["_cast_kernel"] * 3 + ["_scaled_mm"] * 3 + [
+        "_transpose_kernel"
+    ]

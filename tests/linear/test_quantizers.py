@@ -86,3 +86,11 @@ def test_bad_arguments():
         Float8CurrentScalingQuantizer(torch.float16, "cpu")
     with pytest.raises(ValueError, match="scale must be"):
         Float8Quantizer(torch.ones(2), torch.zeros(1), E4M3)
+
+
+def test_autograd_notices_that_a_saved_tensor_was_overwritten():
+    quantized = Float8CurrentScalingQuantizer(E4M3, "cpu")(torch.ones(4))
+    loss = (quantized * torch.ones(4, requires_grad=True)).sum()
+    quantized.quantize_(torch.zeros(4))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -54,7 +54,7 @@ CURRENT = {("a", "fprop", "activation"), ("a", "wgrad", "activation")}
         ({"underflows%_columnwise": 40.0}, {("a", "wgrad")}),
         ({"underflows%": 40.0, "underflows%_columnwise": 0.0}, {("a", "fprop")}),
     ],
-    ids=str,
+    ids=lambda value: str(sorted(value) if isinstance(value, set) else value),
 )
 def test_the_choice_of_remedy(tmp_path, stats, expected):
     config = suggest(write_log(tmp_path, healthy(changes={(None, "a", "activation"): stats})))

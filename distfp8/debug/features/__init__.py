@@ -14,6 +14,7 @@ BUILT_IN: dict[str, Feature] = {
     "DisableFp8Gemm": precision.disable_gemms,
     "DisableFP8Layer": precision.disable_layer,
     "DisableQuantizationLayer": precision.disable_layer,
+    "DisableFp8Layer": precision.disable_layer,
     "PerTensorScaling": precision.per_tensor_scaling,
     "FakeQuant": precision.fake_quant,
     "FakeQuantFp8": precision.fake_quant,

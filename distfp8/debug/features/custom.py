@@ -81,8 +81,8 @@ def _quantizer_of(seen: Sighting) -> Quantizer | None:
     copy = seen.rowwise or seen.columnwise
     if copy is None:
         return None
-    scale_inv = copy.matrix.scale_inv
-    return Float8Quantizer(scale_inv.reciprocal(), torch.zeros_like(scale_inv), copy.matrix.data.dtype)
+    scale_inv = copy.scale_inv
+    return Float8Quantizer(scale_inv.reciprocal(), torch.zeros_like(scale_inv), copy.data.dtype)
 
 
 class _Target(NamedTuple):

@@ -22,8 +22,9 @@ from distfp8_kernels.gpu.tiles import (
 TILE_ROWS, TILE_COLS, WARPS = 64, 128, 8
 
 
-# These point into a table of all layers; specializing on their alignment would compile up to four copies.
-@triton.jit(do_not_specialize_on_alignment=["scale_ptr", "record_amax_ptr"])
+# One compiled copy serves every token count and every place in the table of scales. With `rows` fixed at 1,
+# the ptxas of Triton 3.6 crashes for sm_100.
+@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["scale_ptr", "record_amax_ptr"])
 def _cast_kernel(
     x_ptr: tl.tensor,
     data_ptr: tl.tensor,

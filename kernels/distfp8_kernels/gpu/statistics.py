@@ -110,8 +110,7 @@ def _fp8_statistics_kernel(
     col_stride: tl.tensor,
     data_row_stride: tl.tensor,
     data_col_stride: tl.tensor,
-    FP8_MAX: tl.constexpr,
-    SCALE_FITS: tl.constexpr,
+    LIMIT: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLS: tl.constexpr,
 ) -> None:
@@ -127,8 +126,7 @@ def _fp8_statistics_kernel(
         error = x.to(tl.float64) - data.to(tl.float64) * scale_inv.to(tl.float64)
         squared_error += _run_sums(error * error)
         underflows += _run_sums(((x != 0) & (data == 0)).to(tl.int32))
-        too_large = tl.abs(x) == INF if SCALE_FITS else tl.abs(x) > FP8_MAX * scale_inv
-        overflows += _run_sums(too_large.to(tl.int32))
+        overflows += _run_sums((tl.abs(x) > LIMIT * scale_inv).to(tl.int32))
         nans += _run_sums((x != x).to(tl.int32))
         infs += _run_sums((tl.abs(x) == INF).to(tl.int32))
         tile += tl.num_programs(0)
@@ -163,15 +161,14 @@ def statistics(x: Tensor, tally: Tensor) -> None:
     )
 
 
-def fp8_statistics(x: Tensor, copy: Fp8Matrix, scale_fits: bool, tally: Tensor) -> None:
+def fp8_statistics(x: Tensor, copy: Fp8Matrix, tally: Tensor) -> None:
     if copy.block != PER_TENSOR:
         raise NotImplementedError(f"no GPU statistics for scales of {copy.block}")
     launch(
         _fp8_statistics_kernel,
         _programs(x),
         (x, copy.data, copy.scale_inv, tally, _tiles(x), *x.shape, *x.stride(), *copy.data.stride()),
-        FP8_MAX=FP8_MAX[copy.data.dtype],
-        SCALE_FITS=scale_fits,
+        LIMIT=FP8_MAX[copy.data.dtype] * fields.OVERFLOW_SLACK,
         TILE_ROWS=TILE_ROWS,
         TILE_COLS=TILE_COLS,
         num_warps=WARPS,
