@@ -30,6 +30,14 @@ def _tp_ranks(seen: Observation) -> list[int]:
     return [world()[0]] if seen.tp_group is None else dist.get_process_group_ranks(seen.tp_group)
 
 
+def _check_known(layer: str, rank: int, strangers: list[int]) -> None:
+    if strangers:
+        raise RuntimeError(
+            f"layer {layer} of rank {rank} has another name, or did not run, on rank {strangers[0]} of its "
+            "tp_group, so its shards cannot be put together. Name the layers."
+        )
+
+
 class Exchange:
     """Keeps the list of keys that all ranks agree on. Each may hold any of them, and skip any."""
 
@@ -75,11 +83,7 @@ class Exchange:
         answers = gather_objects(own, None, device) if world()[1] > 1 else [own]
         for rank, (keys, holders, messages, names) in enumerate(answers):
             for layer in sorted(holders.keys() & names):
-                if strangers := [peer for peer in holders[layer] if layer not in answers[peer][3]]:
-                    raise RuntimeError(
-                        f"layer {layer} of rank {rank} has another name, or did not run, on rank "
-                        f"{strangers[0]} of its tp_group, so its shards cannot be put together. Name the layers."
-                    )
+                _check_known(layer, rank, [peer for peer in holders[layer] if layer not in answers[peer][3]])
             for key in keys:
                 self._rows.setdefault(key, len(self._rows))
                 self._first_holders.setdefault(key.layer, holders[key.layer])
