@@ -102,6 +102,7 @@ def test_autocast_and_other_hooks_inside_the_checkpoint_and_a_kept_graph(wrapper
 
 @pytest.mark.parametrize("wrapper", [reentrant, non_reentrant])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 def test_a_checkpoint_in_evaluation_is_evaluation(wrapper, mode):
     layer, x = distfp8.Linear(16, 16), torch.randn(4, 16, requires_grad=True)
     with distfp8.autocast():

@@ -214,10 +214,11 @@ def test_divergence_stops_every_rank_and_is_logged_as_strict_json(ranks, tmp_pat
 
 
 def check_triton_against_reference(recipe):
-    def scale_after_summing(a, b, a_scale, b_scale, *, out, **options):
+    def scale_after_summing(a, b, a_scale, b_scale, *, out=None, **options):
         # The reference's order of rounding, which torch's CPU version does not follow.
         gemms.append(a.shape)
-        return out.copy_((a.float() @ b.float()) * a_scale * b_scale)
+        product = (a.float() @ b.float()) * a_scale * b_scale
+        return product if out is None else out.copy_(product)
 
     shape = ["model.num_layers=1", "train.seq_len=8", "train.global_batch_size=4", "train.micro_batch_size=2"]
     results, gemms = [], []
