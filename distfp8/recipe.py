@@ -7,7 +7,17 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-__all__ = ["DelayedScaling", "Float8CurrentScaling", "Format", "MMParams", "Recipe"]
+__all__ = [
+    "DelayedScaling",
+    "Float8BlockScaling",
+    "Float8CurrentScaling",
+    "Float8RowwiseScaling",
+    "Format",
+    "MMParams",
+    "MXFP8BlockScaling",
+    "MixedScaling",
+    "Recipe",
+]
 
 
 class _Limits(NamedTuple):
@@ -34,7 +44,6 @@ class Recipe:
     """The base class of all recipes."""
 
     fp8_format: Format
-    reduce_amax: bool
 
     def delayed(self) -> bool:
         return isinstance(self, DelayedScaling)
@@ -43,13 +52,13 @@ class Recipe:
         return isinstance(self, Float8CurrentScaling)
 
     def float8_per_tensor_scaling(self) -> bool:
-        return self.delayed() or self.float8_current_scaling()
+        return isinstance(self, DelayedScaling | Float8CurrentScaling | MixedScaling)
 
     def float8_block_scaling(self) -> bool:
-        return False
+        return isinstance(self, Float8BlockScaling)
 
     def mxfp8(self) -> bool:
-        return False
+        return isinstance(self, MXFP8BlockScaling)
 
     def _require(self, field: str, holds: bool, expected: str) -> None:
         if not holds:
@@ -61,10 +70,22 @@ class Recipe:
         self._require(
             "fp8_format", self.fp8_format in (Format.E4M3, Format.HYBRID), "Format.E4M3 or Format.HYBRID"
         )
-        for flag in ("reduce_amax", *flags):
+        for flag in flags:
             self._require(flag, isinstance(getattr(self, flag), bool), "True or False")
         for field in ("fp8_dpa", "fp8_mha"):
-            self._require(field, not getattr(self, field), "False (FP8 attention is not supported)")
+            self._require(field, not getattr(self, field, False), "False (FP8 attention is not supported)")
+
+    def _check_gemms(self) -> None:
+        for field in ("fp8_gemm_fprop", "fp8_gemm_dgrad", "fp8_gemm_wgrad"):
+            self._require(field, isinstance(getattr(self, field), MMParams), "an MMParams")
+
+
+def _check_history(recipe: "DelayedScaling | MixedScaling") -> None:
+    margin, length, pick = recipe.margin, recipe.amax_history_len, recipe.amax_compute_algo
+    recipe._require("margin", type(margin) in (int, float) and abs(margin) <= 64, "a number from -64 to 64")
+    recipe._require("amax_history_len", type(length) is int and length > 0, "a positive integer")
+    known = callable(pick) or pick in ("max", "most_recent")
+    recipe._require("amax_compute_algo", known, "'max', 'most_recent' or a function")
 
 
 @dataclass(frozen=True)
@@ -85,18 +106,12 @@ class DelayedScaling(Recipe):
     fp8_mha: bool = False
     _: KW_ONLY
     warm_start: bool = False
+    use_power_2_scales: bool = False
 
     def __post_init__(self) -> None:
-        self._check_common("warm_start")
-        margin, length = self.margin, self.amax_history_len
-        self._require("margin", type(margin) in (int, float) and abs(margin) <= 64, "a number from -64 to 64")
-        self._require("amax_history_len", type(length) is int and length > 0, "a positive integer")
-        pick, compute = self.amax_compute_algo, self.scaling_factor_compute_algo
-        self._require(
-            "amax_compute_algo",
-            callable(pick) or pick in ("max", "most_recent"),
-            "'max', 'most_recent' or a function",
-        )
+        self._check_common("reduce_amax", "warm_start", "use_power_2_scales")
+        _check_history(self)
+        compute = self.scaling_factor_compute_algo
         self._require("scaling_factor_compute_algo", compute is None or callable(compute), "a function")
 
 
@@ -115,6 +130,101 @@ class Float8CurrentScaling(Recipe):
     reduce_amax: bool = True
 
     def __post_init__(self) -> None:
-        self._check_common("use_power_2_scales")
+        self._check_common("reduce_amax", "use_power_2_scales")
+        self._check_gemms()
+
+
+@dataclass(frozen=True)
+class MixedScaling(Recipe):
+    """One scale a tensor: "delayed", "current", or a number, which the tensor is multiplied by.
+
+    `margin`, the history and `warm_start` are those of `DelayedScaling`, for the delayed tensors.
+    """
+
+    activation: Literal["delayed", "current"] | float = "current"
+    weight: Literal["delayed", "current"] | float = "current"
+    gradient: Literal["delayed", "current"] | float = "current"
+    _: KW_ONLY
+    fp8_format: Format = Format.HYBRID
+    use_power_2_scales: bool = False
+    reduce_amax: bool = True
+    margin: int = 0
+    amax_history_len: int = 1024
+    amax_compute_algo: Literal["max", "most_recent"] | Callable[[Tensor], Tensor] = "max"
+    warm_start: bool = False
+
+    def __post_init__(self) -> None:
+        self._check_common("reduce_amax", "warm_start", "use_power_2_scales")
+        _check_history(self)
+        for tensor in ("activation", "weight", "gradient"):
+            source = getattr(self, tensor)
+            is_scale = type(source) in (int, float) and 2.0**-126 <= source <= 2.0**126
+            known = is_scale or (isinstance(source, str) and source in ("delayed", "current"))
+            self._require(tensor, known, "'delayed', 'current' or a positive number that fits in float32")
+
+
+@dataclass(frozen=True)
+class Float8RowwiseScaling(Recipe):
+    """One scale for each row or column that a GEMM contracts.
+
+    With `high_precision_wgrad` that GEMM is not in FP8, and dgrad takes the weight with one scale.
+    """
+
+    high_precision_wgrad: bool = False
+    _: KW_ONLY
+    fp8_format: Format = Format.E4M3
+    use_power_2_scales: bool = True
+    reduce_amax: bool = True
+
+    def __post_init__(self) -> None:
+        self._check_common("high_precision_wgrad", "use_power_2_scales", "reduce_amax")
+
+
+@dataclass(frozen=True)
+class Float8BlockScaling(Recipe):
+    """One scale for 1x128 values (a `block_scaling_dim` of 1) or for 128x128 (2); a power of two by default."""
+
+    use_f32_scales: bool = False
+    fp8_format: Format = Format.E4M3
+    x_block_scaling_dim: int = 1
+    w_block_scaling_dim: int = 2
+    grad_block_scaling_dim: int = 1
+    fp8_gemm_fprop: MMParams = MMParams()
+    fp8_gemm_dgrad: MMParams = MMParams()
+    fp8_gemm_wgrad: MMParams = MMParams()
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
+
+    def __post_init__(self) -> None:
+        self._check_common("use_f32_scales")
+        self._check_gemms()
         for field in ("fp8_gemm_fprop", "fp8_gemm_dgrad", "fp8_gemm_wgrad"):
-            self._require(field, isinstance(getattr(self, field), MMParams), "an MMParams")
+            self._require(field, getattr(self, field).use_split_accumulator, "a split accumulator")
+        squares = 0
+        for field in ("x_block_scaling_dim", "w_block_scaling_dim", "grad_block_scaling_dim"):
+            dim = getattr(self, field)
+            self._require(field, type(dim) is int and dim in (1, 2), "1 or 2")
+            squares += dim == 2
+            self._require(
+                field, squares < 2, "1, because only one of the three tensors can have square blocks"
+            )
+
+
+@dataclass(frozen=True)
+class MXFP8BlockScaling(Recipe):
+    """One power-of-two scale for 32 values. `enable_2d_quantization` gives the weight 32x32 blocks."""
+
+    margin: int = 0
+    fp8_format: Format = Format.E4M3
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
+    _: KW_ONLY
+    enable_2d_quantization: bool = False
+
+    def __post_init__(self) -> None:
+        self._check_common("enable_2d_quantization")
+        self._require("margin", self.margin == 0, "0, because MXFP8 has no margin")
+
+
+# The recipes that keep amax histories.
+Stateful = DelayedScaling | MixedScaling

@@ -86,7 +86,7 @@ def autocast(
     finally:
         _state.scope = outer
     idle = _state.layers_run == layers_before and torch.is_grad_enabled()
-    if idle and enabled and group is not None and recipe.reduce_amax:
+    if idle and enabled and group is not None and getattr(recipe, "reduce_amax", False):
         warnings.warn(
             "this rank ran no layer in an autocast with an amax_reduction_group. Ranks that did will wait "
             "for it: give it an input with zero rows instead.",

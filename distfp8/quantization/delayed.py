@@ -18,7 +18,7 @@ from distfp8.quantization.scale_bank import (
     Slots,
     initial_state,
 )
-from distfp8.recipe import DelayedScaling
+from distfp8.recipe import Stateful
 
 # A layer keeps its rows in this many tables, so that going back to a recipe needs no new roll call.
 _TABLES_A_LAYER = 4
@@ -94,7 +94,7 @@ class LayerScales:
         if home is None or (home.table is None and (home.length, home.limits) == (row.length, row.limits)):
             self.home = row
 
-    def read_only(self, recipe: DelayedScaling, device: torch.device) -> None:
+    def read_only(self, recipe: Stateful, device: torch.device) -> None:
         """Makes the scales usable on `device`, and joins no table."""
         if self.home is None:
             self.home = Row.detached(recipe.amax_history_len, recipe.fp8_format.value, device)
@@ -117,7 +117,7 @@ class LayerScales:
 class ScaleTable:
     """All layers that train under one recipe and amax group on one device."""
 
-    def __init__(self, recipe: DelayedScaling, device: torch.device, group: ProcessGroup | None) -> None:
+    def __init__(self, recipe: Stateful, device: torch.device, group: ProcessGroup | None) -> None:
         self.recipe, self.device, self.group = recipe, device, group
         self.banks = [ScaleBank(recipe, direction, device) for direction in (FORWARD, BACKWARD)]
         self.waiting: tuple[set[LayerScales], set[LayerScales]] = (set(), set())
@@ -130,7 +130,7 @@ class ScaleTable:
         self.description = _describe(recipe)
 
     @classmethod
-    def get(cls, recipe: DelayedScaling, device: torch.device, group: ProcessGroup | None) -> "ScaleTable":
+    def get(cls, recipe: Stateful, device: torch.device, group: ProcessGroup | None) -> "ScaleTable":
         key = (recipe, device, group if recipe.reduce_amax else None)
         table = _tables.get(key)
         if table is None:
@@ -219,7 +219,7 @@ class ScaleTable:
         ]
 
 
-def _describe(recipe: DelayedScaling) -> str:
+def _describe(recipe: Stateful) -> str:
     """Like repr, without the addresses of functions, which differ between ranks."""
     values = {field.name: getattr(recipe, field.name) for field in dataclasses.fields(recipe)}
     return ", ".join(f"{name}={'<function>' if callable(value) else value}" for name, value in values.items())

@@ -8,7 +8,7 @@ from torch.distributed import ProcessGroup
 
 import distfp8_kernels as kernels
 from distfp8.parallel.collectives import all_reduce_max
-from distfp8.recipe import DelayedScaling
+from distfp8.recipe import MixedScaling, Stateful
 from distfp8_kernels import reference
 
 FORWARD, BACKWARD = 0, 1
@@ -61,9 +61,10 @@ class Slots:
 class ScaleBank:
     """One direction of all layers in a table. Layer `i` has `width` columns, from `i * width`."""
 
-    def __init__(self, recipe: DelayedScaling, direction: int, device: torch.device) -> None:
+    def __init__(self, recipe: Stateful, direction: int, device: torch.device) -> None:
         self.recipe, self.width = recipe, SLOT_COUNTS[direction]
         self.fp8_max = recipe.fp8_format.value[direction]
+        self.rule = kernels.ScaleRule(recipe.margin, power_of_two=recipe.use_power_2_scales)
         self.scale, self.history = initial_state(recipe.amax_history_len, 0, device)
         self._index = functools.lru_cache(maxsize=1024)(functools.partial(_index_on, device))
 
@@ -91,13 +92,16 @@ class ScaleBank:
 
     def update(self, layers: list[int]) -> None:
         """Turns the newest amax into scales. Only `layers` can have one."""
-        pick, compute = self.recipe.amax_compute_algo, self.recipe.scaling_factor_compute_algo
+        pick, compute = (
+            self.recipe.amax_compute_algo,
+            getattr(self.recipe, "scaling_factor_compute_algo", None),
+        )
         if callable(pick) or compute is not None:
             for layer in layers:
                 self._update_with_callables(*self.views(layer))
         else:
             most_recent = pick == "most_recent"
-            kernels.update_scales(self.history, self.scale, self.fp8_max, self.recipe.margin, most_recent)
+            kernels.update_scales(self.history, self.scale, self.fp8_max, self.rule, most_recent)
 
     @torch.no_grad()
     def _update_with_callables(self, scale: Tensor, history: Tensor) -> None:
@@ -107,8 +111,8 @@ class ScaleBank:
         else:
             amax = history.amax(0) if recipe.amax_compute_algo == "max" else history[0].clone()
         amax = _one_per_slot(amax, scale, "amax_compute_algo")
-        if recipe.scaling_factor_compute_algo is None:
-            new = reference.scale_from_amax(amax, self.fp8_max, kernels.ScaleRule(recipe.margin))
+        if isinstance(recipe, MixedScaling) or recipe.scaling_factor_compute_algo is None:
+            new = reference.scale_from_amax(amax, self.fp8_max, self.rule)
         else:
             new = recipe.scaling_factor_compute_algo(amax, scale.clone(), self.fp8_max, recipe)
             new = _one_per_slot(new, scale, "scaling_factor_compute_algo")

@@ -9,8 +9,14 @@ from torch import Tensor
 from distfp8_kernels.backend import backend_for, fp8_support
 from distfp8_kernels.formats import (
     AMAX_PARTS,
+    BLOCK_1X32,
+    BLOCK_1X128,
+    BLOCK_32X32,
+    BLOCK_128X128,
     FP8_MAX,
     HIGH_PRECISION_DTYPES,
+    MX_RULE,
+    PER_ROW,
     PER_TENSOR,
     PLAIN_RULE,
     Block,
@@ -20,15 +26,23 @@ from distfp8_kernels.formats import (
 
 __all__ = [
     "AMAX_PARTS",
+    "BLOCK_1X32",
+    "BLOCK_1X128",
+    "BLOCK_32X32",
+    "BLOCK_128X128",
     "FP8_MAX",
     "HIGH_PRECISION_DTYPES",
+    "MX_RULE",
+    "PER_ROW",
     "PER_TENSOR",
     "PLAIN_RULE",
     "Block",
     "Fp8Matrix",
     "ScaleRule",
     "amax",
+    "block_amax",
     "cast",
+    "cast_blocks",
     "fp8_statistics",
     "fp8_support",
     "gemm",
@@ -82,18 +96,52 @@ def cast(
     )
 
 
+def block_amax(
+    x: Tensor, block: Block, *, rowwise: bool = True, columnwise: bool = False
+) -> tuple[Tensor | None, Tensor | None]:
+    """Reads `x` once and returns the largest finite magnitude of each block of `cast_blocks`' two copies.
+
+    They are contiguous fp32 grids over `x`: of `block`, and of `block.transposed()`.
+    """
+    _check_input(x)
+    return backend_for(x).block_amax(x, block, rowwise, columnwise)
+
+
+def cast_blocks(
+    x: Tensor,
+    dtype: torch.dtype,
+    block: Block,
+    *,
+    rule: ScaleRule = PLAIN_RULE,
+    rowwise: bool = True,
+    columnwise: bool = False,
+    transposed: bool = True,
+    amax: tuple[Tensor | None, Tensor | None] | None = None,
+) -> tuple[Fp8Matrix | None, Fp8Matrix | None]:
+    """As `cast`, with a scale for each `block` of `x`, and for each `block` of its transpose.
+
+    Without `transposed` the second copy keeps the layout of `x`, for gathering along rows. `amax` is what
+    `block_amax` returns. Without it, blocks of a fixed size are measured in the same read.
+    """
+    _check_input(x)
+    backend = backend_for(x)
+    if amax is None:
+        amax = backend.block_amax(x, block, rowwise, columnwise) if None in block else (None, None)
+    return backend.cast_blocks(x, dtype, block, rule, rowwise, columnwise, transposed, *amax)
+
+
 def transpose(matrix: Fp8Matrix) -> Fp8Matrix:
     scale_inv = matrix.scale_inv if matrix.block == PER_TENSOR else matrix.scale_inv.t()
     return Fp8Matrix(backend_for(matrix.data).transpose(matrix.data), scale_inv, matrix.block.transposed())
 
 
-def update_scales(history: Tensor, scale: Tensor, fp8_max: float, margin: float, most_recent: bool) -> None:
+def update_scales(history: Tensor, scale: Tensor, fp8_max: float, rule: ScaleRule, most_recent: bool) -> None:
     """The delayed-scaling update of every column of `history` whose first row is not 0, in place.
 
     The scale comes from the column's maximum, or with `most_recent` from its first row. Then
     [now, h1, h2, h3] becomes [0, h2, h3, now].
     """
-    backend_for(history).update_scales(history, scale, fp8_max, margin, most_recent)
+    backend_for(history).update_scales(history, scale, fp8_max, rule, most_recent)
 
 
 def gemm(

@@ -28,25 +28,44 @@ class Block(NamedTuple):
     def transposed(self) -> "Block":
         return Block(self.cols, self.rows)
 
+    def grid(self, rows: int, cols: int) -> tuple[int, int]:
+        """How many blocks cover a matrix. The last along each axis may be cut short."""
+        return (
+            1 if self.rows is None else -(-rows // self.rows),
+            1 if self.cols is None else -(-cols // self.cols),
+        )
 
-PER_TENSOR = Block()
+
+PER_TENSOR, PER_ROW = Block(), Block(1, None)
+BLOCK_1X128, BLOCK_128X128, BLOCK_1X32, BLOCK_32X32 = (
+    Block(1, 128),
+    Block(128, 128),
+    Block(1, 32),
+    Block(32, 32),
+)
 
 
 class ScaleRule(NamedTuple):
-    """scale = fp8_max / max(amax, epsilon) / 2**margin, optionally rounded down to a power of two."""
+    """scale = fp8_max / max(amax, epsilon) / 2**margin, optionally rounded down to a power of two.
+
+    With `e8m0` it is MXFP8's rule instead: scale_inv = 2**ceil(log2(amax * (1 / fp8_max))), at least
+    2**-127, and stored in one byte.
+    """
 
     margin: float = 0.0
     epsilon: float = 0.0
     power_of_two: bool = False
+    e8m0: bool = False
 
 
-PLAIN_RULE = ScaleRule()
+PLAIN_RULE, MX_RULE = ScaleRule(), ScaleRule(e8m0=True)
 
 
 class Fp8Matrix(NamedTuple):
     """A GEMM operand: FP8 `data` with the contraction axis last, and one `scale_inv` for each block.
 
-    A transposed copy has its last axis filled up with zeros to `aligned` length.
+    A transposed copy has its last axis filled up with zeros to `aligned` length. `scale_inv` is fp32 or
+    E8M0, and has one element or the shape of the grid of blocks, with any strides.
     """
 
     data: Tensor
@@ -55,9 +74,9 @@ class Fp8Matrix(NamedTuple):
 
     def element_scale_inv(self) -> Tensor:
         """`scale_inv` in a shape that broadcasts against `data`."""
-        scale_inv = self.scale_inv
+        scale_inv = self.scale_inv.float()
         for axis, extent in enumerate(self.block):
-            if extent is not None:
+            if extent is not None and extent > 1:
                 scale_inv = scale_inv.repeat_interleave(extent, axis).narrow(axis, 0, self.data.shape[axis])
         return scale_inv
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from distfp8_kernels import tally as fields
-from distfp8_kernels.formats import FP8_MAX, FP32_MAX, PER_TENSOR, Fp8Matrix, ScaleRule, aligned
+from distfp8_kernels.formats import FP8_MAX, FP32_MAX, PER_TENSOR, Block, Fp8Matrix, ScaleRule, aligned
 
 _EXPONENT_BITS = 0x7F800000
 
@@ -22,7 +22,15 @@ def _divide(numerator: float, denominator: Tensor) -> Tensor:
     return torch.full_like(denominator, numerator) / denominator
 
 
+def _e8m0_exponent(amax: Tensor, fp8_max: float) -> Tensor:
+    bits = (amax * _divide(1.0, amax.new_full((), fp8_max))).view(torch.int32)
+    # Any mantissa bit rounds up. 2**-127 itself is the subnormal with only the first one set.
+    return torch.where(bits > 0x400000, (bits + 0x7FFFFF) >> 23, 0)
+
+
 def scale_from_amax(amax: Tensor, fp8_max: float, rule: ScaleRule) -> Tensor:
+    if rule.e8m0:
+        return ((254 - _e8m0_exponent(amax, fp8_max)) << 23).view(torch.float32)
     if rule.epsilon:
         amax = amax.clamp(min=rule.epsilon)
     scale = _divide(fp8_max, amax)
@@ -32,6 +40,17 @@ def scale_from_amax(amax: Tensor, fp8_max: float, rule: ScaleRule) -> Tensor:
     if rule.power_of_two:
         scale = (scale.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
     return torch.where(amax > 0, scale, 1.0)
+
+
+def scale_inv_from_amax(amax: Tensor, fp8_max: float, rule: ScaleRule) -> Tensor:
+    if rule.e8m0:
+        return _e8m0_exponent(amax, fp8_max).to(torch.uint8).view(torch.float8_e8m0fnu)
+    return scale_from_amax(amax, fp8_max, rule).reciprocal()
+
+
+def _to_fp8(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    scaled = (x.float() * scale).clamp_(-FP8_MAX[dtype], FP8_MAX[dtype])
+    return torch.where(x.abs() < math.inf, scaled, math.nan).to(dtype).contiguous()
 
 
 def amax(x: Tensor, out: Tensor) -> None:
@@ -57,9 +76,55 @@ def cast(
         record_amax.clamp_(min=_finite_amax(x) if amax is None else amax.amax())
     if record_scale is not None:
         record_scale.copy_(scale)
-    scaled = (x.float() * scale).clamp_(-limit, limit)
-    data = torch.where(x.abs() < math.inf, scaled, math.nan).to(dtype).contiguous()
+    data = _to_fp8(x, scale, dtype)
     return data if rowwise else None, transpose(data) if columnwise else None, scale.reciprocal()
+
+
+def _amax_of_blocks(x: Tensor, block: Block) -> Tensor:
+    rows, cols = block.grid(*x.shape)
+    if not x.numel():
+        return x.new_zeros((rows, cols), dtype=torch.float32)
+    height, width = block.rows or x.shape[0], block.cols or x.shape[1]
+    sizes = x.abs().nan_to_num_(0.0, 0.0)
+    if sizes.shape != (rows * height, cols * width):
+        sizes = torch.nn.functional.pad(sizes, (0, cols * width - x.shape[1], 0, rows * height - x.shape[0]))
+    return sizes.reshape(rows, height, cols, width).amax((1, 3)).float()
+
+
+def block_amax(
+    x: Tensor, block: Block, rowwise: bool, columnwise: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    return (
+        _amax_of_blocks(x, block) if rowwise else None,
+        _amax_of_blocks(x, block.transposed()) if columnwise else None,
+    )
+
+
+def _cast_in_blocks(
+    x: Tensor, dtype: torch.dtype, block: Block, rule: ScaleRule, amax: Tensor | None
+) -> Fp8Matrix:
+    amax = _amax_of_blocks(x, block) if amax is None else amax
+    scale = Fp8Matrix(x, scale_from_amax(amax, FP8_MAX[dtype], rule), block).element_scale_inv()
+    return Fp8Matrix(_to_fp8(x, scale, dtype), scale_inv_from_amax(amax, FP8_MAX[dtype], rule), block)
+
+
+def cast_blocks(
+    x: Tensor,
+    dtype: torch.dtype,
+    block: Block,
+    rule: ScaleRule,
+    rowwise: bool,
+    columnwise: bool,
+    transposed: bool,
+    row_amax: Tensor | None,
+    column_amax: Tensor | None,
+) -> tuple[Fp8Matrix | None, Fp8Matrix | None]:
+    first = _cast_in_blocks(x, dtype, block, rule, row_amax) if rowwise else None
+    if not columnwise:
+        return first, None
+    shared = first if block == block.transposed() else None
+    second = shared or _cast_in_blocks(x, dtype, block.transposed(), rule, column_amax)
+    return first, Fp8Matrix(transpose(second.data), second.scale_inv.t(), block) if transposed else second
 
 
 def transpose(data: Tensor) -> Tensor:
@@ -75,10 +140,10 @@ def rolled(history: Tensor) -> Tensor:
     return result
 
 
-def update_scales(history: Tensor, scale: Tensor, fp8_max: float, margin: float, most_recent: bool) -> None:
+def update_scales(history: Tensor, scale: Tensor, fp8_max: float, rule: ScaleRule, most_recent: bool) -> None:
     used = history[0] > 0
     amax = history[0] if most_recent else history.amax(0)
-    scale.copy_(torch.where(used, scale_from_amax(amax, fp8_max, ScaleRule(margin)), scale))
+    scale.copy_(torch.where(used, scale_from_amax(amax, fp8_max, rule), scale))
     history.copy_(torch.where(used, rolled(history), history))
 
 

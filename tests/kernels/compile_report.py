@@ -43,8 +43,12 @@ def launches():
     yield "columnwise cast aligned", gpu.cast, (x, E5M2, one, None, rule, False, True, None, None)
     yield "transpose aligned", gpu.transpose, (torch.empty(256, 512, dtype=E4M3),)
     yield "transpose ragged", gpu.transpose, (torch.empty(17, 35, dtype=E5M2),)
-    yield "update aligned", gpu.update_scales, (torch.empty(1024, 96), torch.empty(96), 448.0, 1, False)
-    yield "update ragged", gpu.update_scales, (torch.empty(1, 3), torch.empty(3), 448.0, 0, True)
+    yield (
+        "update aligned",
+        gpu.update_scales,
+        (torch.empty(1024, 96), torch.empty(96), 448.0, ScaleRule(1), False),
+    )
+    yield "update ragged", gpu.update_scales, (torch.empty(1, 3), torch.empty(3), 448.0, rule, True)
 
 
 def describe(compiled):

@@ -84,7 +84,7 @@ def check_update(length, slots, margin, most_recent, device):
     history[0, 1::3] = 0
     scale = torch.rand(slots)
     new_history, new_scale = history.to(device, copy=True), scale.to(device, copy=True)
-    kernels.update_scales(new_history, new_scale, 448.0, margin, most_recent)
+    kernels.update_scales(new_history, new_scale, 448.0, kernels.ScaleRule(margin), most_recent)
     for slot, column in enumerate(history.t().tolist()):
         expected = scale[slot].item()
         if column[0]:

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from distfp8_kernels.formats import ScaleRule
 from distfp8_kernels.gpu.launcher import ceil_div, launch
 from distfp8_kernels.gpu.tiles import scale_from_amax
 
@@ -21,6 +22,7 @@ def _update_kernel(
     scale_stride: tl.tensor,
     FP8_MAX: tl.constexpr,
     HEADROOM: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr,
     MOST_RECENT: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLS: tl.constexpr,
@@ -45,18 +47,19 @@ def _update_kernel(
         tl.debug_barrier()
         tl.store(here, tl.where(used[None, :], new, old), mask=(row < length) & inside[None, :])
         start += TILE_ROWS
-    scale = scale_from_amax(amax, FP8_MAX, HEADROOM, 0.0, False)
+    scale = scale_from_amax(amax, FP8_MAX, HEADROOM, 0.0, POWER_OF_TWO)
     tl.store(scale_ptr + slot * scale_stride, scale, mask=used)
 
 
-def update_scales(history: Tensor, scale: Tensor, fp8_max: float, margin: float, most_recent: bool) -> None:
+def update_scales(history: Tensor, scale: Tensor, fp8_max: float, rule: ScaleRule, most_recent: bool) -> None:
     length, slots = history.shape
     launch(
         _update_kernel,
         ceil_div(slots, TILE_COLS),
         (history, scale, length, slots, *history.stride(), scale.stride(0)),
         FP8_MAX=fp8_max,
-        HEADROOM=2.0**margin,
+        HEADROOM=2.0**rule.margin,
+        POWER_OF_TWO=rule.power_of_two,
         MOST_RECENT=most_recent,
         TILE_ROWS=TILE_ROWS,
         TILE_COLS=TILE_COLS,
