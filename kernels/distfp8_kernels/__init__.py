@@ -6,7 +6,7 @@ Inputs are 2-D, of any shape and stride. Nothing here waits for the device.
 import torch
 from torch import Tensor
 
-from distfp8_kernels.backend import backend_for, fp8_support
+from distfp8_kernels.backend import backend_for, block_scaling_support, fp8_support, mxfp8_support
 from distfp8_kernels.formats import (
     AMAX_PARTS,
     BLOCK_1X32,
@@ -41,11 +41,13 @@ __all__ = [
     "ScaleRule",
     "amax",
     "block_amax",
+    "block_scaling_support",
     "cast",
     "cast_blocks",
     "fp8_statistics",
     "fp8_support",
     "gemm",
+    "mxfp8_support",
     "statistics",
     "transpose",
     "update_scales",
@@ -55,6 +57,17 @@ __all__ = [
 def _check_input(x: Tensor) -> None:
     if x.dtype not in HIGH_PRECISION_DTYPES:
         raise TypeError(f"FP8 casts take float32, bfloat16 or float16 tensors, not {x.dtype}")
+
+
+def _check_block(block: Block) -> None:
+    if any(extent is not None and 128 % extent for extent in block):
+        raise ValueError(f"each side of a block must divide 128 or be a whole axis, unlike {block}")
+
+
+def _check_amax(amax: Tensor | None, block: Block, x: Tensor) -> None:
+    grid = block.grid(*x.shape)
+    if None in block if amax is None else (amax.shape != grid or amax.dtype != torch.float32):
+        raise ValueError(f"the amax of {block} must be a float32 tensor of shape {grid}")
 
 
 def amax(x: Tensor, out: Tensor | None = None) -> Tensor:
@@ -104,6 +117,7 @@ def block_amax(
     They are contiguous fp32 grids over `x`: of `block`, and of `block.transposed()`.
     """
     _check_input(x)
+    _check_block(block)
     return backend_for(x).block_amax(x, block, rowwise, columnwise)
 
 
@@ -124,9 +138,16 @@ def cast_blocks(
     `block_amax` returns. Without it, blocks of a fixed size are measured in the same read.
     """
     _check_input(x)
+    _check_block(block)
     backend = backend_for(x)
     if amax is None:
         amax = backend.block_amax(x, block, rowwise, columnwise) if None in block else (None, None)
+    else:
+        for given, shape, wanted in zip(
+            amax, (block, block.transposed()), (rowwise, columnwise), strict=True
+        ):
+            if wanted:
+                _check_amax(given, shape, x)
     return backend.cast_blocks(x, dtype, block, rule, rowwise, columnwise, transposed, *amax)
 
 

@@ -21,6 +21,13 @@ LAYOUTS = {
     "no rows": lambda x: x[:0, :48],
     "no columns": lambda x: x[:5, :0],
 }
+BLOCKS = {
+    "row": (kernels.PER_ROW, kernels.ScaleRule(power_of_two=True)),
+    "1x128": (kernels.BLOCK_1X128, kernels.PLAIN_RULE),
+    "128x128": (kernels.BLOCK_128X128, kernels.PLAIN_RULE),
+    "1x32": (kernels.BLOCK_1X32, kernels.MX_RULE),
+    "32x32": (kernels.BLOCK_32X32, kernels.MX_RULE),
+}
 
 
 def sample(layout, dtype, device):

@@ -13,14 +13,20 @@ FP32_MAX = tl.constexpr(formats.FP32_MAX)
 
 
 @triton.jit
+def tile_corner(
+    tile: tl.tensor, cols: tl.tensor, TILE_ROWS: tl.constexpr, TILE_COLS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The first row and column of a tile, in 64 bits because a tensor may pass 2**31 elements."""
+    tiles_in_row = tl.maximum(tl.cdiv(cols, TILE_COLS), 1)
+    return (tile // tiles_in_row).to(tl.int64) * TILE_ROWS, (tile % tiles_in_row).to(tl.int64) * TILE_COLS
+
+
+@triton.jit
 def tile_indices(
     tile: tl.tensor, cols: tl.tensor, TILE_ROWS: tl.constexpr, TILE_COLS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Row and column indices of a tile, in 64 bits because a tensor may pass 2**31 elements."""
-    tiles_in_row = tl.maximum(tl.cdiv(cols, TILE_COLS), 1)
-    row = (tile // tiles_in_row).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)
-    col = (tile % tiles_in_row).to(tl.int64) * TILE_COLS + tl.arange(0, TILE_COLS)
-    return row, col
+    top, left = tile_corner(tile, cols, TILE_ROWS, TILE_COLS)
+    return top + tl.arange(0, TILE_ROWS), left + tl.arange(0, TILE_COLS)
 
 
 @triton.jit
