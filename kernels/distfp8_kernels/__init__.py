@@ -3,6 +3,8 @@
 Inputs are 2-D, of any shape and stride. Nothing here waits for the device.
 """
 
+import warnings
+
 import torch
 from torch import Tensor
 
@@ -22,6 +24,7 @@ from distfp8_kernels.formats import (
     Block,
     Fp8Matrix,
     ScaleRule,
+    aligned,
 )
 
 __all__ = [
@@ -165,6 +168,17 @@ def update_scales(history: Tensor, scale: Tensor, fp8_max: float, rule: ScaleRul
     backend_for(history).update_scales(history, scale, fp8_max, rule, most_recent)
 
 
+_told_of_emulation = False
+
+
+def _mention_emulation(device: torch.device) -> None:
+    global _told_of_emulation
+    native, reason = mxfp8_support(device)
+    if not native:
+        _told_of_emulation = True
+        warnings.warn(f"{reason}. MXFP8 is emulated: the same numbers, without the speed.", stacklevel=3)
+
+
 def gemm(
     a: Fp8Matrix,
     b: Fp8Matrix,
@@ -174,7 +188,15 @@ def gemm(
     fast_accum: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
-    """a @ b.T + bias in `dtype`, written to `out` if that is given."""
+    """a @ b.T + bias in `dtype`, written to `out` if that is given. The two may have any blocks."""
+    if aligned(a.data.shape[1]) != aligned(b.data.shape[1]):
+        raise ValueError(f"gemm cannot contract {tuple(a.data.shape)} with {tuple(b.data.shape)}")
+    if out is not None and out.shape != (a.data.shape[0], b.data.shape[0]):
+        raise ValueError(f"gemm's out is {tuple(out.shape)}, not {a.data.shape[0], b.data.shape[0]}")
+    if bias is not None and bias.shape != b.data.shape[:1]:
+        raise ValueError(f"gemm's bias is {tuple(bias.shape)}, not {tuple(b.data.shape[:1])}")
+    if not _told_of_emulation and a.is_mx() and b.is_mx():
+        _mention_emulation(a.data.device)
     return backend_for(a.data).gemm(a, b, dtype, bias, fast_accum, out)
 
 

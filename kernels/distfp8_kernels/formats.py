@@ -72,6 +72,9 @@ class Fp8Matrix(NamedTuple):
     scale_inv: Tensor
     block: Block = PER_TENSOR
 
+    def is_mx(self) -> bool:
+        return self.block.cols == 32 and self.scale_inv.dtype == torch.float8_e8m0fnu
+
     def element_scale_inv(self) -> Tensor:
         """`scale_inv` in a shape that broadcasts against `data`."""
         scale_inv = self.scale_inv.float()

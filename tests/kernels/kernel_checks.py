@@ -86,16 +86,19 @@ def check_own_scale(x, fp8, rule=kernels.PLAIN_RULE):
     assert torch.equal(as_bytes(rowwise), oracle.encode(x, scale, fp8))
 
 
-def check_update(length, slots, margin, most_recent, device):
+def check_update(length, slots, margin, most_recent, device, power_of_two=False):
     history = torch.rand(length, slots) * torch.logspace(-39, 30, slots)
     history[0, 1::3] = 0
     scale = torch.rand(slots)
     new_history, new_scale = history.to(device, copy=True), scale.to(device, copy=True)
-    kernels.update_scales(new_history, new_scale, 448.0, kernels.ScaleRule(margin), most_recent)
+    rule = kernels.ScaleRule(margin, power_of_two=power_of_two)
+    kernels.update_scales(new_history, new_scale, 448.0, rule, most_recent)
     for slot, column in enumerate(history.t().tolist()):
         expected = scale[slot].item()
         if column[0]:
             expected = oracle.scale_for(column[0] if most_recent else max(column), oracle.E4M3, margin)
+            if power_of_two:
+                expected = 2.0 ** (math.frexp(expected)[1] - 1)
             column = [0, *column[2:], column[0]][:length]
         assert new_history[:, slot].tolist() == column
         assert new_scale[slot].item() == expected
@@ -112,6 +115,16 @@ def check_statistics(x):
         copy = kernels.Fp8Matrix(copy.data.cpu(), copy.scale_inv.cpu())
         reference.statistics(x.cpu(), expected[0])
         reference.fp8_statistics(x.cpu(), copy, expected[1])
+    torch.testing.assert_close(actual.cpu(), expected, rtol=1e-11, atol=0, equal_nan=True)
+
+
+def check_fp8_statistics(x, copy):
+    actual, expected = tally.blank(1, x.device)[0], tally.blank(1, "cpu")[0]
+    kernels.fp8_statistics(x, copy, actual)
+    if x.numel():
+        reference.fp8_statistics(
+            x.cpu(), copy._replace(data=copy.data.cpu(), scale_inv=copy.scale_inv.cpu()), expected
+        )
     torch.testing.assert_close(actual.cpu(), expected, rtol=1e-11, atol=0, equal_nan=True)
 
 

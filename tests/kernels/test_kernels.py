@@ -74,6 +74,10 @@ def test_scale_update(device, length, slots, margin, most_recent):
     check_update(length, slots, margin, most_recent, device)
 
 
+def test_scale_update_to_powers_of_two(device):
+    check_update(5, 48, 1, False, device, power_of_two=True)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", [(32, 64, 48), (17, 33, 5), (1, 1, 1), (0, 16, 16), (16, 0, 16)])
 def test_gemm(device, shape, dtype):

@@ -3,7 +3,7 @@
 from distfp8_kernels.gpu.absolute_max import amax
 from distfp8_kernels.gpu.block_cast import block_amax, cast_blocks
 from distfp8_kernels.gpu.cast_transpose import cast, transpose
-from distfp8_kernels.gpu.cublas import gemm
+from distfp8_kernels.gpu.gemm_routes import gemm
 from distfp8_kernels.gpu.launcher import INTERPRETED
 from distfp8_kernels.gpu.scale_update import update_scales
 from distfp8_kernels.gpu.statistics import fp8_statistics, statistics

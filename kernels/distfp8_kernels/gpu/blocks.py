@@ -31,8 +31,8 @@ def scale_grid(matrix: Fp8Matrix) -> Tensor:
 
 
 @triton.constexpr_function
-def _cell_extent(extent: int, tile: int) -> int:
-    return min(extent & -extent, tile)
+def cell_count(extent: int, tile: int) -> int:
+    return tile // min(extent & -extent, tile)
 
 
 @triton.jit
@@ -40,14 +40,14 @@ def cells(
     start: tl.tensor, length: tl.tensor, EXTENT: tl.constexpr, TILE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Along one axis: the block of each cell of the tile at `start`, and the number of blocks."""
-    CELL: tl.constexpr = _cell_extent(EXTENT, TILE)
+    CELLS: tl.constexpr = cell_count(EXTENT, TILE)
     if EXTENT == WHOLE:
         return tl.zeros((1,), tl.int64), tl.full((), 1, tl.int32)
-    elif EXTENT == CELL:
+    elif EXTENT * CELLS == TILE:
         # Written so that Triton sees neighbouring addresses.
-        return start // EXTENT + tl.arange(0, TILE // CELL), tl.cdiv(length, EXTENT)
+        return start // EXTENT + tl.arange(0, CELLS), tl.cdiv(length, EXTENT)
     else:
-        return (start + tl.arange(0, TILE // CELL) * CELL) // EXTENT, tl.cdiv(length, EXTENT)
+        return (start + tl.arange(0, CELLS) * (TILE // CELLS)) // EXTENT, tl.cdiv(length, EXTENT)
 
 
 @triton.jit

@@ -1,24 +1,24 @@
-"""The FP8 GEMM: cuBLAS, with whatever padding and layout it asks for."""
+"""FP8 GEMMs through torch: which scales cuBLAS takes, and whatever padding and layout it asks for."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import ScalingType, pad
 
-from distfp8_kernels.formats import PER_TENSOR, Fp8Matrix, aligned
+from distfp8_kernels import backend
+from distfp8_kernels.formats import BLOCK_1X128, BLOCK_128X128, PER_ROW, PER_TENSOR, Fp8Matrix, aligned
+from distfp8_kernels.gpu.blocks import scale_grid
+from distfp8_kernels.gpu.operands import fitted, is_addressable, swizzled_scales
 
+# Takes both operands, their fitted data and torch's options, and returns the product.
+Route = Callable[[Fp8Matrix, Fp8Matrix, Tensor, Tensor, dict[str, Any]], Tensor]
 
-def _is_addressable(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() and tensor.storage_offset() * tensor.itemsize % 16 == 0
-
-
-def _fitted(data: Tensor, rows: int, cols: int) -> Tensor:
-    """`data` as a row-major, 16-byte aligned [rows, cols] matrix, copied only if it is not one."""
-    if data.shape == (rows, cols) and data.stride(0) == cols and _is_addressable(data):
-        return data
-    padded = data.new_zeros((rows, cols), dtype=torch.uint8)
-    padded[: data.shape[0], : data.shape[1]] = data.view(torch.uint8)
-    return padded.view(data.dtype)
+_SCALING_TYPES = {
+    BLOCK_1X128: [ScalingType.BlockWise1x128.value],
+    BLOCK_128X128: [ScalingType.BlockWise128x128.value],
+}
 
 
 def _scaled_mm(a: Tensor, *args: Any, **options: Any) -> Tensor:
@@ -30,26 +30,94 @@ def _scaled_mm(a: Tensor, *args: Any, **options: Any) -> Tensor:
         return torch._scaled_mm(a, *args, **options)
 
 
-def gemm(
-    a: Fp8Matrix, b: Fp8Matrix, dtype: torch.dtype, bias: Tensor | None, fast_accum: bool, out: Tensor | None
+def _packed(scales: Tensor) -> Tensor:
+    """`scales` contiguous and 16-byte aligned, with the usual strides even along an axis of length 1."""
+    if not is_addressable(scales):
+        scales = scales.clone(memory_format=torch.contiguous_format)
+    return scales.view(-1).view(scales.shape)
+
+
+def _per_tensor(a: Fp8Matrix, b: Fp8Matrix, left: Tensor, right: Tensor, options: dict[str, Any]) -> Tensor:
+    return _scaled_mm(left, right.t(), a.scale_inv, b.scale_inv, **options)
+
+
+def _per_row(a: Fp8Matrix, b: Fp8Matrix, left: Tensor, right: Tensor, options: dict[str, Any]) -> Tensor:
+    a_scales, b_scales = scale_grid(a).expand(len(left), 1), scale_grid(b).expand(len(right), 1)
+    return _scaled_mm(left, right.t(), _packed(a_scales), _packed(b_scales.t()), **options)
+
+
+def _scales_of_128(matrix: Fp8Matrix) -> Tensor:
+    scales = scale_grid(matrix)
+    if matrix.block == BLOCK_1X128:
+        return _packed(scales.t()).t()
+    # cuBLAS assumes that each row of the grid starts 16-byte aligned.
+    missing = -scales.shape[1] % 4
+    return _packed(pad(scales, (0, missing), value=1.0) if missing else scales).t()
+
+
+def _blocks_of_128(
+    a: Fp8Matrix, b: Fp8Matrix, left: Tensor, right: Tensor, options: dict[str, Any]
 ) -> Tensor:
-    if not a.block == b.block == PER_TENSOR:
-        raise NotImplementedError(f"no GPU GEMM for scales of {a.block} and {b.block}")
+    # Only this spelling takes padded scales. It has no fast accumulation.
+    a_scaling, b_scaling = (([_scales_of_128(m)], _SCALING_TYPES[m.block], []) for m in (a, b))
+    out = {"out": options["out"]} if "out" in options else {}
+    return torch._scaled_mm_v2(
+        left, right.t(), *a_scaling, *b_scaling, options.get("bias"), options["out_dtype"], **out
+    )
+
+
+def _mx(a: Fp8Matrix, b: Fp8Matrix, left: Tensor, right: Tensor, options: dict[str, Any]) -> Tensor:
+    options["use_fast_accum"] = False
+    return _scaled_mm(left, right.t(), swizzled_scales(a), swizzled_scales(b), **options)
+
+
+def route(a: Fp8Matrix, b: Fp8Matrix, dtype: torch.dtype) -> Route | None:
+    """How cuBLAS multiplies these operands, if every supported torch offers that on their device."""
+    if a.data.dtype == b.data.dtype == torch.float8_e5m2:
+        return None
+    if a.is_mx() and b.is_mx():
+        return _mx if backend.mxfp8_support(a.data.device)[0] else None
+    if not a.scale_inv.dtype == b.scale_inv.dtype == torch.float32:
+        return None
+    blocks = {a.block, b.block}
+    if blocks == {PER_TENSOR}:
+        return _per_tensor
+    capability, cuda = backend.platform(a.data.device)
+    hopper = capability == (9, 0) and cuda >= (12, 9)
+    rows, depth, cols = len(a.data), aligned(a.data.shape[1]), len(b.data)
+    if blocks <= {PER_ROW, PER_TENSOR}:
+        # Elsewhere torch runs a CUTLASS kernel, which is built for fewer types.
+        cutlass = capability in ((8, 9), (9, 0), (10, 0)) and dtype == torch.bfloat16
+        fits = cols % 16 == 0 and b.data.dtype == torch.float8_e4m3fn
+        return _per_row if fits and (hopper or cutlass) else None
+    if blocks in ({BLOCK_1X128}, {BLOCK_1X128, BLOCK_128X128}):
+        fits = rows % max(a.block.rows or 0, 16) == cols % max(b.block.rows or 0, 16) == depth % 128 == 0
+        return _blocks_of_128 if fits and hopper and dtype != torch.float16 else None
+    return None
+
+
+def gemm(
+    multiply: Route,
+    a: Fp8Matrix,
+    b: Fp8Matrix,
+    dtype: torch.dtype,
+    bias: Tensor | None,
+    fast_accum: bool,
+    out: Tensor | None,
+) -> Tensor:
     rows, depth, cols = a.data.shape[0], aligned(a.data.shape[1]), b.data.shape[0]
-    if rows and depth and cols:
-        options: dict[str, Any] = {"out_dtype": dtype, "use_fast_accum": fast_accum}
-        whole = cols == aligned(cols)
-        # The epilogue takes only a 16-bit bias of the result's own type.
-        if whole and bias is not None and bias.dtype == dtype != torch.float32 and _is_addressable(bias):
-            options["bias"], bias = bias, None
-        if whole and out is not None and _is_addressable(out):
-            options["out"], out = out, None
-        left, right = _fitted(a.data, rows, depth), _fitted(b.data, aligned(cols), depth)
-        product = _scaled_mm(left, right.t(), a.scale_inv, b.scale_inv, **options)
-        if not whole:
-            product = product[:, :cols].contiguous()
-    else:
-        product = a.data.new_zeros((rows, cols), dtype=dtype)
+    if multiply is _mx:
+        depth += -depth % 32
+    options: dict[str, Any] = {"out_dtype": dtype, "use_fast_accum": fast_accum}
+    whole = cols == aligned(cols)
+    # The epilogue takes only a 16-bit bias of the result's own type.
+    if whole and bias is not None and bias.dtype == dtype != torch.float32 and is_addressable(bias):
+        options["bias"], bias = bias, None
+    if whole and out is not None and is_addressable(out):
+        options["out"], out = out, None
+    product = multiply(a, b, fitted(a.data, rows, depth), fitted(b.data, aligned(cols), depth), options)
+    if not whole:
+        product = product[:, :cols].contiguous()
     if bias is not None:
         product.add_(bias)
     return product if out is None else out.copy_(product)

@@ -1,4 +1,4 @@
-"""Two repairs to Triton's interpreter."""
+"""Repairs to Triton's interpreter."""
 
 import contextlib
 from collections.abc import Iterator
@@ -26,6 +26,8 @@ def one_launch() -> Iterator[None]:
     def patch_once(function: Any) -> Any:
         if function.__module__ not in scopes:
             scopes[function.__module__] = patch(function)
+            # Triton 3.6 calls int() on a 1-D array for a loop's bound, which NumPy 2.4 refuses.
+            scopes[function.__module__].set_attr(tl.tensor, "__index__", lambda self: self.handle.data.item())
         return scopes[function.__module__]
 
     interpreter._patch_lang = patch_once
@@ -49,3 +51,18 @@ def fix_float_conversion() -> None:
         return converted.numpy().view(f"uint{target.primitive_bitwidth}").reshape(values.shape)
 
     interpreter._convert_float = convert
+
+
+def fix_bfloat16_dot() -> None:
+    """The interpreter keeps bf16 as integers, and would multiply those."""
+    original = interpreter.InterpreterBuilder.create_dot
+
+    def widened(operand: Any) -> Any:
+        if operand.dtype != tl.bfloat16:
+            return operand
+        return interpreter.TensorHandle((operand.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+    def dot(builder: Any, a: Any, b: Any, *args: Any) -> Any:
+        return original(builder, widened(a), widened(b), *args)
+
+    interpreter.InterpreterBuilder.create_dot = dot

@@ -8,9 +8,10 @@ import triton
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 if INTERPRETED:
-    from distfp8_kernels.gpu.interpreter import fix_float_conversion, one_launch
+    from distfp8_kernels.gpu.interpreter import fix_bfloat16_dot, fix_float_conversion, one_launch
 
     fix_float_conversion()
+    fix_bfloat16_dot()
 
 
 def ceil_div(length: int, step: int) -> int:

@@ -5,9 +5,10 @@ import triton.language as tl
 from torch import Tensor
 
 from distfp8_kernels import tally as fields
-from distfp8_kernels.formats import FP8_MAX, PER_TENSOR, Fp8Matrix
+from distfp8_kernels.formats import FP8_MAX, Fp8Matrix
+from distfp8_kernels.gpu.blocks import cell_count, extents, load_cells, scale_grid, spread
 from distfp8_kernels.gpu.launcher import ceil_div, launch
-from distfp8_kernels.gpu.tiles import is_finite, load_tile, tile_indices
+from distfp8_kernels.gpu.tiles import is_finite, load_tile, tile_corner, tile_indices
 
 # 8 elements a thread: with 16, the float64 sums spill registers on the unaligned path.
 TILE_ROWS, TILE_COLS, WARPS, PROGRAMS = 8, 256, 8, 1024
@@ -110,17 +111,32 @@ def _fp8_statistics_kernel(
     col_stride: tl.tensor,
     data_row_stride: tl.tensor,
     data_col_stride: tl.tensor,
+    scale_row_stride: tl.tensor,
+    scale_col_stride: tl.tensor,
     LIMIT: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLS: tl.constexpr,
 ) -> None:
-    scale_inv = tl.load(scale_inv_ptr)
+    largest = tl.full(
+        (cell_count(BLOCK_ROWS, TILE_ROWS), cell_count(BLOCK_COLS, TILE_COLS)), -INF, tl.float32
+    )
+    neg_min = largest
     squared_error = tl.zeros((TILE_ROWS, TILE_COLS // RUN), tl.float64)
     underflows = tl.zeros((TILE_ROWS, TILE_COLS // RUN), tl.int32)
     overflows, nans, infs = underflows, underflows, underflows
     tile = tl.program_id(0)
     while tile < tiles:
-        row, col = tile_indices(tile, cols, TILE_ROWS, TILE_COLS)
+        top, left = tile_corner(tile, cols, TILE_ROWS, TILE_COLS)
+        row, col = top + tl.arange(0, TILE_ROWS), left + tl.arange(0, TILE_COLS)
+        scales, inside = load_cells(
+            scale_inv_ptr, top, left, rows, cols, scale_row_stride, scale_col_stride,
+            BLOCK_ROWS, BLOCK_COLS, TILE_ROWS, TILE_COLS,
+        )  # fmt: skip
+        largest = tl.maximum(largest, tl.where(inside, scales, -INF))
+        neg_min = tl.maximum(neg_min, tl.where(inside, -scales, -INF))
+        scale_inv = spread(scales, TILE_ROWS, TILE_COLS)
         x = load_tile(x_ptr, row, col, rows, cols, row_stride, col_stride).to(tl.float32)
         data = load_tile(data_ptr, row, col, rows, cols, data_row_stride, data_col_stride).to(tl.float32)
         error = x.to(tl.float64) - data.to(tl.float64) * scale_inv.to(tl.float64)
@@ -135,10 +151,10 @@ def _fp8_statistics_kernel(
     _add(tally_ptr + fields.OVERFLOWS, overflows)
     _add(tally_ptr + fields.NANS, nans)
     _add(tally_ptr + fields.INFS, infs)
+    _raise_to(tally_ptr + fields.SCALE_INV_MAX, largest)
+    _raise_to(tally_ptr + fields.NEG_SCALE_INV_MIN, neg_min)
     if tl.program_id(0) == 0:
         _count(tally_ptr + fields.COUNT, rows, cols)
-        tl.store(tally_ptr + fields.SCALE_INV_MAX, scale_inv.to(tl.float64))
-        tl.store(tally_ptr + fields.NEG_SCALE_INV_MIN, -scale_inv.to(tl.float64))
 
 
 def _tiles(x: Tensor) -> int:
@@ -162,13 +178,24 @@ def statistics(x: Tensor, tally: Tensor) -> None:
 
 
 def fp8_statistics(x: Tensor, copy: Fp8Matrix, tally: Tensor) -> None:
-    if copy.block != PER_TENSOR:
-        raise NotImplementedError(f"no GPU statistics for scales of {copy.block}")
+    scales, (block_rows, block_cols) = scale_grid(copy), extents(copy.block)
     launch(
         _fp8_statistics_kernel,
         _programs(x),
-        (x, copy.data, copy.scale_inv, tally, _tiles(x), *x.shape, *x.stride(), *copy.data.stride()),
+        (
+            x,
+            copy.data,
+            scales,
+            tally,
+            _tiles(x),
+            *x.shape,
+            *x.stride(),
+            *copy.data.stride(),
+            *scales.stride(),
+        ),
         LIMIT=FP8_MAX[copy.data.dtype] * fields.OVERFLOW_SLACK,
+        BLOCK_ROWS=block_rows,
+        BLOCK_COLS=block_cols,
         TILE_ROWS=TILE_ROWS,
         TILE_COLS=TILE_COLS,
         num_warps=WARPS,
