@@ -1,22 +1,61 @@
 """FP8 training for tensor- and sequence-parallel transformers."""
 
+from typing import TYPE_CHECKING, Any
+
 from distfp8 import debug, recipe
+from distfp8.nn.convert import convert, update_scales
 from distfp8.nn.linear import Linear
 from distfp8.parallel.gradients import reduce_sequence_parallel_grads
-from distfp8.quantization.context import autocast, fp8_autocast, is_fp8_available
-from distfp8.quantization.quantizers import Float8CurrentScalingQuantizer, Float8Quantizer, RecipeState
+from distfp8.persistence import CheckpointError, load_checkpoint, save_checkpoint
+from distfp8.quantization.context import (
+    autocast,
+    fp8_autocast,
+    is_fp8_available,
+    is_fp8_block_scaling_available,
+    is_mxfp8_available,
+)
+from distfp8.quantization.quantizers import (
+    Float8BlockQuantizer,
+    Float8CurrentScalingQuantizer,
+    Float8Quantizer,
+    MXFP8Quantizer,
+    RecipeState,
+)
 from distfp8.quantization.tensor import Float8Tensor
 
+if TYPE_CHECKING:
+    from distfp8.nn.styles import ColwiseParallel, RowwiseParallel
+
 __all__ = [
+    "CheckpointError",
+    "ColwiseParallel",
+    "Float8BlockQuantizer",
     "Float8CurrentScalingQuantizer",
     "Float8Quantizer",
     "Float8Tensor",
     "Linear",
+    "MXFP8Quantizer",
     "RecipeState",
+    "RowwiseParallel",
     "autocast",
+    "convert",
     "debug",
     "fp8_autocast",
     "is_fp8_available",
+    "is_fp8_block_scaling_available",
+    "is_mxfp8_available",
+    "load_checkpoint",
     "recipe",
     "reduce_sequence_parallel_grads",
+    "save_checkpoint",
+    "update_scales",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # These import DTensor, which takes most of a second.
+    if name in ("ColwiseParallel", "RowwiseParallel"):
+        from distfp8.nn import styles
+
+        return getattr(styles, name)
+    raise AttributeError(f"module 'distfp8' has no attribute {name!r}")

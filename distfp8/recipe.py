@@ -182,7 +182,7 @@ class Float8RowwiseScaling(Recipe):
 
 @dataclass(frozen=True)
 class Float8BlockScaling(Recipe):
-    """One scale for 1x128 values (a `block_scaling_dim` of 1) or for 128x128 (2); a power of two by default."""
+    """One scale for 1x128 values (`block_scaling_dim` 1) or 128x128 (2); a power of two by default."""
 
     use_f32_scales: bool = False
     fp8_format: Format = Format.E4M3

@@ -1,5 +1,6 @@
 """The debugger between `initialize` and `end_debug`."""
 
+import functools
 import logging
 import warnings
 from collections.abc import Callable, Iterable
@@ -20,7 +21,7 @@ from distfp8.debug.rules import Watch, slot_of
 from distfp8.debug.sighting import LayerPass, Sighting
 from distfp8.debug.unmatched import unmatched_sections
 from distfp8.debug.writer import LogWriter, scalar_name
-from distfp8.functional.hooks import Watcher
+from distfp8.functional.hooks import Watchers
 from distfp8.quantization.caster import Copies
 from distfp8.quantization.delayed import live_layers
 from distfp8.quantization.identity import LayerIdentity
@@ -59,7 +60,7 @@ class Session:
 
     def hook(
         self, layer: LayerIdentity, recipe_plan: Plan, training: bool, shape: torch.Size
-    ) -> tuple[Plan, Watcher | None]:
+    ) -> tuple[Plan, Watchers]:
         rules, step = self.rules_for(layer.name), self.step
         due = rules.at_step(step)
         plan = rules.plan(recipe_plan, step, self._announce)
@@ -69,14 +70,13 @@ class Session:
             self._weights_seen = {key for key in self._weights_seen if not isinstance(key[0], LayerIdentity)}
         # Evaluation is watched only in a run that does not train, where it is all there is to see.
         if not due or training != self._has_trained:
-            return plan, None
+            return plan, {}
         this_pass = LayerPass(layer, step, training, shape, recipe_plan, plan)
 
         def watch(name: str, matrix: Tensor, copies: Copies | None) -> None:
-            if name in due:
-                self.see(this_pass.sighting(name, matrix, copies), due[name], owner=layer)
+            self.see(this_pass.sighting(name, matrix, copies), due[name], owner=layer)
 
-        return plan, watch
+        return plan, {name: functools.partial(watch, name) for name in due}
 
     def see(self, seen: Sighting, due: Due, owner: LayerIdentity | str) -> None:
         """The weight of an `owner` counts once a step."""

@@ -1,6 +1,6 @@
 """All that layers know of the debugger: a hook that may edit a plan and watch tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from torch import Size, Tensor
 
@@ -8,11 +8,11 @@ from distfp8.quantization.caster import Copies
 from distfp8.quantization.identity import LayerIdentity
 from distfp8.quantization.plan import Plan
 
-# Sees (name, this rank's part of the tensor, its operands if it is not a result).
-Watcher = Callable[[str, Tensor, Copies | None], None]
+# For each tensor that is watched, what sees this rank's part of it, and its operands if it is not a result.
+Watchers = Mapping[str, Callable[[Tensor, Copies | None], None]]
 # Asked once in each forward pass that is not a recomputation, with the layer, its plan, whether it
 # trains, and the shape of its input.
-Hook = Callable[[LayerIdentity, Plan, bool, Size], tuple[Plan, Watcher | None]]
+Hook = Callable[[LayerIdentity, Plan, bool, Size], tuple[Plan, Watchers]]
 
 installed: Hook | None = None
 

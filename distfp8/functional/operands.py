@@ -1,6 +1,7 @@
 """What the linear function does to an operand, whether it is FP8 or in high precision."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,37 +10,60 @@ import distfp8_kernels as kernels
 from distfp8.parallel.collectives import all_gather
 from distfp8.parallel.layout import Layout
 from distfp8.quantization.caster import Copies, Operand, transpose
-from distfp8.quantization.plan import Gemm
+from distfp8.quantization.plan import Cast, Gemm, Slot, Uses
 from distfp8_kernels import Block, Fp8Matrix
 
 
-def start_gather(shard: Operand, layout: Layout, async_op: bool = False) -> Callable[[], Operand]:
+def start_gather(shard: Operand, layout: Layout, runs: int, async_op: bool = False) -> Callable[[], Operand]:
     """Starts gathering along tokens, and returns the function that waits for it."""
     assert layout.group is not None
     if isinstance(shard, Tensor):
-        return all_gather(shard, layout.group, async_op).wait
-    # The amax was reduced over the group, so every rank's bytes have this scale.
-    data = all_gather(shard.data, layout.group, async_op)
-    return lambda: shard._replace(data=data.wait())
+        return all_gather(shard, layout.group, async_op, runs).wait
+    data = all_gather(shard.data, layout.group, async_op, runs)
+    if shard.block.rows is None:
+        # The amax was reduced over the group, so every rank's bytes have these scales.
+        return lambda: shard._replace(data=data.wait())
+    scale_inv = all_gather(shard.scale_inv, layout.group, async_op, runs)
+    return lambda: Fp8Matrix(data.wait(), scale_inv.wait(), shard.block)
 
 
-def gather_copies(shards: Copies, layout: Layout) -> Copies:
-    """Both operands of the whole tensor, with one gather if they are the same bytes."""
-    rowwise = None if shards.rowwise is None else start_gather(shards.rowwise, layout)()
-    if shards.columnwise is None:
-        return Copies(rowwise, None)
-    if rowwise is not None and shards.columnwise is shards.rowwise:
-        return Copies(rowwise, transpose(rowwise))
-    return Copies(rowwise, transpose(start_gather(shards.columnwise, layout)()))
+def gathered_copies(whole: Operand, slot: Slot, rowwise: bool, columnwise: bool) -> Copies:
+    """The operands of a gathered tensor. One that could not be cast before the gather is cast now."""
+    if isinstance(slot, Cast) and isinstance(whole, Tensor):
+        return Copies(
+            *kernels.cast_blocks(
+                whole, slot.dtype, slot.block, rule=slot.rule, rowwise=rowwise, columnwise=columnwise
+            )
+        )
+    return Copies(whole if rowwise else None, transpose(whole) if columnwise else None)
 
 
-def unpack(operand: Operand | None) -> tuple[Tensor | None, Tensor | None, Block | None]:
+def gather_copies(shards: Copies, uses: Uses, layout: Layout, runs: int) -> Copies:
+    """Both operands of the whole tensor, with one gather if they come from the same bytes."""
+    first, second = shards
+    rowwise = None if first is None else start_gather(first, layout, runs)()
+    columnwise = (
+        rowwise if second is first else None if second is None else start_gather(second, layout, runs)()
+    )
+    if rowwise is not None and columnwise is rowwise and uses.rowwise == uses.columnwise:
+        return gathered_copies(rowwise, uses.rowwise, True, True)
+    return Copies(
+        None if rowwise is None else gathered_copies(rowwise, uses.rowwise, True, False).rowwise,
+        None if columnwise is None else gathered_copies(columnwise, uses.columnwise, False, True).columnwise,
+    )
+
+
+def unpack(operands: Iterable[Operand | None]) -> tuple[list[Tensor | None], list[Block | None]]:
     """Plain tensors for `save_for_backward`, so that checkpointing and offloading see them."""
-    return operand if isinstance(operand, Fp8Matrix) else (operand, None, None)
+    parts = [operand if isinstance(operand, Fp8Matrix) else (operand, None, None) for operand in operands]
+    return [tensor for part in parts for tensor in part[:2]], [part[2] for part in parts]
 
 
-def pack(data: Tensor | None, scale_inv: Tensor | None, block: Block | None) -> Operand | None:
-    return data if data is None or scale_inv is None or block is None else Fp8Matrix(data, scale_inv, block)
+def pack(tensors: Sequence[Any], blocks: list[Block | None]) -> list[Operand | None]:
+    return [
+        tensors[2 * i] if block is None else Fp8Matrix(tensors[2 * i], tensors[2 * i + 1], block)
+        for i, block in enumerate(blocks)
+    ]
 
 
 def multiply(

@@ -1,94 +1,114 @@
-"""A place in a model where a linear GEMM runs: its lasting state, and the decisions of one call."""
+"""A place in a model where a linear GEMM runs: its lasting state, and how it decides a call."""
 
 import dataclasses
-from dataclasses import dataclass
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.distributed import ProcessGroup
+from torch import Tensor, nn
 
 from distfp8.functional import hooks, main_grad, replay
-from distfp8.functional.hooks import Watcher
+from distfp8.functional.call import Call, WeightSource
 from distfp8.functional.weight_cache import WeightCache
+from distfp8.parallel.distributed_tensors import is_dtensor, layout_of_weight
 from distfp8.parallel.layout import Layout
 from distfp8.quantization import autograd_state, stored_scales
-from distfp8.quantization.caster import Copies, ScaleMemo
-from distfp8.quantization.context import Scope, enter_layer
-from distfp8.quantization.delayed import LayerScales, Row
+from distfp8.quantization.compiler_state import ticket_for
+from distfp8.quantization.context import enter_layer
+from distfp8.quantization.delayed import LayerScales
 from distfp8.quantization.identity import LayerIdentity
-from distfp8.quantization.plan import Plan
+from distfp8.quantization.plan import Plan, Transform
+from distfp8.quantization.scale_bank import BACKWARD
+from distfp8.quantization.scope import ConvertedScope, Scope
 from distfp8.quantization.updates import backward_update
 from distfp8.recipe import Recipe
 
-
-@dataclass(slots=True)
-class Call:
-    """What a forward pass decided. Its backward pass and its recomputations follow it."""
-
-    plan: Plan
-    amax_group: ProcessGroup | None
-    # Of the output, and of the operands of high-precision GEMMs.
-    dtype: torch.dtype
-    training: bool
-    fuses_wgrad: bool
-    watcher: Watcher | None = None
-    row: Row | None = None
-    caches_weight: bool = False
-    # The weight's operands, if the cache has them.
-    weight: Copies | None = None
-    memo: ScaleMemo | None = None
-    is_replay: bool = False
-
-    def for_backward(self) -> "Call":
-        """Without the tensors, which a graph would keep alive after its backward pass."""
-        return Call(
-            self.plan, self.amax_group, self.dtype, self.training, self.fuses_wgrad, self.watcher, self.row
-        )
+_UNWATCHED: hooks.Watchers = {}
 
 
 class LinearSite:
-    def __init__(self, name: str | None, in_features: int, out_features: int, layout: Layout) -> None:
+    def __init__(
+        self,
+        name: str | None,
+        in_features: int,
+        out_features: int,
+        layout: Layout,
+        weight_name: str = "weight",
+    ) -> None:
         self.identity = LayerIdentity(name, in_features, out_features, layout)
         self.scales = LayerScales(self.identity)
         self.weight_cache = WeightCache()
+        self.weight_name = weight_name
+        self.module: Callable[[], nn.Module | None] = lambda: None
+        # What `convert` gave it to follow outside `autocast`.
+        self.own_scope: ConvertedScope | None = None
+        self.fp8_all_gather = False
+        self.source: WeightSource | None = None
         # Those of the last FP8 forward.
         self.recipe: Recipe | None = None
-        self.amax_group: ProcessGroup | None = None
+        self.amax_group: torch.distributed.ProcessGroup | None = None
+        # Names this site in compiled graphs. As an input and not a constant, it lets equal layers share one.
+        with torch.inference_mode(False):
+            self.handle = ticket_for(weakref.ref(self), "cpu")
+            self.anchor = torch.zeros(1, dtype=torch.float32, device="cpu", requires_grad=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is a new layer with the same scales, and no cache or place in a table."""
         identity = self.identity
-        arguments = (identity.given_name, identity.in_features, identity.out_features, identity.layout)
-        return LinearSite, arguments, {"scales": stored_scales.encode(self.scales)}
+        sizes = (identity.in_features, identity.out_features)
+        state = (stored_scales.encode(self.scales), self.own_scope, self.fp8_all_gather)
+        return LinearSite, (identity.given_name, *sizes, identity.layout, self.weight_name), state
 
-    def __setstate__(self, state: dict[str, Tensor]) -> None:
+    def __setstate__(self, state: tuple[Tensor, ConvertedScope | None, bool]) -> None:
+        scales, self.own_scope, self.fp8_all_gather = state
         self.identity.is_copy = True
-        stored_scales.decode(self.scales, state["scales"])
+        stored_scales.decode(self.scales, scales)
+
+    def parameter(self) -> Tensor:
+        return getattr(self.module(), self.weight_name)
+
+    def forget_weight(self) -> None:
+        self.weight_cache.clear()
+        if self.source is not None:
+            self.source.clear()
 
     def begin(
         self,
         shape: torch.Size,
-        weight: Tensor,
+        device: torch.device,
         dtype: torch.dtype,
         is_first_microbatch: bool | None,
         fuse_wgrad: bool,
+        grad_enabled: bool,
+        scope: Scope | None = None,
     ) -> Call:
-        """Decides a forward pass on an input of `shape`, or recalls the one that is being recomputed."""
-        phase, scope = autograd_state.current_phase(), enter_layer()
-        call = Call(scope.plan, scope.group, dtype, phase.training, fuse_wgrad)
+        """Decides a forward pass on an input of `shape`, or recalls the one that is being recomputed.
+
+        `scope` is that of an `autocast` inside a compiled graph.
+        """
+        phase, innermost = autograd_state.current_phase(grad_enabled), enter_layer()
+        scope = (scope or innermost).for_layer(self.own_scope)
+        attributes = vars(self.module() or self)
+        weight = attributes.get("_parameters", {}).get(self.weight_name)
+        if type(weight) is not nn.Parameter and is_dtensor(weight):
+            self.identity.layout = layout_of_weight(weight, self.identity.layout)
+        runs = self.identity.layout.runs(shape)
+        call = Call(scope.plan, scope.group, dtype, phase.training, fuse_wgrad, runs, _UNWATCHED)
         if phase.replaying is not None:
             call = self._repeat(scope, replay.recall(phase, self), call)
         else:
             if scope.recipe is not None and (call.training or self.recipe is None):
                 self.recipe, self.amax_group = scope.recipe, scope.group
             if call.plan.is_delayed:
-                scope.enrol(self.scales, weight.device, call.training)
-                call.row = self.scales.home
+                scope.enrol(self.scales, device, call.training)
+                call.row, call.epoch = self.scales.home, scope.epoch
             if hooks.installed is not None:
-                call.plan, call.watcher = hooks.installed(self.identity, call.plan, call.training, shape)
+                call.plan, call.watchers = hooks.installed(self.identity, call.plan, call.training, shape)
             if is_first_microbatch is not None:
-                self._begin_microbatch(call, weight, is_first_microbatch)
+                self._begin_microbatch(call, is_first_microbatch)
+            if "_is_fsdp_managed_module" in attributes and _can_recast(call.plan, call.watchers):
+                call.recasts_weight, call.memo = True, {}
         if phase.recording:
             if call.memo is None:
                 call.memo = {}
@@ -96,19 +116,20 @@ class LinearSite:
         return call
 
     def await_gradient_update(self, call: Call) -> None:
-        """Has the gradient's scale renewed when this backward pass ends."""
-        if call.row is not None and call.row.table is not None:
-            backward_update().add(call.row.table, self.scales)
+        """Has the gradient's scale renewed when this backward pass ends, or by `update_scales`."""
+        table = None if call.row is None else call.row.table
+        if table is not None and table.manual:
+            table.waiting[BACKWARD].add(self.scales)
+        elif table is not None:
+            backward_update().add(table, self.scales)
 
-    def _begin_microbatch(self, call: Call, weight: Tensor, is_first: bool) -> None:
-        uses = call.plan.uses["weight"]
-        call.caches_weight = any(uses)
+    def _begin_microbatch(self, call: Call, is_first: bool) -> None:
+        if any(call.plan.uses["weight"]):
+            call.is_first_microbatch = bool(is_first)
         if is_first:
             self.weight_cache.discard(call.training)
             if call.fuses_wgrad and call.training:
-                main_grad.start_step(weight)
-        elif call.caches_weight:
-            call.weight = self.weight_cache.get(weight, uses, call.training)
+                main_grad.start_step(self.parameter())
 
     def _repeat(self, scope: Scope, original: Call | None, ordinary: Call) -> Call:
         if original is None:
@@ -121,3 +142,28 @@ class LinearSite:
         if original.plan.is_delayed and autograd_state.in_backward():
             backward_update()
         return dataclasses.replace(original, is_replay=True)
+
+
+def _can_recast(plan: Plan, watchers: hooks.Watchers) -> bool:
+    """Whether a second cast in backward gives what one in forward would, and nobody wants to see it now."""
+    rowwise, columnwise = plan.uses["weight"]
+    if "weight" in watchers or isinstance(rowwise, Transform) or isinstance(columnwise, Transform):
+        return False
+    return columnwise is None or columnwise == rowwise or columnwise.source != "delayed"
+
+
+def named_sites(model: nn.Module) -> Iterator[tuple[str, LinearSite]]:
+    """Every site with its module's path, and its weight's name if the module has several."""
+    for path, module in model.named_modules():
+        sites = getattr(module, "_sites", ())
+        for site in sites:
+            yield (path if len(sites) == 1 else f"{path}.{site.weight_name}".lstrip(".")), site
+
+
+def update_sites(sites: list[LinearSite]) -> None:
+    by_scope: dict[ConvertedScope, list[LayerScales]] = {}
+    for site in sites:
+        if site.own_scope is not None:
+            by_scope.setdefault(site.own_scope, []).append(site.scales)
+    for scope, layers in by_scope.items():
+        scope.update_scales(layers)

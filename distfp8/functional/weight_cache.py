@@ -1,26 +1,12 @@
 """FP8 weights kept from one microbatch to the next."""
 
-import functools
 import weakref
 
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from distfp8.quantization import optimizer_steps
 from distfp8.quantization.caster import Copies
 from distfp8.quantization.plan import Uses
-
-_filled: "weakref.WeakSet[WeightCache]" = weakref.WeakSet()
-
-
-@functools.cache
-def _watch_optimizers() -> None:
-    # Optimizers may write through `.data`, or from master weights that we never see. Neither shows in
-    # a weight's version, so any step empties every cache.
-    def clear_all(*_: object) -> None:
-        while _filled:
-            _filled.pop().clear()
-
-    register_optimizer_step_post_hook(clear_all)
 
 
 def _stamp(weight: Tensor, uses: Uses) -> tuple[object, ...]:
@@ -47,6 +33,5 @@ class WeightCache:
         return copies if stamp == _stamp(weight, uses) else None
 
     def put(self, weight: Tensor, uses: Uses, training: bool, copies: Copies) -> None:
-        _watch_optimizers()
-        _filled.add(self)
+        optimizer_steps.clear_after_next(self)
         self._entries[training] = _stamp(weight, uses), copies

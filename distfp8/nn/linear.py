@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,6 +12,8 @@ from torch.distributed import ProcessGroup
 
 from distfp8.functional.linear import linear
 from distfp8.functional.site import LinearSite
+from distfp8.nn.module import Fp8Module
+from distfp8.parallel.distributed_tensors import is_dtensor, spread_like
 from distfp8.parallel.layout import Layout, checked_group
 from distfp8.quantization import stored_scales
 
@@ -22,11 +24,12 @@ def _default_init(weight: Tensor) -> None:
     nn.init.normal_(weight, std=0.023)
 
 
-class Linear(nn.Module):
+class Linear(Fp8Module):
     """y = x @ weight.T + bias: in FP8 inside `autocast`, and in high precision outside it.
 
     Sizes are those of the whole layer. `parallel_mode` "column" splits the output features over
     `tp_group` and "row" the input features; `sequence_parallel` splits dimension 0 of the other side.
+    With `fp8_all_gather`, FSDP2 gathers the weight in FP8.
     """
 
     weight: nn.Parameter
@@ -50,6 +53,7 @@ class Linear(nn.Module):
         parallel_mode: str | None = None,
         device: torch.device | str | int | None = None,
         name: str | None = None,
+        fp8_all_gather: bool = False,
     ) -> None:
         super().__init__()
         if parallel_mode not in _PARTITION_DIM:
@@ -66,7 +70,7 @@ class Linear(nn.Module):
         self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
         self.init_method = init_method or _default_init
         self.get_rng_state_tracker, self.rng_tracker_name = get_rng_state_tracker, rng_tracker_name
-        self._site = LinearSite(name, in_features, out_features, Layout(None, False, None))
+        self._own(LinearSite(name, in_features, out_features, Layout(None, False, None)))
         self._initialized_shard: int | None = None
         if tp_group is not None:
             self.set_tensor_parallel_group(tp_group)
@@ -83,31 +87,12 @@ class Linear(nn.Module):
         self.weight = nn.Parameter(torch.empty(shape, dtype=params_dtype, device=device))
         self.register_parameter("bias", nn.Parameter(self.weight.new_empty(shape[0])) if bias else None)
         self.reset_parameters()
-
-    @property
-    def name(self) -> str:
-        """What statistics and messages call this layer; `Layer_<n>` if it was given none."""
-        return self._site.identity.name
-
-    @name.setter
-    def name(self, name: str | None) -> None:
-        self._site.identity.given_name = name
+        if fp8_all_gather:
+            self._gather_in_fp8(self._site)
 
     @property
     def tp_group(self) -> ProcessGroup | None:
         return self._site.identity.layout.group
-
-    @property
-    def fp8_meta(self) -> dict[str, Any]:
-        """The last recipe and, for delayed scaling, views of the real scales and histories."""
-        site, meta = self._site, dict[str, Any]()
-        if site.recipe is not None:
-            limits = site.recipe.fp8_format.value
-            meta |= {"recipe": site.recipe, "fp8_group": site.amax_group, "num_gemms": 1}
-            meta |= {"fp8_max_fwd": limits.max_fwd, "fp8_max_bwd": limits.max_bwd}
-        if site.scales.home is not None:
-            meta["scaling_fwd"], meta["scaling_bwd"] = site.scales.home.slots
-        return meta
 
     def set_tensor_parallel_group(self, tp_group: ProcessGroup | None) -> None:
         """Gives the group to a layer that was built with `tp_size` alone."""
@@ -127,16 +112,21 @@ class Linear(nn.Module):
         """Draws the whole weight and keeps this rank's slice, so that the TP size changes nothing."""
         self._tag_parameters()
         self._site.scales.reset()
-        self._site.weight_cache.clear()
+        self._site.forget_weight()
         if self.weight.is_meta:
             return
         split = self.parallel_mode is not None and self.tp_size > 1
-        whole = self.weight.new_empty(self.out_features, self.in_features) if split else self.weight
+        sharded = is_dtensor(self.weight)
+        whole: Tensor = self.weight
+        if split or sharded:
+            whole = torch.empty(self.out_features, self.in_features, dtype=whole.dtype, device=whole.device)
         with self._initialization_rng():
             self.init_method(whole)
         if split:
             self._initialized_shard = self._shard()
-            self.weight.copy_(whole.chunk(self.tp_size, _PARTITION_DIM[self.parallel_mode])[self._shard()])
+            whole = whole.chunk(self.tp_size, _PARTITION_DIM[self.parallel_mode])[self._shard()]
+        if split or sharded:
+            self.weight.copy_(spread_like(whole, self.weight) if sharded else whole)
         if self.bias is not None:
             self.bias.zero_()
 
@@ -190,18 +180,6 @@ class Linear(nn.Module):
         # A high-precision checkpoint has no scales, and loads strictly all the same.
         state_dict.setdefault(prefix + "_extra_state", None)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-        self._site.weight_cache.clear()
-        self._tag_parameters()
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
-        self._site.weight_cache.clear()
-        self._tag_parameters()
-        return self
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._tag_parameters()
 
     def extra_repr(self) -> str:
         text = (

@@ -14,11 +14,18 @@ class InFlight(NamedTuple):
 
     result: Tensor
     work: dist.Work | None = None
+    # The result still holds (ranks, runs of each rank), and belongs the other way round.
+    regroup: tuple[int, int] | None = None
 
     def wait(self) -> Tensor:
         if self.work is not None:
             self.work.wait()
-        return self.result
+        return self.result if self.regroup is None else _regrouped(self.result, *self.regroup)
+
+
+def _regrouped(tensor: Tensor, outer: int, inner: int) -> Tensor:
+    raw = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+    return raw.unflatten(0, (outer, inner, -1)).transpose(0, 1).flatten(0, 2).view(tensor.dtype)
 
 
 def _spelled(new: str, old: str) -> Callable[..., dist.Work | None]:
@@ -26,20 +33,24 @@ def _spelled(new: str, old: str) -> Callable[..., dist.Work | None]:
     return getattr(dist, new, None) or getattr(dist, old)
 
 
-def all_gather(shard: Tensor, group: ProcessGroup, async_op: bool = False) -> InFlight:
+def all_gather(shard: Tensor, group: ProcessGroup, async_op: bool = False, runs: int = 1) -> InFlight:
+    """With several `runs`, such as the sequences of a batch, the ranks hold a part of each."""
     shard = shard.contiguous()
     whole = shard.new_empty((shard.shape[0] * group.size(), *shard.shape[1:]))
     if not whole.numel():
         return InFlight(whole)
     buffers = (whole.view(torch.uint8), shard.view(torch.uint8)) if shard.itemsize == 1 else (whole, shard)
     gather = _spelled("all_gather_single", "all_gather_into_tensor")
-    return InFlight(whole, gather(*buffers, group=group, async_op=async_op))
+    work = gather(*buffers, group=group, async_op=async_op)
+    return InFlight(whole, work, (group.size(), runs) if runs > 1 else None)
 
 
-def reduce_scatter(partial: Tensor, group: ProcessGroup, async_op: bool = False) -> InFlight:
+def reduce_scatter(partial: Tensor, group: ProcessGroup, async_op: bool = False, runs: int = 1) -> InFlight:
     shard = partial.new_empty((partial.shape[0] // group.size(), *partial.shape[1:]))
     if not shard.numel():
         return InFlight(shard)
+    if runs > 1:
+        partial = _regrouped(partial, runs, group.size())
     scatter = _spelled("reduce_scatter_single", "reduce_scatter_tensor")
     return InFlight(shard, scatter(shard, partial.contiguous(), group=group, async_op=async_op))
 
@@ -54,3 +65,14 @@ def all_reduce(partial: Tensor, group: ProcessGroup, async_op: bool = False) -> 
 def all_reduce_max(values: Tensor, group: ProcessGroup) -> None:
     """In place. `values` must hold no NaN: back ends keep or drop it depending on the rank."""
     dist.all_reduce(values, op=dist.ReduceOp.MAX, group=group)
+
+
+def all_reduce_max_each(tensors: list[Tensor], group: ProcessGroup) -> None:
+    """`all_reduce_max` of several contiguous tensors in one collective."""
+    parts = [tensor.view(-1) for tensor in tensors if tensor.numel()]
+    if len(parts) == 1:
+        all_reduce_max(parts[0], group)
+    elif parts:
+        flat = torch.cat(parts)
+        all_reduce_max(flat, group)
+        torch._foreach_copy_(parts, list(flat.split([len(part) for part in parts])))

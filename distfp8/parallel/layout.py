@@ -1,5 +1,8 @@
 """How the six tensors of a linear layer are spread over its tensor-parallel group."""
 
+import math
+from collections.abc import Sequence
+
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
@@ -37,8 +40,10 @@ def checked_group(group: object, argument: str) -> ProcessGroup | None:
 class Layout:
     """Immutable. With one rank, every mode is the plain layer."""
 
-    def __init__(self, mode: str | None, sequence_parallel: bool, group: ProcessGroup | None) -> None:
-        self.group = group
+    def __init__(
+        self, mode: str | None, sequence_parallel: bool, group: ProcessGroup | None, sequence_dim: int = 0
+    ) -> None:
+        self.group, self.sequence_dim = group, sequence_dim
         self.size = 1 if group is None else group.size()
         self.rank = 0 if group is None else group.rank()
         self.mode = None if group is None else mode
@@ -63,10 +68,23 @@ class Layout:
             self._within[other] = set(ours) <= set(theirs)
         return self._within[other]
 
-    def complete(self, name: str, result: Tensor, async_op: bool = False) -> InFlight:
+    def runs(self, shape: Sequence[int]) -> int:
+        """In how many separate runs of tokens a rank holds its share of an input of `shape`."""
+        return max(math.prod(shape[: self.sequence_dim]), 1) if self.sequence_parallel else 1
+
+    def output_shape(self, shape: Sequence[int], features: int) -> list[int]:
+        result = [*shape[:-1], features]
+        if self.gathered == "activation":
+            result[self.sequence_dim] *= self.size
+        elif self.gathered == "gradient":
+            result[self.sequence_dim] //= self.size
+        return result
+
+    def complete(self, name: str, result: Tensor, runs: int, async_op: bool = False) -> InFlight:
         """Sums a GEMM's result over the ranks if it is a partial sum."""
         if name != self.partial:
             return InFlight(result)
         assert self.group is not None
-        reduce = collectives.reduce_scatter if self.sequence_parallel else collectives.all_reduce
-        return reduce(result, self.group, async_op)
+        if self.sequence_parallel:
+            return collectives.reduce_scatter(result, self.group, async_op, runs)
+        return collectives.all_reduce(result, self.group, async_op)

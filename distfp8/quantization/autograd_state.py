@@ -72,14 +72,19 @@ def _enclosing_functions() -> list[Any]:
         code = frame.f_code
         if code.co_name == "forward" and code.co_argcount and code.co_varnames[0] != "self":
             context = frame.f_locals.get(code.co_varnames[0])
-            if isinstance(context, BackwardCFunction):
+            # A compiled graph is an autograd function too, but is never recomputed as one.
+            if (
+                isinstance(context, BackwardCFunction)
+                and type(context).__name__ != "CompiledFunctionBackward"
+            ):
                 contexts.append(context)
         frame = frame.f_back
     return contexts
 
 
-def current_phase() -> Phase:
-    training, task = torch.is_grad_enabled(), torch._C._current_graph_task_id()
+def current_phase(grad_enabled: bool) -> Phase:
+    """A compiled graph runs with gradients off, so the caller says whether its code had them on."""
+    training, task = grad_enabled, torch._C._current_graph_task_id()
     # Forward-mode AD is off inside an autograd function, and on under `no_grad`.
     in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
     hooked = _hooks._top_saved_tensors_default_hooks(True) is not None

@@ -1,5 +1,6 @@
 """Fills a plan's slots: finds each scale, and makes each copy of a tensor once."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -7,16 +8,30 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 import distfp8_kernels as kernels
-from distfp8.parallel.collectives import all_reduce_max
+from distfp8.parallel.collectives import all_reduce_max, all_reduce_max_each
 from distfp8.quantization.delayed import LayerScales, Row
 from distfp8.quantization.plan import Cast, Reach, Slot, Transform, Uses
 from distfp8.quantization.scale_bank import SLOT_OF
-from distfp8_kernels import Fp8Matrix
+from distfp8_kernels import PER_TENSOR, Fp8Matrix
 
 # What a GEMM takes, contraction axis last.
 Operand = Tensor | Fp8Matrix
 # The scale with which a forward pass cast each tensor.
 ScaleMemo = dict[tuple[str, Cast], Tensor]
+# Parts of one amax, or the amax of each block of the rowwise and the columnwise copy.
+_Amax = Tensor | tuple[Tensor | None, Tensor | None]
+
+_NOT_WHOLE_BLOCKS = (
+    "a tensor-parallel shard is not made of whole blocks of {}. If it is gathered, it travels in high "
+    "precision and is cast afterwards. Else blocks start anew on each rank, so rounding depends on the "
+    "TP size."
+)
+
+
+@functools.cache
+def static_scale(value: float, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.full((1,), value, dtype=torch.float32, device=device)
 
 
 def transpose(operand: Operand) -> Operand:
@@ -26,7 +41,8 @@ def transpose(operand: Operand) -> Operand:
 class Copies(NamedTuple):
     """A tensor's operands for its two GEMMs; None where a GEMM will not run.
 
-    `columnwise` is transposed, except for the gathered tensor, which is transposed after the gather.
+    `columnwise` is transposed, except for the gathered tensor, which is transposed after the gather. That
+    tensor stays in high precision until then if its blocks would span ranks.
     """
 
     rowwise: Operand | None
@@ -40,12 +56,28 @@ class Request(NamedTuple):
     rowwise: bool
     columnwise: bool
 
-    def slots(self) -> list[Slot]:
-        """The distinct slots to fill."""
-        first, second = self.uses
-        if self.rowwise and self.columnwise:
-            return [first] if first == second else [first, second]
-        return [first] if self.rowwise else [second] if self.columnwise else []
+    def fills(self) -> list["Fill"]:
+        """One for each distinct slot."""
+        name, tensor, (first, second), rowwise, columnwise = self
+        if rowwise and columnwise and (first != second or _needs_both_defaults(first)):
+            return [Fill(name, tensor, first, True, False), Fill(name, tensor, second, False, True)]
+        return [Fill(name, tensor, first if rowwise else second, rowwise, columnwise)] * (
+            rowwise or columnwise
+        )
+
+
+def _needs_both_defaults(slot: Slot) -> bool:
+    return isinstance(slot, Transform) and slot.default is not None and not slot.default.is_symmetric
+
+
+class Fill(NamedTuple):
+    """The copies of a tensor that one launch makes."""
+
+    name: str
+    tensor: Tensor
+    slot: Slot
+    rowwise: bool
+    columnwise: bool
 
 
 class Caster(NamedTuple):
@@ -60,21 +92,16 @@ class Caster(NamedTuple):
     records: bool
     # Given in a checkpointed region: the first forward fills it, and the recomputation reads it.
     memo: ScaleMemo | None = None
+    # A gathered shard is this many runs of tokens, which are not neighbours in the whole tensor.
+    runs: int = 1
 
     def prepare(self, *requests: Request) -> list[Copies]:
-        wanted = [(request, request.slots()) for request in requests]
-        measured = self._measure(wanted)
+        wanted = [request.fills() for request in requests]
+        measured = self._measure([fill for fills in wanted for fill in fills])
         prepared = []
-        for request, slots in wanted:
-            if len(slots) == 2:
-                rowwise = self._fill(request, slots[0], measured, True, False).rowwise
-                prepared.append(
-                    Copies(rowwise, self._fill(request, slots[1], measured, False, True).columnwise)
-                )
-            elif slots:
-                prepared.append(self._fill(request, slots[0], measured, request.rowwise, request.columnwise))
-            else:
-                prepared.append(Copies(None, None))
+        for fills in wanted:
+            made = [self._fill(fill, measured) for fill in fills] or [Copies(None, None)]
+            prepared.append(made[0] if len(made) == 1 else Copies(made[0].rowwise, made[1].columnwise))
         return prepared
 
     def rounded(self, name: str, result: Tensor, slot: Slot) -> Tensor:
@@ -86,24 +113,53 @@ class Caster(NamedTuple):
         assert operand is not None
         return operand if isinstance(operand, Tensor) else operand.dequantize(result.dtype)
 
-    def _measure(self, wanted: list[tuple[Request, list[Slot]]]) -> dict[tuple[str, Cast], Tensor]:
-        """The amax for each cast that takes its scale from the tensor. They share their collectives."""
-        batches: dict[tuple[ProcessGroup, ...], list[tuple[Request, Cast]]] = {}
-        for request, slots in wanted:
-            for cast in slots:
-                if isinstance(cast, Cast) and self._is_measured(request.name, cast):
-                    batches.setdefault(self._groups(request.name, cast), []).append((request, cast))
-        measured: dict[tuple[str, Cast], Tensor] = {}
+    def record(self, name: str, amax: Tensor) -> None:
+        """Notes the amax parts of a tensor that was cast elsewhere, with its delayed scale."""
+        if self.records and self.row is not None:
+            direction, slot = SLOT_OF[name]
+            self.row.slots[direction].amax_of[slot].clamp_(min=amax.amax())
+            self.scales.recorded.add(name)
+
+    def _measure(self, fills: list[Fill]) -> dict[tuple[str, Cast], _Amax]:
+        """The amax for each cast that cannot find it by itself. They share their collectives."""
+        batches: dict[tuple[ProcessGroup, ...], list[tuple[Fill, Cast]]] = {}
+        measured: dict[tuple[str, Cast], _Amax] = {}
+        spanning: list[Tensor] = []
+        for fill in fills:
+            name, tensor, cast = fill[:3]
+            if not isinstance(cast, Cast):
+                continue
+            if cast.block != PER_TENSOR:
+                if (columnwise := self._spanning_copy(fill, cast)) is not None:
+                    pair = kernels.block_amax(
+                        tensor, cast.block, rowwise=fill.rowwise, columnwise=fill.columnwise
+                    )
+                    measured[name, cast] = pair
+                    spanning += [amax for amax in pair[columnwise:][:1] if amax is not None]
+            elif self._is_measured(name, cast):
+                batches.setdefault(self._groups(name, cast), []).append((fill, cast))
+        if spanning:
+            assert self.scales.identity.layout.group is not None
+            all_reduce_max_each(spanning, self.scales.identity.layout.group)
         for groups, batch in batches.items():
             if not groups:
-                measured |= {(request.name, cast): kernels.amax(request.tensor) for request, cast in batch}
+                measured |= {(fill.name, cast): kernels.amax(fill.tensor) for fill, cast in batch}
                 continue
             parts = batch[0][0].tensor.new_empty((len(batch), kernels.AMAX_PARTS), dtype=torch.float32)
-            for position, (request, cast) in enumerate(batch):
-                measured[request.name, cast] = kernels.amax(request.tensor, out=parts[position])
+            for position, (fill, cast) in enumerate(batch):
+                measured[fill.name, cast] = kernels.amax(fill.tensor, out=parts[position])
             for group in groups:
                 all_reduce_max(parts, group)
         return measured
+
+    def _spanning_copy(self, fill: Fill, cast: Cast) -> bool | None:
+        """Which copy has scales that span the TP ranks: True for the columnwise one, None for neither."""
+        layout = self.scales.identity.layout
+        if fill.name == layout.gathered or cast.reach >= Reach.TP:
+            for columnwise, wanted in ((False, fill.rowwise), (True, fill.columnwise)):
+                if wanted and cast.reduces(columnwise, layout.split_axes.get(fill.name)):
+                    return columnwise
+        return None
 
     def _is_measured(self, name: str, cast: Cast) -> bool:
         if self.memo and (name, cast) in self.memo:
@@ -118,40 +174,93 @@ class Caster(NamedTuple):
         narrow = layout.group if spans_tp and not layout.lies_within(wide) else None
         return tuple(group for group in (narrow, wide) if group is not None)
 
-    def _fill(
-        self,
-        request: Request,
-        slot: Slot,
-        measured: dict[tuple[str, Cast], Tensor],
-        rowwise: bool,
-        columnwise: bool,
-    ) -> Copies:
-        name, tensor = request.name, request.tensor
+    def _fill(self, fill: Fill, measured: dict[tuple[str, Cast], _Amax]) -> Copies:
+        name, tensor, slot, rowwise, columnwise = fill
         transposed = columnwise and name != self.scales.identity.layout.gathered
         plain: Operand | None
         other: Operand | None
         if isinstance(slot, Cast):
             amax = measured.get((name, slot)) if measured else None
+            if slot.block != PER_TENSOR:
+                assert not isinstance(amax, Tensor)
+                return self._cast_blocks(fill, slot, amax)
+            assert not isinstance(amax, tuple)
             plain, other = self._cast(name, tensor, slot, amax, rowwise or not transposed, transposed)
         else:
-            plain = tensor.to(self.dtype) if slot is None else self._transform(name, tensor, slot)
+            plain = tensor.to(self.dtype) if slot is None else self._transform(fill, slot)
             other = transpose(plain) if transposed else None
         return Copies(plain if rowwise else None, other if transposed else plain if columnwise else None)
 
-    def _transform(self, name: str, tensor: Tensor, transform: Transform) -> Operand:
-        made: list[Fp8Matrix] = []
+    def _cuts_blocks(self, fill: Fill, cast: Cast, columnwise: bool) -> bool:
+        """Whether this rank's part of a copy ends inside a block of fixed size."""
+        layer = self.scales.identity
+        axis = layer.layout.split_axes.get(fill.name)
+        extent = None if axis is None else cast.block_over_tensor(columnwise)[axis]
+        if axis is None or extent is None:
+            return False
+        by_tokens = axis == 0 and fill.name not in ("weight", "wgrad")
+        if not fill.tensor.shape[axis] // (self.runs if by_tokens else 1) % extent:
+            return False
+        layer.notify(_NOT_WHOLE_BLOCKS.format(extent))
+        return True
+
+    def _cast_blocks(
+        self, fill: Fill, cast: Cast, amax: tuple[Tensor | None, Tensor | None] | None
+    ) -> Copies:
+        gathered = fill.name == self.scales.identity.layout.gathered
+        late_rows = fill.rowwise and self._cuts_blocks(fill, cast, False) and gathered
+        late_columns = fill.columnwise and self._cuts_blocks(fill, cast, True) and gathered
+        # The gradient's copies are gathered together, so one gather in high precision serves both.
+        late_rows |= late_columns and fill.rowwise and fill.name == "gradient"
+        rowwise, columnwise = fill.rowwise and not late_rows, fill.columnwise and not late_columns
+        first = second = None
+        if rowwise or columnwise:
+            shares = gathered and rowwise and columnwise and cast.is_symmetric
+            first, second = kernels.cast_blocks(
+                fill.tensor,
+                cast.dtype,
+                cast.block,
+                rule=cast.rule,
+                rowwise=rowwise,
+                columnwise=columnwise and not shares,
+                transposed=not gathered,
+                amax=amax,
+            )
+            second = first if shares else second
+        return Copies(fill.tensor if late_rows else first, fill.tensor if late_columns else second)
+
+    def _transform(self, fill: Fill, transform: Transform) -> Operand:
+        """The user's operand, laid out like the tensor."""
+        name, default, columnwise = fill.name, transform.default, not fill.rowwise
+        gathered = name == self.scales.identity.layout.gathered
+        gatherable: list[Fp8Matrix] = []
 
         def default_cast(matrix: Tensor) -> Fp8Matrix:
-            copy = self.prepare(Request(name, matrix, Uses(transform.default, None), True, False))[0].rowwise
-            assert isinstance(copy, Fp8Matrix)
-            made.append(copy)
+            assert default is not None
+            single = Fill(name, matrix, default, not columnwise, columnwise)
+            amax = self._measure([single]).get((name, default))
+            if default.block == PER_TENSOR:
+                assert not isinstance(amax, tuple)
+                copy = self._cast(name, matrix, default, amax, True, False)[0]
+            else:
+                assert not isinstance(amax, Tensor)
+                options = {"rowwise": not columnwise, "columnwise": columnwise, "transposed": False}
+                copies = kernels.cast_blocks(
+                    matrix, default.dtype, default.block, rule=default.rule, amax=amax, **options
+                )
+                copy = copies[columnwise]
+            assert copy is not None
+            if not self._cuts_blocks(single, default, columnwise):
+                gatherable.append(copy)
             return copy
 
-        operand = transform.function(tensor, None if transform.default is None else default_cast)
+        operand = transform.function(fill.tensor, None if default is None else default_cast)
         if isinstance(operand, Tensor):
             return operand.to(self.dtype)
-        # Only our own scales are known to be the same on all ranks.
-        if name == self.scales.identity.layout.gathered and not any(operand is copy for copy in made):
+        # Only our own scales are known to fit those of the other ranks.
+        foreign = gathered and not any(operand is copy for copy in gatherable)
+        # No FP8 GEMM takes a scale for each step of its sum.
+        if foreign or (fill.columnwise and operand.block.rows == 1):
             return operand.dequantize(self.dtype)
         return operand
 
@@ -170,6 +279,8 @@ class Caster(NamedTuple):
                 # An empty tensor does not end a warm start, unless only this TP rank's part may be empty.
                 if tensor.numel() or (layout.sequence_parallel and layout.mode is None):
                     self.scales.recorded.add(name)
+        elif cast.source == "static":
+            scale = static_scale(cast.static_scale, tensor.device)
         if self.memo is not None:
             if (name, cast) in self.memo:
                 scale = self.memo[name, cast]

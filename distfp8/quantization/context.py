@@ -3,55 +3,51 @@
 import contextlib
 import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed import ProcessGroup
 
 import distfp8_kernels as kernels
 from distfp8.parallel.layout import checked_group
-from distfp8.quantization.delayed import LayerScales, ScaleTable
-from distfp8.quantization.plan import HIGH_PRECISION, plan_for
+from distfp8.quantization.compiler_state import never_compile_alone
+from distfp8.quantization.plan import Reach
 from distfp8.quantization.scale_bank import FORWARD
+from distfp8.quantization.scope import Scope
 from distfp8.quantization.updates import PendingUpdate
 from distfp8.recipe import DelayedScaling, Recipe
 
 _DEFAULT_RECIPE = DelayedScaling()
 
 
-class Scope:
-    """The settings of one `autocast` block. `recipe` is None in high precision."""
+class Settings(NamedTuple):
+    """The arguments of an `autocast`."""
 
-    def __init__(
-        self, recipe: Recipe | None, group: ProcessGroup | None, update: PendingUpdate | None
-    ) -> None:
-        self.recipe, self.group = recipe, group
-        self.plan = HIGH_PRECISION if recipe is None else plan_for(recipe)
-        # Shared by nested blocks, and run by the outermost.
-        self.update = update
-        self._tables: dict[torch.device, ScaleTable] = {}
+    enabled: bool
+    recipe: Recipe | None
+    group: ProcessGroup | None
 
-    def enrol(self, layer: LayerScales, device: torch.device, training: bool) -> None:
-        """Readies a layer's delayed scales for a forward pass."""
-        assert isinstance(self.recipe, DelayedScaling) and self.update is not None
-        if not training:
-            layer.read_only(self.recipe, device)
-            return
-        table = self._tables.get(device)
-        if table is None:
-            table = self._tables[device] = ScaleTable.get(self.recipe, device, self.group)
-        layer.move_to(table)
-        self.update.add(table, layer)
+    def scope(self, update: PendingUpdate) -> Scope:
+        if not self.enabled:
+            return Scope(None, self.group, update)
+        given = self.recipe is not None
+        return Scope(self.recipe if given else _DEFAULT_RECIPE, self.group, update, names_recipe=given)
 
 
 class _ThreadState(threading.local):
-    scope = Scope(None, None, None)
+    scope = Scope(None, None, None, names_recipe=False)
     layers_run = 0
+
+    def __init__(self) -> None:
+        # For each open block: the block, the scope around it, and `layers_run` at its start.
+        self.open: list[tuple[object, Scope, int]] = []
 
 
 _state = _ThreadState()
+
+
+def current_scope() -> Scope:
+    return _state.scope
 
 
 def enter_layer() -> Scope:
@@ -60,13 +56,58 @@ def enter_layer() -> Scope:
     return _state.scope
 
 
-@contextlib.contextmanager
+def _talks_to_group(scope: Scope) -> bool:
+    reaches = (cast.reach + (cast.source == "delayed") for cast in scope.plan.casts)
+    return scope.group is not None and any(reach >= Reach.GROUP for reach in reaches)
+
+
+class _Autocast(contextlib.ContextDecorator):
+    def __init__(self, enabled: bool, recipe: Recipe | None, group: ProcessGroup | None) -> None:
+        self.enabled, self.recipe, self.group = enabled, recipe, group
+
+    @never_compile_alone
+    def __enter__(self) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            from distfp8.quantization.traced_context import enter
+
+            enter(self.enabled, self.recipe, self.group)
+            return
+        outer = _state.scope
+        settings = Settings(self.enabled, self.recipe, self.group)
+        _state.scope = settings.scope(outer.update or PendingUpdate(FORWARD))
+        _state.open.append((self, outer, _state.layers_run))
+
+    @never_compile_alone
+    def __exit__(self, error_type: Any, error: Any, traceback: Any) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            from distfp8.quantization.traced_context import leave
+
+            leave()
+            return
+        if not _state.open or _state.open[-1][0] is not self:
+            raise RuntimeError(
+                "this autocast is not the innermost open one. Under torch.compile, enter it with a `with`."
+            )
+        scope, (_, outer, layers_before) = _state.scope, _state.open.pop()
+        _state.scope = outer
+        if error_type is not None:
+            return
+        if _state.layers_run == layers_before and torch.is_grad_enabled() and _talks_to_group(scope):
+            warnings.warn(
+                "this rank ran no layer in an autocast with an amax_reduction_group. Ranks that did will "
+                "wait for it: give it an input with zero rows instead.",
+                stacklevel=2,
+            )
+        if outer.update is None and scope.update is not None:
+            scope.update()
+
+
 def autocast(
     enabled: bool = True,
     calibrating: bool = False,
     recipe: Recipe | None = None,
     amax_reduction_group: ProcessGroup | None = None,
-) -> Iterator[None]:
+) -> _Autocast:
     """Runs the distfp8 layers inside in FP8. Wrap the forward pass; backward follows it by itself.
 
     Amax is reduced over each layer's `tp_group`, and over `amax_reduction_group` if that is given.
@@ -76,24 +117,7 @@ def autocast(
         raise ValueError("calibrating is not supported; pass the recipe by keyword: autocast(recipe=...)")
     if enabled not in (True, False):
         raise TypeError(f"enabled must be True or False, not {enabled!r}; pass a recipe as recipe=...")
-    group = checked_group(amax_reduction_group, "amax_reduction_group")
-    recipe = _DEFAULT_RECIPE if recipe is None else recipe
-    outer, layers_before = _state.scope, _state.layers_run
-    update = outer.update or PendingUpdate(FORWARD)
-    _state.scope = Scope(recipe if enabled else None, group, update)
-    try:
-        yield
-    finally:
-        _state.scope = outer
-    idle = _state.layers_run == layers_before and torch.is_grad_enabled()
-    if idle and enabled and group is not None and getattr(recipe, "reduce_amax", False):
-        warnings.warn(
-            "this rank ran no layer in an autocast with an amax_reduction_group. Ranks that did will wait "
-            "for it: give it an input with zero rows instead.",
-            stacklevel=3,
-        )
-    if outer.update is None:
-        update()
+    return _Autocast(enabled, recipe, checked_group(amax_reduction_group, "amax_reduction_group"))
 
 
 def fp8_autocast(
@@ -101,7 +125,7 @@ def fp8_autocast(
     calibrating: bool = False,
     fp8_recipe: Recipe | None = None,
     fp8_group: ProcessGroup | None = None,
-) -> AbstractContextManager[None]:
+) -> _Autocast:
     """`autocast` under Transformer Engine's older names."""
     return autocast(enabled, calibrating, fp8_recipe, fp8_group)
 
@@ -109,4 +133,16 @@ def fp8_autocast(
 def is_fp8_available(return_reason: bool = False) -> Any:
     """Whether the current GPU has FP8 tensor cores; with `return_reason`, (that, why not)."""
     supported, reason = kernels.fp8_support()
+    return (supported, reason) if return_reason else supported
+
+
+def is_fp8_block_scaling_available(return_reason: bool = False) -> Any:
+    """As `is_fp8_available`, for an FP8 GEMM under `Float8BlockScaling`."""
+    supported, reason = kernels.block_scaling_support()
+    return (supported, reason) if return_reason else supported
+
+
+def is_mxfp8_available(return_reason: bool = False) -> Any:
+    """As `is_fp8_available`, for native MXFP8. Without it, `MXFP8BlockScaling` is emulated."""
+    supported, reason = kernels.mxfp8_support()
     return (supported, reason) if return_reason else supported

@@ -117,8 +117,12 @@ class LayerScales:
 class ScaleTable:
     """All layers that train under one recipe and amax group on one device."""
 
-    def __init__(self, recipe: Stateful, device: torch.device, group: ProcessGroup | None) -> None:
+    def __init__(
+        self, recipe: Stateful, device: torch.device, group: ProcessGroup | None, manual: bool = False
+    ) -> None:
         self.recipe, self.device, self.group = recipe, device, group
+        # Belongs to one converted model, and waits for `update_scales`.
+        self.manual = manual
         self.banks = [ScaleBank(recipe, direction, device) for direction in (FORWARD, BACKWARD)]
         self.waiting: tuple[set[LayerScales], set[LayerScales]] = (set(), set())
         self._rows: list[weakref.ref[Row] | None] = []
@@ -152,7 +156,7 @@ class ScaleTable:
     def _grow(self) -> None:
         # Room for every layer built so far, so that the buffers move only if more are built later.
         # Multiples of 16 keep the update kernel on its aligned path.
-        size = -(-max(2 * len(self._rows), len(_layers)) // 16) * 16
+        size = -(-max(2 * len(self._rows), 1 if self.manual else len(_layers)) // 16) * 16
         rows = [row for held in self._rows if held and (row := held())]
         self._rows += [None] * (size - len(self._rows))
         for direction, bank in enumerate(self.banks):

@@ -1,6 +1,7 @@
 """What a layer is called and how it is laid out: all that its scales and the debugger know of it."""
 
 import itertools
+import warnings
 from dataclasses import dataclass, field
 
 from distfp8.parallel.layout import Layout
@@ -19,6 +20,13 @@ class LayerIdentity:
 
     def __post_init__(self) -> None:
         self._default_name = None if self.given_name else f"Layer_{next(_unnamed)}"
+        self._notices: set[str] = set()
+
+    def notify(self, text: str) -> None:
+        """Warns once a layer. Python then shows a text that names no layer once in all."""
+        if text not in self._notices:
+            self._notices.add(text)
+            warnings.warn(text, stacklevel=1)
 
     @property
     def name(self) -> str:

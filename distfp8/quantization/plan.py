@@ -9,7 +9,18 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from distfp8.recipe import DelayedScaling, Float8CurrentScaling, Format, Recipe
+import distfp8_kernels as kernels
+from distfp8.recipe import (
+    DelayedScaling,
+    Float8BlockScaling,
+    Float8CurrentScaling,
+    Float8RowwiseScaling,
+    Format,
+    MixedScaling,
+    MXFP8BlockScaling,
+    Recipe,
+    Stateful,
+)
 from distfp8_kernels import PER_TENSOR, PLAIN_RULE, Block, Fp8Matrix, ScaleRule
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -26,16 +37,29 @@ class Reach(enum.IntEnum):
 class Cast(NamedTuple):
     """One way to quantize. Slots with equal casts share one launch.
 
-    `rule` and `reach` apply when the scale is measured: always for "current", and for "delayed" in a
-    warm start.
+    `block` describes the operand, whose last axis is the one that the GEMM contracts. `rule` and `reach`
+    apply when the scale is measured: always for "current", and for "delayed" in a warm start.
     """
 
     dtype: torch.dtype
-    source: Literal["current", "delayed"]
+    source: Literal["current", "delayed", "static"]
     block: Block = PER_TENSOR
     rule: ScaleRule = PLAIN_RULE
     reach: Reach = Reach.TP
     warm_start: bool = False
+    static_scale: float = 1.0
+
+    @property
+    def is_symmetric(self) -> bool:
+        """Whether the columnwise copy is the transpose of the rowwise one."""
+        return self.block.rows == self.block.cols
+
+    def block_over_tensor(self, columnwise: bool) -> Block:
+        return self.block.transposed() if columnwise else self.block
+
+    def reduces(self, columnwise: bool, split_axis: int | None) -> bool:
+        """Whether one block takes in the parts of all ranks, which split the tensor along `split_axis`."""
+        return split_axis is not None and self.block_over_tensor(columnwise)[split_axis] is None
 
 
 class Transform(NamedTuple):
@@ -88,10 +112,14 @@ class Plan:
         }
 
     @functools.cached_property
-    def is_delayed(self) -> bool:
+    def casts(self) -> list[Cast]:
         slots = (slot for uses in self.uses.values() for slot in uses)
         casts = (slot.default if isinstance(slot, Transform) else slot for slot in slots)
-        return any(cast is not None and cast.source == "delayed" for cast in casts)
+        return [cast for cast in casts if cast is not None]
+
+    @functools.cached_property
+    def is_delayed(self) -> bool:
+        return any(cast.source == "delayed" for cast in self.casts)
 
 
 HIGH_PRECISION = Plan()
@@ -107,10 +135,25 @@ def gradient_dtype(recipe: Recipe) -> torch.dtype:
     return E5M2 if recipe.fp8_format is Format.HYBRID else E4M3
 
 
-def _per_tensor_plan(recipe: Recipe, forward: Cast, fast_accum: list[bool]) -> Plan:
-    gradient = forward._replace(dtype=gradient_dtype(recipe))
-    lefts = (forward, gradient, gradient)
-    return Plan(*(Gemm(left, forward, True, fast) for left, fast in zip(lefts, fast_accum, strict=True)))
+def _fp8_plan(recipe: Recipe, activation: Cast, weight: Cast, gradient: Cast, fast_accum: list[bool]) -> Plan:
+    gradient = gradient._replace(dtype=gradient_dtype(recipe))
+    pairs = ((activation, weight), (gradient, weight), (gradient, activation))
+    return Plan(*(Gemm(*pair, True, fast) for pair, fast in zip(pairs, fast_accum, strict=True)))
+
+
+_FAST_FPROP = [True, False, False]
+
+
+def _delayed_cast(recipe: Stateful) -> Cast:
+    # A warm start never spans the amax group, because ranks in that group may skip the layer.
+    reach = Reach.TP if recipe.reduce_amax else Reach.GATHER
+    rule = ScaleRule(recipe.margin, power_of_two=recipe.use_power_2_scales)
+    return Cast(E4M3, "delayed", rule=rule, reach=reach, warm_start=recipe.warm_start)
+
+
+def _current_cast(recipe: Float8CurrentScaling | MixedScaling) -> Cast:
+    reach = Reach.GROUP if recipe.reduce_amax else Reach.GATHER
+    return Cast(E4M3, "current", rule=ScaleRule(power_of_two=recipe.use_power_2_scales), reach=reach)
 
 
 @functools.singledispatch
@@ -120,18 +163,55 @@ def _make_plan(recipe: Recipe) -> Plan:
 
 @_make_plan.register
 def _(recipe: DelayedScaling) -> Plan:
-    # A warm start never spans the amax group, because ranks in that group may skip the layer.
-    reach = Reach.TP if recipe.reduce_amax else Reach.GATHER
-    cast = Cast(E4M3, "delayed", rule=ScaleRule(recipe.margin), reach=reach, warm_start=recipe.warm_start)
-    return _per_tensor_plan(recipe, cast, [True, False, False])
+    cast = _delayed_cast(recipe)
+    return _fp8_plan(recipe, cast, cast, cast, _FAST_FPROP)
 
 
 @_make_plan.register
 def _(recipe: Float8CurrentScaling) -> Plan:
-    reach = Reach.GROUP if recipe.reduce_amax else Reach.GATHER
-    cast = Cast(E4M3, "current", rule=ScaleRule(power_of_two=recipe.use_power_2_scales), reach=reach)
-    gemms = (recipe.fp8_gemm_fprop, recipe.fp8_gemm_dgrad, recipe.fp8_gemm_wgrad)
-    return _per_tensor_plan(recipe, cast, [not gemm.use_split_accumulator for gemm in gemms])
+    cast, gemms = _current_cast(recipe), (recipe.fp8_gemm_fprop, recipe.fp8_gemm_dgrad, recipe.fp8_gemm_wgrad)
+    return _fp8_plan(recipe, cast, cast, cast, [not gemm.use_split_accumulator for gemm in gemms])
+
+
+@_make_plan.register
+def _(recipe: MixedScaling) -> Plan:
+    def cast(source: str | float) -> Cast:
+        if isinstance(source, str):
+            return _delayed_cast(recipe) if source == "delayed" else _current_cast(recipe)
+        return Cast(E4M3, "static", static_scale=float(source))
+
+    return _fp8_plan(recipe, cast(recipe.activation), cast(recipe.weight), cast(recipe.gradient), _FAST_FPROP)
+
+
+@_make_plan.register
+def _(recipe: Float8RowwiseScaling) -> Plan:
+    rule = ScaleRule(power_of_two=recipe.use_power_2_scales)
+    cast = Cast(E4M3, "current", kernels.PER_ROW, rule, Reach.TP if recipe.reduce_amax else Reach.GATHER)
+    plan = _fp8_plan(recipe, cast, cast, cast, _FAST_FPROP)
+    if not recipe.high_precision_wgrad:
+        return plan
+    return Plan(plan.fprop, Gemm(plan.dgrad.left, cast._replace(block=PER_TENSOR), True))
+
+
+@_make_plan.register
+def _(recipe: Float8BlockScaling) -> Plan:
+    def cast(dim: int) -> Cast:
+        block = kernels.BLOCK_1X128 if dim == 1 else kernels.BLOCK_128X128
+        return Cast(E4M3, "current", block, ScaleRule(power_of_two=not recipe.use_f32_scales))
+
+    x, weight, gradient = (
+        recipe.x_block_scaling_dim,
+        recipe.w_block_scaling_dim,
+        recipe.grad_block_scaling_dim,
+    )
+    return _fp8_plan(recipe, cast(x), cast(weight), cast(gradient), [False] * 3)
+
+
+@_make_plan.register
+def _(recipe: MXFP8BlockScaling) -> Plan:
+    cast = Cast(E4M3, "current", kernels.BLOCK_1X32, kernels.MX_RULE)
+    weight = cast._replace(block=kernels.BLOCK_32X32) if recipe.enable_2d_quantization else cast
+    return _fp8_plan(recipe, cast, weight, cast, [False] * 3)
 
 
 _cached_plan = functools.lru_cache(maxsize=64)(_make_plan)

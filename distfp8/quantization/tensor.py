@@ -12,6 +12,9 @@ from distfp8_kernels import PER_TENSOR, Block, Fp8Matrix
 
 # Casts a 2-D tensor: (tensor, rowwise, columnwise) -> the two copies.
 CastFunction = Callable[[Tensor, bool, bool], tuple[Fp8Matrix | None, Fp8Matrix | None]]
+# The blocks of the rowwise and of the columnwise copy, as plain tuples, and the dtype that a tensor reports.
+_Metadata = tuple[Any, Any, torch.dtype]
+_COPIES = ("_rowwise", "_columnwise")
 
 
 def as_matrix(tensor: Tensor) -> Tensor:
@@ -21,7 +24,11 @@ def as_matrix(tensor: Tensor) -> Tensor:
     return tensor.flatten(0, -2) if tensor.dim() > 2 else tensor.reshape(1, tensor.numel())
 
 
-class _Dequantize(torch.autograd.Function):
+def _matrix_of(data: Tensor | None, scale_inv: Tensor | None, block: Any) -> Fp8Matrix | None:
+    return None if data is None or scale_inv is None else Fp8Matrix(data, scale_inv, Block(*block))
+
+
+class Dequantize(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: "Float8Tensor", dtype: torch.dtype) -> Tensor:
         return tensor._decode(dtype)
@@ -37,9 +44,13 @@ class Float8Tensor(Tensor):
     It holds a rowwise copy, a transposed (columnwise) one, or both. Quantizers make it.
     """
 
-    _rowwise: Fp8Matrix | None
-    _columnwise: Fp8Matrix | None
+    _rowwise_data: Tensor | None
+    _rowwise_scale_inv: Tensor | None
+    _columnwise_data: Tensor | None
+    _columnwise_scale_inv: Tensor | None
+    _blocks: tuple[Any, Any]
     _recast: CastFunction | None
+    _refuses_writes: bool
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -55,11 +66,43 @@ class Float8Tensor(Tensor):
         if held is None:
             raise ValueError("a Float8Tensor needs a rowwise or a columnwise copy")
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=held.data.device)
-        self._rowwise, self._columnwise, self._recast = rowwise, columnwise, recast
+        self._hold(rowwise, columnwise)
+        self._recast, self._refuses_writes = recast, False
         return self
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
+
+    def _hold(self, rowwise: Fp8Matrix | None, columnwise: Fp8Matrix | None) -> None:
+        self._rowwise_data, self._rowwise_scale_inv, row_block = rowwise or (None, None, None)
+        self._columnwise_data, self._columnwise_scale_inv, column_block = columnwise or (None, None, None)
+        self._blocks = row_block and tuple(row_block), column_block and tuple(column_block)
+
+    @property
+    def _rowwise(self) -> Fp8Matrix | None:
+        return _matrix_of(self._rowwise_data, self._rowwise_scale_inv, self._blocks[0])
+
+    @property
+    def _columnwise(self) -> Fp8Matrix | None:
+        return _matrix_of(self._columnwise_data, self._columnwise_scale_inv, self._blocks[1])
+
+    def __tensor_flatten__(self) -> tuple[list[str], _Metadata]:
+        held = [name for name, block in zip(_COPIES, self._blocks, strict=True) if block is not None]
+        return [name + part for name in held for part in ("_data", "_scale_inv")], (*self._blocks, self.dtype)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, Tensor], metadata: _Metadata, size: Any, _: Any
+    ) -> "Float8Tensor":
+        rowwise, columnwise = (
+            _matrix_of(inner.get(name + "_data"), inner.get(name + "_scale_inv"), block)
+            for name, block in zip(_COPIES, metadata, strict=False)
+        )
+        return Float8Tensor(size, metadata[2], rowwise, columnwise)
+
+    def __coerce_tangent_metadata__(self) -> Tensor:
+        """Tells the compiler that the gradient is a plain tensor."""
+        return self._decode(self.dtype)
 
     def _matrix(self) -> Fp8Matrix:
         """The rowwise copy, or the columnwise one seen the same way round."""
@@ -78,7 +121,7 @@ class Float8Tensor(Tensor):
 
     @property
     def scale_inv(self) -> Tensor:
-        """What `fp8_data` is multiplied by: one fp32 value for each block."""
+        """What `fp8_data` is multiplied by: one fp32 or E8M0 value for each block."""
         return self._matrix().scale_inv
 
     @property
@@ -98,18 +141,26 @@ class Float8Tensor(Tensor):
 
     def dequantize(self, *, dtype: torch.dtype | None = None) -> Tensor:
         """The values in high precision. Gradients pass straight through."""
-        return _Dequantize.apply(self, dtype or self.dtype)
+        if torch.compiler.is_dynamo_compiling():
+            from distfp8.quantization import traced_casts
+
+            return traced_casts.dequantize(self, dtype or self.dtype)
+        return Dequantize.apply(self, dtype or self.dtype)
 
     def quantize_(self, source: Tensor) -> "Float8Tensor":
         """Replaces the contents by `source`, cast with the quantizer that made this tensor."""
         return self._write(self._recast, source)
 
     def _viewing(self, data: Tensor) -> "Float8Tensor":
-        return Float8Tensor(data.shape, self.dtype, Fp8Matrix(as_matrix(data), self.scale_inv))
+        view = Float8Tensor(data.shape, self.dtype, Fp8Matrix(as_matrix(data), self.scale_inv))
+        view._refuses_writes = True
+        return view
 
     def _write(self, cast: CastFunction | None, source: Tensor) -> "Float8Tensor":
-        if cast is None or self._recast is None:
+        if self._refuses_writes:
             raise RuntimeError("a view of a Float8Tensor cannot be changed in place")
+        if cast is None:
+            raise RuntimeError("this Float8Tensor does not know its quantizer: use its update_quantized")
         if source.shape != self.shape:
             raise ValueError(f"cannot write shape {tuple(source.shape)} into shape {tuple(self.shape)}")
         ours = (self._rowwise, self._columnwise)
@@ -117,6 +168,8 @@ class Float8Tensor(Tensor):
             if old is not None and new is not None:
                 if old.data.dtype != new.data.dtype:
                     raise ValueError(f"cannot write {new.data.dtype} into a tensor of {old.data.dtype}")
+                if old.block != new.block:
+                    raise ValueError(f"cannot write scales of {new.block} into a tensor with {old.block}")
                 old.data.copy_(new.data)
                 old.scale_inv.copy_(new.scale_inv)
         torch.autograd.graph.increment_version(self)
@@ -129,8 +182,13 @@ class Float8Tensor(Tensor):
         if not (rowwise or columnwise):
             raise ValueError("a Float8Tensor needs a rowwise or a columnwise copy")
         matrix = self._matrix()
-        self._columnwise = (self._columnwise or kernels.transpose(matrix)) if columnwise else None
-        self._rowwise = matrix._replace(data=matrix.data.contiguous()) if rowwise else None
+        lacks = (rowwise and not self._rowwise) or (columnwise and not self._columnwise)
+        if lacks and matrix.block != matrix.block.transposed():
+            raise ValueError("with these blocks, one copy cannot be made from the other: quantize again")
+        self._hold(
+            matrix._replace(data=matrix.data.contiguous()) if rowwise else None,
+            (self._columnwise or kernels.transpose(matrix)) if columnwise else None,
+        )
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Float8Tensor({self._decode(self.dtype)}, {self._fp8_dtype}, scale_inv={self.scale_inv})"
@@ -143,7 +201,9 @@ class Float8Tensor(Tensor):
             copies = (source._rowwise, source._columnwise)
             if func is aten.clone.default:
                 copies = tree_map_only(Tensor, Tensor.clone, copies)
-            return cls(source.shape, source.dtype, *copies, source._recast)
+            result = cls(source.shape, source.dtype, *copies, source._recast)
+            result._refuses_writes = source._refuses_writes and func is not aten.clone.default
+            return result
         if func.is_view and func is not aten.view.dtype and args[0].block_shape == PER_TENSOR:
             # A decoded copy would swallow writes. These views refuse them.
             views = func(args[0].fp8_data.contiguous(), *args[1:], **kwargs)

@@ -1,0 +1,187 @@
+"""The forward and the backward pass of a linear layer: three GEMMs that follow a plan, and collectives."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from distfp8.functional import main_grad, operands
+from distfp8.functional.call import Call
+from distfp8.functional.site import LinearSite
+from distfp8.quantization.caster import Caster, Copies, Operand, Request
+from distfp8.quantization.plan import Cast
+
+_NO_GATHER = (
+    "fp8_all_gather has no effect on a layer whose weight FSDP2 does not gather for it. Call fully_shard "
+    "afterwards, and do not replace the weight."
+)
+
+
+class Needs(NamedTuple):
+    """The gradients that backward will be asked for."""
+
+    input: bool
+    weight: bool
+    bias: bool = False
+
+
+class Saved(NamedTuple):
+    """The columnwise copies, for wgrad and for dgrad."""
+
+    activation: Operand | None
+    weight: Operand | None
+
+
+def needs_without_graph(call: Call, weight_requires_grad: bool) -> Needs:
+    """Nothing, unless a reentrant checkpoint will need a scale that only the columnwise cast finds."""
+
+    def has_own_scale(name: str) -> bool:
+        rowwise, columnwise = call.plan.uses[name]
+        return call.training and columnwise is not None and rowwise != columnwise
+
+    return Needs(has_own_scale("weight"), weight_requires_grad and has_own_scale("activation"))
+
+
+def _caster(site: LinearSite, call: Call, records: bool, with_memo: bool) -> Caster:
+    memo = call.memo if with_memo else None
+    return Caster(site.scales, call.row, call.amax_group, call.dtype, records, memo, call.runs)
+
+
+def _forward_operands(
+    site: LinearSite, call: Call, caster: Caster, x: Tensor, weight: Tensor, needs: Needs
+) -> tuple[Copies, Copies, Tensor]:
+    """The operands of the activation and of the weight, and the weight's values if they were needed."""
+    uses, caches = call.plan.uses["weight"], call.is_first_microbatch is not None
+    request = Request("activation", x, call.plan.uses["activation"], True, needs.weight)
+    source = call.source = getattr(weight, "weight_source", None)
+    if source is None:
+        weight = getattr(weight, "plain_shard", weight)
+        if site.fp8_all_gather:
+            site.identity.notify(_NO_GATHER)
+    elif source is not site.source:
+        raise RuntimeError(f"{site.identity.name}: layers that share a weight cannot use fp8_all_gather")
+    if call.is_first_microbatch is False and not call.is_replay:
+        call.weight = site.weight_cache.get(weight, uses, call.training)
+    values = weight
+    if call.weight is not None:
+        if source is not None and "weight" in call.watchers and not call.is_replay:
+            values = source.whole()
+        return caster.prepare(request)[0], call.weight, values
+    if source is not None:
+        supplied = source.operand(call, caster, False)
+        if supplied is not None:
+            return caster.prepare(request)[0], Copies(supplied, None), values
+        values = source.whole()
+        if (caches or not call.recasts_weight) and not all(isinstance(slot, Cast) for slot in uses):
+            values = values.clone()  # An operand that is kept must not be a view of FSDP2's buffer.
+    # A later microbatch may need the transposed copy even if this one does not.
+    both = (needs.input and not call.recasts_weight) or (caches and call.training)
+    x_copies, copies = caster.prepare(request, Request("weight", values, uses, True, both))
+    if caches and not call.is_replay:
+        site.weight_cache.put(weight, uses, call.training, copies)
+        call.weight = copies
+    return x_copies, copies, values
+
+
+def forward(
+    site: LinearSite, call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, needs: Needs
+) -> tuple[Tensor, Saved]:
+    """Cast, gather, fprop, reduce."""
+    layout, fprop, dtype = site.identity.layout, call.plan.fprop, call.dtype
+    caster = _caster(site, call, call.training and not call.is_replay, with_memo=True)
+    x_copies, weight_copies, weight = _forward_operands(site, call, caster, x, weight, needs)
+    watchers = {} if call.is_replay else call.watchers
+    if "activation" in watchers:
+        watchers["activation"](x, x_copies)
+    if "weight" in watchers:
+        watchers["weight"](weight, weight_copies)
+
+    left, right = x_copies.rowwise, weight_copies.rowwise
+    if left is not None and layout.gathered == "activation":
+        whole = operands.start_gather(left, layout, call.runs)()
+        left = operands.gathered_copies(whole, fprop.left, True, False).rowwise
+    assert left is not None and right is not None
+    if layout.partial == "output":
+        y = layout.complete("output", operands.multiply(fprop, left, right, dtype, dtype), call.runs).wait()
+        if bias is not None:
+            y.add_(bias)
+    else:
+        y = operands.multiply(fprop, left, right, dtype, dtype, None if bias is None else bias.to(dtype))
+    y = caster.rounded("output", y, fprop.result)
+    if "output" in watchers:
+        watchers["output"](y, None)
+    return y, Saved(x_copies.columnwise, weight_copies.columnwise if needs.input else None)
+
+
+def _weight_again(site: LinearSite, call: Call, weight: Tensor) -> Operand | None:
+    caster = _caster(site, call, records=False, with_memo=True)
+    if call.source is None:
+        weight = getattr(weight, "plain_shard", weight)
+    elif (supplied := call.source.operand(call, caster, True)) is not None:
+        return supplied
+    else:
+        weight = call.source.whole()
+    return caster.prepare(Request("weight", weight, call.plan.uses["weight"], False, True))[0].columnwise
+
+
+def _weight_gradient(
+    site: LinearSite, call: Call, caster: Caster, dy: Operand, x: Operand, weight: Tensor
+) -> Tensor | None:
+    gemm = call.plan.wgrad
+    target = main_grad.checked(weight, site.identity.name) if call.fuses_wgrad else weight
+    overwrites = call.fuses_wgrad and main_grad.take_overwrite(weight)
+    wgrad = operands.multiply(gemm, dy, x, call.dtype, target.dtype, out=target if overwrites else None)
+    wgrad = caster.rounded("wgrad", wgrad, gemm.result)
+    if "wgrad" in call.watchers:
+        call.watchers["wgrad"](wgrad, None)
+    if not call.fuses_wgrad:
+        return wgrad
+    if not overwrites:
+        target.add_(wgrad)
+    elif wgrad is not target:
+        target.copy_(wgrad)
+    return main_grad.autograd_result(weight)
+
+
+def backward(
+    site: LinearSite,
+    call: Call,
+    dy: Tensor,
+    saved: Saved,
+    weight: Tensor,
+    needs: Needs,
+    x_dtype: torch.dtype,
+    bias_dtype: torch.dtype | None,
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """The gradients of input, weight and bias. dgrad and wgrad each hide a collective."""
+    layout, plan, watchers = site.identity.layout, call.plan, call.watchers
+    if plan.is_delayed:
+        site.await_gradient_update(call)
+    caster = _caster(site, call, records=True, with_memo=False)
+    (copies,) = caster.prepare(Request("gradient", dy, plan.uses["gradient"], needs.input, needs.weight))
+    if "gradient" in watchers:
+        watchers["gradient"](dy, copies)
+    if layout.gathered == "gradient":
+        copies = operands.gather_copies(copies, plan.uses["gradient"], layout, call.runs)
+    x = saved.activation if needs.weight else None
+    right = _weight_again(site, call, weight) if needs.input and saved.weight is None else saved.weight
+    regather = None
+    if x is not None and layout.gathered == "activation":
+        regather = operands.start_gather(x, layout, call.runs, async_op=True)
+
+    dgrad = dx = wgrad = None
+    if right is not None and copies.rowwise is not None:
+        # A partial sum travels in the output's type, which under torch.autocast is the smaller.
+        dtype = call.dtype if layout.partial == "dgrad" else x_dtype
+        product = operands.multiply(plan.dgrad, copies.rowwise, right, call.dtype, dtype)
+        dgrad = layout.complete("dgrad", product, call.runs, async_op=True)
+    if regather is not None:
+        x = operands.gathered_copies(regather(), plan.wgrad.right, False, True).columnwise
+    if x is not None and copies.columnwise is not None:
+        wgrad = _weight_gradient(site, call, caster, copies.columnwise, x, weight)
+    bias_grad = dy.sum(0, dtype=bias_dtype) if needs.bias else None
+    if dgrad is not None:
+        dx = caster.rounded("dgrad", dgrad.wait(), plan.dgrad.result)
+        if "dgrad" in watchers:
+            watchers["dgrad"](dx, None)
+    return dx, wgrad, bias_grad

@@ -1,0 +1,125 @@
+"""FP8 for a model that was built from `nn.Linear`."""
+
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+from distfp8.functional.site import LinearSite, update_sites
+from distfp8.nn.converted import converted_class
+from distfp8.nn.module import Fp8Module
+from distfp8.parallel.layout import Layout
+from distfp8.quantization.scope import ConvertedScope
+from distfp8.recipe import Float8CurrentScaling, Recipe
+from distfp8_kernels import HIGH_PRECISION_DTYPES
+
+M = TypeVar("M", bound=nn.Module)
+# What torch.compile and activation checkpointing put into paths, and not into `state_dict` keys or names.
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+def _obstacle(module: nn.Module) -> str | None:
+    if isinstance(module, Fp8Module):
+        return None
+    if isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):
+        return "nn.MultiheadAttention never calls them"
+    if type(module).forward is not nn.Linear.forward or "forward" in vars(module):
+        return "they have a forward of their own"
+    weight = module._parameters.get("weight")
+    if parametrize.is_parametrized(module) or weight is None:
+        return "their weight is computed"
+    if nn.parameter.is_lazy(weight):
+        return "they have no shape yet"
+    return None if weight.dtype in HIGH_PRECISION_DTYPES else f"their weight is {weight.dtype}"
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
+def convert(
+    model: M,
+    recipe: Recipe | None = None,
+    filter_fn: Callable[[nn.Module, str], bool] | None = None,
+    fp8_all_gather: bool = False,
+) -> M:
+    """Makes every linear layer for which `filter_fn(module, path)` holds run in FP8, with no `autocast`.
+
+    Modules and Parameters stay the same objects. The default recipe is current scaling; one with delayed
+    scales needs `update_scales` once a step. With `fp8_all_gather`, call `fully_shard` afterwards.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"convert takes an nn.Module, not {type(model).__name__}")
+    scope = ConvertedScope(Float8CurrentScaling() if recipe is None else recipe)
+    chosen: dict[str, nn.Module] = {}
+    left_out = defaultdict(list)
+    for path, module in model.named_modules():
+        path = ".".join(part for part in path.split(".") if part not in _WRAPPERS)
+        if isinstance(module, nn.Linear | Fp8Module) and (filter_fn is None or filter_fn(module, path)):
+            if reason := _obstacle(module):
+                left_out[reason].append(path)
+            else:
+                chosen[path] = module
+    for path, module in chosen.items() if fp8_all_gather else ():
+        if getattr(module, "_is_fsdp_managed_module", False):
+            raise ValueError(f"{path or 'the model'} is sharded already: convert comes before fully_shard")
+        if isinstance(module, Fp8Module):
+            module._check_fsdp()
+    for reason, paths in left_out.items():
+        warnings.warn(f"convert leaves out {_listed(paths)}, because {reason}", stacklevel=2)
+    if not chosen and not left_out:
+        warnings.warn("convert found no linear layer to convert", stacklevel=2)
+
+    layers = {path: _converted(module, path, scope) for path, module in chosen.items()}
+    if fp8_all_gather:
+        _gather_in_fp8(model, layers)
+    return model
+
+
+def _converted(module: nn.Module, path: str, scope: ConvertedScope) -> Fp8Module:
+    if isinstance(module, nn.Linear) and not isinstance(module, Fp8Module):
+        site = LinearSite(None, module.in_features, module.out_features, Layout(None, False, None))
+        original: type = type(module)
+        module.__class__ = converted_class(original)
+        module._own(site)  # type: ignore[operator]
+    assert isinstance(module, Fp8Module)
+    if path and not module._is_named():
+        module.name = path
+    for site in module._sites:
+        site.own_scope = scope
+    return module
+
+
+def _gather_in_fp8(model: nn.Module, layers: dict[str, Fp8Module]) -> None:
+    owners = Counter(id(parameter) for module in model.modules() for parameter in module._parameters.values())
+    tied = []
+    for path, layer in layers.items():
+        for site in layer._sites:
+            if owners[id(site.parameter())] > 1:
+                tied.append(path)
+            else:
+                layer._gather_in_fp8(site)
+    if tied:
+        warnings.warn(
+            f"fp8_all_gather leaves out {_listed(tied)}: a tied weight is gathered in high precision, "
+            "because another module reads it too",
+            stacklevel=3,
+        )
+
+
+def update_scales(model: nn.Module) -> None:
+    """Renews the delayed scales of a converted model. Call it once a step, after the last backward pass.
+
+    Layers that one `convert` call made are updated together. Other recipes have nothing to update.
+    """
+    sites = [site for module in model.modules() if isinstance(module, Fp8Module) for site in module._sites]
+    if torch.compiler.is_dynamo_compiling():
+        from distfp8.functional import compiled
+
+        compiled.update_scales(sites)
+    else:
+        update_sites(sites)

@@ -1,0 +1,59 @@
+"""What `convert` makes of an `nn.Linear`."""
+
+import functools
+from typing import Any
+
+from torch import Tensor, nn
+
+from distfp8.functional.linear import linear
+from distfp8.nn.module import Fp8Module
+from distfp8.parallel.distributed_tensors import is_dtensor
+from distfp8.quantization import stored_scales
+
+
+class ConvertedLinear(Fp8Module, nn.Linear):
+    def forward(self, input: Tensor, is_first_microbatch: bool | None = None) -> Tensor:
+        weight = self.weight
+        if is_dtensor(weight):
+            from distfp8.nn.styles import linear_on_dtensors
+
+            return linear_on_dtensors(self._site, input, weight, self.bias, is_first_microbatch)
+        return linear(self._site, input, weight, self.bias, is_first_microbatch)
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self._site.scales.reset()
+        self._site.forget_weight()
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        site = self._site
+        # Only delayed scaling adds a key to those of nn.Linear.
+        if site.scales.home is not None or (site.own_scope is not None and site.own_scope.plan.is_delayed):
+            destination[prefix + "_extra_state"] = stored_scales.encode(site.scales)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        stored_scales.decode(self._site.scales, state_dict.pop(prefix + "_extra_state", None))
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def extra_repr(self) -> str:
+        scope = self._site.own_scope
+        return f"{super().extra_repr()}, recipe={type(scope and scope.recipe).__name__}"
+
+
+@functools.cache
+def converted_class(original: type) -> type[ConvertedLinear]:
+    """A subclass of nn.Linear keeps its own methods."""
+    if original is nn.Linear:
+        return ConvertedLinear
+
+    def reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
+        return _blank, (original,), module.__getstate__()
+
+    return type(f"Converted{original.__name__}", (original, ConvertedLinear), {"__reduce_ex__": reduce})
+
+
+def _blank(original: type) -> ConvertedLinear:
+    return object.__new__(converted_class(original))

@@ -1,0 +1,145 @@
+"""The scales of sharded weights, which all ranks agree on in one collective before they cast their shards."""
+
+import weakref
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from distfp8.parallel.collectives import all_reduce_max
+from distfp8.quantization.plan import Cast
+
+# A weight that was not gathered in this many rounds leaves the message.
+_IDLE_ROUNDS = 4
+
+
+class Copy(NamedTuple):
+    """An FP8 copy of the weight. A symmetric cast has only the one that is not `columnwise`."""
+
+    cast: Cast
+    columnwise: bool
+
+    @classmethod
+    def of(cls, cast: Cast, columnwise: bool) -> "Copy":
+        return cls(cast, columnwise and not cast.is_symmetric)
+
+
+@dataclass(eq=False)
+class Measurement:
+    """Valid for the weight's values at `stamp` and, if a cast is delayed, for the scales of `epoch`."""
+
+    stamp: object
+    epoch: object
+    # Of the whole weight: a grid of blocks, or the parts of one amax.
+    amax: dict[Copy, Tensor] = field(default_factory=dict)
+    scale: dict[Copy, Tensor] = field(default_factory=dict)
+
+
+class Piece(NamedTuple):
+    copy: Copy
+    values: Tensor
+    spans_tp: bool
+
+
+class Member(Protocol):
+    def measure(self, sizes: list[tuple[int, bool]] | None) -> tuple[Measurement, list[Piece]] | None:
+        """This rank's share of a new measurement. None if its pieces no longer have these `sizes`."""
+
+    def accept(self, measurement: Measurement) -> None: ...
+
+
+@dataclass
+class _Place:
+    member: "weakref.ref[Member]"
+    # (size, whether it spans the TP ranks) for each piece.
+    pieces: list[tuple[int, bool]]
+    last_round: int
+
+
+class Cohort:
+    """The weights that are sharded over the same ranks.
+
+    Ranks collect garbage at different times, so only gathers, which they do together, change the message.
+    """
+
+    def __init__(self, group: ProcessGroup, tp_group: ProcessGroup | None, device: torch.device) -> None:
+        self._group, self.tp_group, self.device = weakref.ref(group), tp_group, device
+        self._places: dict[int, _Place] = {}
+        self._round = 0
+
+    def attend(self, key: int) -> bool:
+        """Notes that a weight is being gathered, and tells whether it has a place."""
+        if key in self._places:
+            self._places[key].last_round = self._round
+        return key in self._places
+
+    def admit(self, key: int, member: Member) -> None:
+        """Measures one weight by itself, and with the others from now on."""
+        measured = member.measure(None)
+        assert measured is not None
+        sizes = [(piece.values.numel(), piece.spans_tp) for piece in measured[1]]
+        self._places[key] = _Place(weakref.ref(member), sizes, self._round)
+        self._reduce([(self._places[key], member, measured)])
+
+    def measure_all(self) -> None:
+        self._round += 1
+        self._places = {
+            key: place
+            for key, place in self._places.items()
+            if self._round - place.last_round <= _IDLE_ROUNDS
+        }
+        members = [(place, place.member()) for place in self._places.values()]
+        self._reduce(
+            [
+                (place, member, None if member is None else member.measure(place.pieces))
+                for place, member in members
+            ]
+        )
+
+    def _reduce(
+        self, entries: list[tuple[_Place, Member | None, tuple[Measurement, list[Piece]] | None]]
+    ) -> None:
+        parts: list[tuple[bool, Tensor, Measurement | None, Copy | None]] = []
+        for place, _, measured in entries:
+            if measured is None:
+                parts += [
+                    (spans, torch.zeros(size, dtype=torch.float32, device=self.device), None, None)
+                    for size, spans in place.pieces
+                ]
+            else:
+                parts += [(piece.spans_tp, piece.values, measured[0], piece.copy) for piece in measured[1]]
+        parts.sort(key=lambda part: not part[0])
+        if parts:
+            flat = torch.cat([values.reshape(-1) for _, values, _, _ in parts])
+            self._all_reduce(flat, sum(values.numel() for spans, values, _, _ in parts if spans))
+            reduced = flat.split([values.numel() for _, values, _, _ in parts])
+            for (_, values, measurement, copy), result in zip(parts, reduced, strict=True):
+                if measurement is not None and copy is not None:
+                    measurement.amax[copy] = result.view(values.shape)
+        for _, member, measured in entries:
+            if member is not None and measured is not None:
+                member.accept(measured[0])
+
+    def _all_reduce(self, flat: Tensor, spanning: int) -> None:
+        group, tp_group = self._group(), self.tp_group if spanning else None
+        assert group is not None
+        if (
+            tp_group is not None
+            and spanning == len(flat)
+            and group.size() * tp_group.size() == dist.get_world_size()
+        ):
+            assert dist.group.WORLD is not None
+            group, tp_group = dist.group.WORLD, None
+        all_reduce_max(flat, group)
+        if tp_group is not None:
+            all_reduce_max(flat[:spanning], tp_group)
+
+
+_cohorts: "weakref.WeakKeyDictionary[ProcessGroup, dict[object, Cohort]]" = weakref.WeakKeyDictionary()
+
+
+def cohort_for(group: ProcessGroup, tp_group: ProcessGroup | None, device: torch.device) -> Cohort:
+    return _cohorts.setdefault(group, {}).setdefault((tp_group, device), Cohort(group, tp_group, device))

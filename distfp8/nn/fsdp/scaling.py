@@ -1,0 +1,79 @@
+"""Keeps the measurement of one sharded weight up to date."""
+
+from collections.abc import Callable
+
+import torch
+from torch.distributed import ProcessGroup
+
+from distfp8.functional.site import LinearSite
+from distfp8.nn.fsdp.measurement import Copy, Measurement, Piece, cohort_for
+from distfp8.nn.fsdp.payload import Shard
+from distfp8.quantization.context import current_scope
+from distfp8.quantization.plan import Cast, Reach
+from distfp8.quantization.scale_bank import SLOT_OF
+from distfp8_kernels import AMAX_PARTS, FP8_MAX, reference
+
+_DIRECTION, _SLOT = SLOT_OF["weight"]
+
+
+class WeightScaling:
+    def __init__(
+        self, site: LinearSite, group: ProcessGroup, shard: Callable[[], Shard], stamp: Callable[[], object]
+    ) -> None:
+        self.site, self.group, self._shard, self._stamp = site, group, shard, stamp
+        self._copies: tuple[Copy, ...] = ()
+        self.layout = site.identity.layout
+        self._latest: Measurement | None = None
+
+    def _epoch(self) -> object:
+        delayed = any(copy.cast.source == "delayed" for copy in self._copies)
+        return current_scope().for_layer(self.site.own_scope).epoch if delayed else None
+
+    def current(self, copies: tuple[Copy, ...], device: torch.device) -> Measurement:
+        """Collective if the weight or its delayed scale has changed, for all weights at once."""
+        layout, key = self.site.identity.layout, self.site.identity.serial
+        is_new = copies != self._copies or layout is not self.layout
+        self._copies, self.layout = copies, layout
+        if not copies:
+            return Measurement(self._stamp(), None)
+        cohort, latest = cohort_for(self.group, layout.group, device), self._latest
+        if not cohort.attend(key) or is_new or latest is None:
+            cohort.admit(key, self)
+        elif latest.stamp != self._stamp() or latest.epoch is not self._epoch():
+            cohort.measure_all()
+        assert self._latest is not None
+        return self._latest
+
+    def measure(self, sizes: list[tuple[int, bool]] | None) -> tuple[Measurement, list[Piece]] | None:
+        shard, axis, pieces = self._shard(), self.layout.split_axes.get("weight"), []
+        for copy in self._copies:
+            values = shard.amax(copy)
+            if copy.cast.source == "delayed":
+                values = torch.cat([values, self._delayed_scale(copy.cast, values)])
+            spans_tp = copy.cast.reach >= Reach.TP and copy.cast.reduces(copy.columnwise, axis)
+            pieces.append(Piece(copy, values, spans_tp))
+        if sizes is not None and sizes != [(piece.values.numel(), piece.spans_tp) for piece in pieces]:
+            return None
+        return Measurement(self._stamp(), self._epoch()), pieces
+
+    def _delayed_scale(self, cast: Cast, like: torch.Tensor) -> torch.Tensor:
+        """It travels too, since bytes under different scales must never meet. 0 asks for a warm start."""
+        scales = self.site.scales
+        if cast.warm_start and "weight" not in scales.scaled:
+            return like.new_zeros(1)
+        if scales.home is None:
+            return like.new_ones(1)
+        return scales.home.slots[_DIRECTION].scale_of[_SLOT].to(like.device)
+
+    def accept(self, measurement: Measurement) -> None:
+        for copy, values in measurement.amax.items():
+            cast = copy.cast
+            if cast.source == "delayed":
+                amax, scale = values.split([AMAX_PARTS, 1])
+                if cast.warm_start and "weight" not in self.site.scales.scaled:
+                    first = reference.scale_from_amax(
+                        amax.amax(0, keepdim=True), FP8_MAX[cast.dtype], cast.rule
+                    )
+                    scale = torch.where(scale > 0, scale, first)
+                measurement.amax[copy], measurement.scale[copy] = amax, scale
+        self._latest = measurement

@@ -1,0 +1,118 @@
+"""A weight before the gather: a high-precision tensor that has the two methods FSDP2 looks for."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from distfp8.nn.fsdp import writes
+from distfp8.nn.fsdp.gather import WeightGather
+from distfp8.nn.fsdp.payload import Shard
+from distfp8.parallel.distributed_tensors import is_dtensor
+
+aten = torch.ops.aten
+# What `.to()`, DTensor and FSDP2 do on the way from a weight to a shard. Views keep the class too.
+_KEEP_CLASS = {
+    aten._to_copy.default,
+    aten._pin_memory.default,
+    aten.clone.default,
+    aten.constant_pad_nd.default,
+    aten.empty_like.default,
+    aten.new_zeros.default,
+}
+
+
+class ShardableWeight(Tensor):
+    """Computes as `plain_shard` does. `weight_name` is its attribute on the module."""
+
+    plain_shard: Tensor
+    weight_name: str
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, plain: Tensor, weight_name: str) -> "ShardableWeight":
+        self = Tensor._make_wrapper_subclass(
+            cls,
+            plain.shape,
+            strides=plain.stride(),
+            storage_offset=plain.storage_offset(),
+            dtype=plain.dtype,
+            device=plain.device,
+        )
+        self.plain_shard, self.weight_name = plain, weight_name
+        return self
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"ShardableWeight({self.plain_shard})"
+
+    def __tensor_flatten__(self) -> tuple[list[str], str]:
+        return ["plain_shard"], self.weight_name
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner: dict[str, Tensor], name: str, size: Any, stride: Any
+    ) -> "ShardableWeight":
+        return ShardableWeight(inner["plain_shard"], name)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        plain_args, plain_kwargs = tree_map_only(cls, lambda weight: weight.plain_shard, (args, kwargs or {}))
+        result = func(*plain_args, **plain_kwargs)
+        if func._schema.is_mutable:
+            written = writes.written_by(func, args, kwargs or {})
+            for weight in tree_leaves(written):
+                if isinstance(weight, cls):
+                    writes.note(weight.plain_shard)
+            return written[0] if isinstance(result, Tensor) else result
+        if (func.is_view or func in _KEEP_CLASS) and isinstance(args[0], cls):
+            return tree_map_only(Tensor, lambda tensor: cls(tensor, args[0].weight_name), result)
+        return result
+
+    def fsdp_pre_all_gather(
+        self, mesh: Any, outer_size: torch.Size, outer_stride: Any, module: nn.Module, mp_policy: Any
+    ) -> tuple[tuple[Tensor, ...], Any]:
+        dtype = mp_policy.param_dtype or self.dtype
+        for site in getattr(module, "_sites", ()):
+            if site.weight_name == self.weight_name and site.fp8_all_gather:
+                if site.source is None:
+                    site.source = WeightGather(site, mesh.get_group(), outer_size)
+                return site.source.send(self.plain_shard, dtype), site.source
+        # The weight was tied to another module, which FSDP2 met first.
+        shard = Shard(self.plain_shard.to(dtype), outer_size, mesh.get_local_rank(), mesh.size())
+        return (shard.padded(shard.values),), None
+
+    def fsdp_post_all_gather(
+        self, outputs: tuple[Tensor, ...], gather: Any, param_dtype: torch.dtype, *, out: Tensor | None = None
+    ) -> tuple[Tensor, tuple[Tensor, ...]] | None:
+        if gather is not None:
+            gather.receive(outputs)
+        if out is not None:
+            return None
+        return outputs[0] if gather is None else gather.stand_in(param_dtype), ()
+
+
+def wrap_in_place(parameter: Any, weight_name: str) -> None:
+    """Gives a Parameter the hooks, and keeps it the same object."""
+    local = parameter._local_tensor if is_dtensor(parameter) else parameter
+    if isinstance(local, ShardableWeight) or hasattr(local, "weight_source"):
+        return
+    wrapped = ShardableWeight(local.detach(), weight_name)
+    if local is not parameter:
+        parameter._local_tensor = wrapped
+        return
+    replacement = nn.Parameter(wrapped, parameter.requires_grad)
+    vars(replacement).update(vars(parameter))
+    replacement.grad, parameter.grad = parameter.grad, None
+    torch.utils.swap_tensors(parameter, replacement)
+
+
+def unwrapped(weight: Any) -> Tensor:
+    """The same memory as a plain tensor, or as a DTensor of one."""
+    if is_dtensor(weight) and isinstance(weight._local_tensor, ShardableWeight):
+        weight = weight.detach()
+        weight._local_tensor = weight._local_tensor.plain_shard.detach()
+    return weight.plain_shard.detach() if isinstance(weight, ShardableWeight) else weight

@@ -1,0 +1,88 @@
+"""What all modules with FP8 GEMMs share: their sites follow the module through moves, loads and copies."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, Self
+
+from torch import Tensor, nn
+
+from distfp8.functional.site import LinearSite
+from distfp8.nn.fsdp import shard
+
+
+class Fp8Module(nn.Module):
+    _sites: tuple[LinearSite, ...]
+    # The first of them.
+    _site: LinearSite
+
+    def _own(self, *sites: LinearSite) -> None:
+        self._sites, self._site = sites, sites[0]
+        for site in sites:
+            site.module = weakref.ref(self)
+
+    def _check_fsdp(self) -> None:
+        if getattr(self, "fuse_wgrad_accumulation", False):
+            raise ValueError(
+                f"{self.name}: fp8_all_gather is for FSDP2, which cannot reduce the gradients of "
+                "fuse_wgrad_accumulation"
+            )
+
+    def _is_named(self) -> bool:
+        return self._site.identity.given_name is not None
+
+    def _gather_in_fp8(self, site: LinearSite) -> None:
+        self._check_fsdp()
+        site.fp8_all_gather = True
+        shard.wrap_in_place(site.parameter(), site.weight_name)
+
+    @property
+    def name(self) -> str:
+        """What statistics and messages call this layer; `Layer_<n>` if it was given none."""
+        return self._site.identity.name
+
+    @name.setter
+    def name(self, name: str | None) -> None:
+        self._site.identity.given_name = name
+
+    @property
+    def fp8_meta(self) -> dict[str, Any]:
+        """The last recipe and, for delayed scaling, views of the real scales and histories."""
+        site, meta = self._site, dict[str, Any]()
+        if site.recipe is not None:
+            limits = site.recipe.fp8_format.value
+            meta |= {"recipe": site.recipe, "fp8_group": site.amax_group, "num_gemms": 1}
+            meta |= {"fp8_max_fwd": limits.max_fwd, "fp8_max_bwd": limits.max_bwd}
+        if site.scales.home is not None:
+            meta["scaling_fwd"], meta["scaling_bwd"] = site.scales.home.slots
+        return meta
+
+    def _tag_parameters(self) -> None:
+        """Sets the attributes that torch drops when it replaces a Parameter."""
+
+    def _weights_changed(self) -> None:
+        for site in self._sites:
+            site.forget_weight()
+            if site.fp8_all_gather:
+                shard.wrap_in_place(site.parameter(), site.weight_name)
+        self._tag_parameters()
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for site in self._sites:
+            key = prefix + site.weight_name
+            if site.fp8_all_gather and not keep_vars and key in destination:
+                destination[key] = shard.unwrapped(destination[key])
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._weights_changed()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self._weights_changed()
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._own(*self._sites)
+        self._tag_parameters()

@@ -1,0 +1,91 @@
+"""Converted layers under `parallelize_module`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, parallel
+
+from distfp8.functional.linear import linear
+from distfp8.functional.site import LinearSite
+from distfp8.nn.converted import ConvertedLinear
+from distfp8.parallel.distributed_tensors import mode_of_weight
+from distfp8.parallel.layout import Layout, checked_group
+
+
+def linear_on_dtensors(
+    site: LinearSite, x: Tensor, weight: Any, bias: Any, is_first_microbatch: bool | None
+) -> Tensor:
+    """The layer runs its own collectives on the local tensors, so its result is never a partial sum."""
+    mode, mesh, layout = mode_of_weight(weight), weight.device_mesh, site.identity.layout
+    if not isinstance(x, DTensor):
+        raise TypeError(f"{site.identity.name}: the weight is a DTensor, so the input must be one too")
+    features, dim = Shard(x.dim() - 1), layout.sequence_dim
+    tokens: Placement = Shard(dim) if layout.sequence_parallel else Replicate()
+    if layout.sequence_parallel and x.shape[dim] % mesh.size():
+        raise ValueError(
+            f"{site.identity.name}: dimension {dim} of shape {tuple(x.shape)} cannot be split evenly over "
+            f"{mesh.size()} ranks"
+        )
+    gradients = None
+    if mode is None and x.placements[0].is_shard() and x.placements[0] != features:
+        # A replicated layer may see only this rank's tokens.
+        tokens, gradients = x.placements[0], [Partial()]
+    wanted = features if mode == "row" else tokens
+    local = (x if x.placements[0] == wanted else x.redistribute(mesh, [wanted])).to_local()
+    local_bias = None if bias is None else bias.to_local(grad_placements=gradients)
+    if local_bias is not None and layout.gathered == "gradient":
+        local_bias = _SumGradient.apply(bias)
+    y = linear(site, local, weight.to_local(grad_placements=gradients), local_bias, is_first_microbatch)
+    shape, strides = (*x.shape[:-1], weight.shape[0]), [1]
+    for size in shape[:0:-1]:
+        strides.insert(0, strides[0] * size)
+    placements = [features if mode == "column" else tokens]
+    return DTensor.from_local(
+        y, mesh, placements, run_check=False, shape=torch.Size(shape), stride=tuple(strides)
+    )
+
+
+class _SumGradient(torch.autograd.Function):
+    """Forward unwraps a replicated DTensor. Backward sums what each rank's tokens gave its gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, replicated: DTensor) -> Tensor:
+        ctx.mesh = replicated.device_mesh
+        return replicated.to_local().clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> DTensor:
+        partial = DTensor.from_local(gradient, ctx.mesh, [Partial()], run_check=False)
+        return partial.redistribute(ctx.mesh, [Replicate()])
+
+
+def _split_tokens(module: nn.Module, mesh: DeviceMesh, mode: str, placement: Placement, style: str) -> bool:
+    """Gives `module` its layout, and tells whether `placement` splits tokens."""
+    if not isinstance(module, ConvertedLinear):
+        raise TypeError(
+            f"distfp8.{style} is for layers that convert has made, not {type(module).__name__}: convert "
+            f"the model first, or use torch's {style} for this layer"
+        )
+    dim = placement.dim if isinstance(placement, Shard) else -1
+    group = checked_group(mesh.get_group(), "device_mesh")
+    module._site.identity.layout = Layout(mode, dim >= 0, group, max(dim, 0))
+    return dim >= 0
+
+
+class ColwiseParallel(parallel.ColwiseParallel):
+    """torch's style, but an input that is split by tokens, such as `Shard(1)`, is gathered in FP8."""
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        if _split_tokens(module, device_mesh, "column", self.input_layouts[0], "ColwiseParallel"):
+            self.desired_input_layouts = self.input_layouts  # type: ignore[assignment]
+        return super()._apply(module, device_mesh)
+
+
+class RowwiseParallel(parallel.RowwiseParallel):
+    """torch's style, but the gradient of an output that is split by tokens is gathered in FP8."""
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        _split_tokens(module, device_mesh, "row", self.output_layouts[0], "RowwiseParallel")
+        return super()._apply(module, device_mesh)

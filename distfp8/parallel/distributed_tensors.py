@@ -1,0 +1,38 @@
+"""Layers whose weights `parallelize_module` has made DTensors."""
+
+from typing import Any
+
+from torch import Tensor
+
+from distfp8.parallel.layout import Layout, checked_group
+
+_MODES = {0: "column", 1: "row"}
+
+
+def is_dtensor(tensor: object) -> bool:
+    # Not isinstance, because importing DTensor takes most of a second.
+    return hasattr(tensor, "device_mesh")
+
+
+def mode_of_weight(weight: Any) -> str | None:
+    if weight.device_mesh.ndim != 1 or weight.placements[0].is_partial():
+        raise ValueError(
+            f"an FP8 layer's weight must be split over a 1-D mesh, not as {weight.placements}. Under FSDP2, "
+            "call the module that was given to fully_shard."
+        )
+    return None if weight.placements[0].is_replicate() else _MODES[weight.placements[0].dim]
+
+
+def layout_of_weight(weight: Any, known: Layout) -> Layout:
+    """`known` if it fits: only a style of ours can tell whether tokens are split too."""
+    mode, group = mode_of_weight(weight), checked_group(weight.device_mesh.get_group(), "device_mesh")
+    if mode is None or group is None:
+        mode = group = None
+    return known if (known.mode, known.group) == (mode, group) else Layout(mode, False, group)
+
+
+def spread_like(whole: Tensor, like: Any) -> Tensor:
+    """This rank's part of `whole`, which every rank has, as a DTensor placed as `like` is."""
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)

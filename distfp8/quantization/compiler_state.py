@@ -1,0 +1,30 @@
+"""What eager code must know of torch.compile, without the second that importing it takes."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+F = TypeVar("F", bound=Callable[..., Any])
+_ATTRIBUTE = "_distfp8_payload"
+
+
+def never_compile_alone(function: F) -> F:
+    """Dynamo may trace `function` as a part of its caller, but a call from eager code stays eager."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def ticket_for(payload: object, device: torch.device | str, dtype: torch.dtype = torch.uint8) -> Tensor:
+    """A tensor that carries a Python object through a graph, and keeps it alive as long as itself."""
+    ticket = torch.empty(1, dtype=dtype, device=device)
+    setattr(ticket.untyped_storage(), _ATTRIBUTE, payload)
+    return ticket
+
+
+def redeem(ticket: Tensor) -> Any:
+    """What `ticket_for` was given, or None for any other tensor."""
+    return getattr(ticket.untyped_storage(), _ATTRIBUTE, None)

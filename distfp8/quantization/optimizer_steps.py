@@ -1,0 +1,43 @@
+"""Tells when any optimizer has stepped.
+
+Optimizers may write through `.data`, or from master weights that we never see. Neither shows in a
+weight's version, so every step counts as a change of every weight.
+"""
+
+import functools
+import weakref
+from typing import Protocol
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+
+class Cache(Protocol):
+    def clear(self) -> None: ...
+
+
+_filled: "weakref.WeakSet[Cache]" = weakref.WeakSet()
+_count = 0
+
+
+def _stepped(*_: object) -> None:
+    global _count
+    _count += 1
+    while _filled:
+        _filled.pop().clear()
+
+
+@functools.cache
+def _watch() -> None:
+    register_optimizer_step_post_hook(torch._disable_dynamo(_stepped))
+
+
+def count() -> int:
+    """The steps since this module was first asked."""
+    _watch()
+    return _count
+
+
+def clear_after_next(cache: Cache) -> None:
+    _watch()
+    _filled.add(cache)

@@ -1,0 +1,104 @@
+"""The recipe that a layer follows, and who updates its delayed scales."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.distributed import ProcessGroup
+
+from distfp8.quantization import optimizer_steps
+from distfp8.quantization.delayed import LayerScales, ScaleTable
+from distfp8.quantization.plan import HIGH_PRECISION, plan_for
+from distfp8.quantization.scale_bank import BACKWARD, FORWARD
+from distfp8.quantization.updates import PendingUpdate
+from distfp8.recipe import Recipe, Stateful
+
+_STEPS_BEFORE_REMINDER = 3
+
+
+class Scope:
+    """The settings of one `autocast` block. `recipe` is None in high precision, and `update` outside."""
+
+    def __init__(
+        self,
+        recipe: Recipe | None,
+        group: ProcessGroup | None,
+        update: PendingUpdate | None,
+        names_recipe: bool = True,
+    ) -> None:
+        self.recipe, self.group, self.names_recipe = recipe, group, names_recipe
+        self.plan = HIGH_PRECISION if recipe is None else plan_for(recipe)
+        # Shared by nested blocks, and run by the outermost.
+        self.update = update
+        # The same object for as long as the delayed forward scales stay as they are.
+        self.epoch: object = update
+        self._tables: dict[torch.device, ScaleTable] = {}
+        self._with_own_recipe: dict[Scope, Scope] = {}
+
+    def for_layer(self, own: "ConvertedScope | None") -> "Scope":
+        """A converted layer keeps its own recipe, unless an `autocast` names one or switches FP8 off."""
+        if own is None or self.names_recipe:
+            return self
+        if self.update is None:
+            return own
+        if own not in self._with_own_recipe:
+            self._with_own_recipe[own] = Scope(own.recipe, self.group, self.update)
+        return self._with_own_recipe[own]
+
+    def enrol(self, layer: LayerScales, device: torch.device, training: bool) -> None:
+        """Readies a layer's delayed scales for a forward pass."""
+        assert isinstance(self.recipe, Stateful)
+        if not training:
+            layer.read_only(self.recipe, device)
+            return
+        table = self._tables.get(device)
+        if table is None:
+            table = self._tables[device] = self._table(self.recipe, device)
+        layer.move_to(table)
+        self._await_update(table, layer)
+
+    def _table(self, recipe: Stateful, device: torch.device) -> ScaleTable:
+        return ScaleTable.get(recipe, device, self.group)
+
+    def _await_update(self, table: ScaleTable, layer: LayerScales) -> None:
+        assert self.update is not None
+        self.update.add(table, layer)
+
+
+class ConvertedScope(Scope):
+    """What the layers of one `convert` call follow outside `autocast`."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(recipe, None, None)
+        self.epoch = object()
+        self._steps_seen: set[int] = set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ConvertedScope, (self.recipe,)
+
+    def _table(self, recipe: Stateful, device: torch.device) -> ScaleTable:
+        return ScaleTable(recipe, device, None, manual=True)
+
+    def _await_update(self, table: ScaleTable, layer: LayerScales) -> None:
+        table.waiting[FORWARD].add(layer)
+        if len(self._steps_seen) <= _STEPS_BEFORE_REMINDER:
+            self._steps_seen.add(optimizer_steps.count())
+            if len(self._steps_seen) > _STEPS_BEFORE_REMINDER:
+                warnings.warn(
+                    f"the delayed scales of a converted model have not moved for {_STEPS_BEFORE_REMINDER} "
+                    "steps: call distfp8.update_scales(model) once a step",
+                    stacklevel=1,
+                )
+
+    def update_scales(self, layers: Iterable[LayerScales]) -> None:
+        """Does the same work whether or not `layers` ran, so that a CUDA graph may replay it."""
+        for layer in layers:
+            table = None if layer.home is None else layer.home.table
+            if table is not None and table.manual:
+                for waiting in table.waiting:
+                    waiting.add(layer)
+        for table in self._tables.values():
+            table.update(FORWARD)
+            table.update(BACKWARD)
+        self.epoch, self._steps_seen = object(), set()

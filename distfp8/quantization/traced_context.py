@@ -1,0 +1,113 @@
+"""An `autocast` inside a compiled graph. Importing this module imports the compiler.
+
+The graph does not open a block when it runs, since an error in it would leave that open. Its layers are
+told the block's settings, and an operator at its end updates the scales.
+"""
+
+import dataclasses
+import threading
+from typing import Any
+
+import torch
+from torch._library.effects import EffectType
+from torch.distributed import ProcessGroup
+from torch.distributed.distributed_c10d import _resolve_process_group
+
+from distfp8 import recipe as recipes
+from distfp8.quantization.context import Settings, current_scope
+from distfp8.quantization.scale_bank import FORWARD
+from distfp8.quantization.scope import Scope
+from distfp8.quantization.updates import PendingUpdate
+
+OUTSIDE = -1
+# Graphs hold indices into this: (enabled, recipe, the group's name).
+_settings: list[tuple[bool, recipes.Recipe | None, Any]] = []
+
+
+class _Running(threading.local):
+    def __init__(self) -> None:
+        self.update = PendingUpdate(FORWARD)
+        self.scopes: dict[tuple[int, PendingUpdate], Scope] = {}
+
+
+_running = _Running()
+
+
+def _open_blocks() -> list[int]:
+    # On the context of this one attempt at tracing, so that a failed one leaves nothing behind.
+    return vars(torch._guards.TracingContext.get()).setdefault("_distfp8_blocks", [])
+
+
+@torch.compiler.assume_constant_result
+def _push(enabled: bool, group: str | None, kind: Any, *values: Any) -> int:
+    recipe = None
+    if kind is not None:
+        pairs = zip(dataclasses.fields(kind), values, strict=True)
+        recipe = kind(**{f.name: recipes.MMParams(v) if f.type is recipes.MMParams else v for f, v in pairs})
+    if (enabled, recipe, group) not in _settings:
+        _settings.append((enabled, recipe, group))
+    _open_blocks().append(_settings.index((enabled, recipe, group)))
+    return len(_open_blocks())
+
+
+@torch.compiler.assume_constant_result
+def _pop() -> int:
+    """How many blocks were open."""
+    count = len(_open_blocks())
+    del _open_blocks()[-1:]
+    return count
+
+
+@torch.compiler.assume_constant_result
+def innermost() -> int:
+    return _open_blocks()[-1] if _open_blocks() else OUTSIDE
+
+
+def enter(enabled: bool, recipe: recipes.Recipe | None, group: ProcessGroup | None) -> None:
+    name = None if group is None else group.group_name
+    if recipe is None or not enabled:
+        _push(enabled, name, None)
+        return
+    if not isinstance(recipe, recipes.Recipe):
+        raise TypeError("recipe must be an instance of a class in distfp8.recipe")
+    # Reading each field makes the graph depend on its value.
+    values = [getattr(recipe, field) for field in _field_names(type(recipe))]
+    plain = [
+        value.use_split_accumulator if isinstance(value, recipes.MMParams) else value for value in values
+    ]
+    _push(enabled, name, type(recipe), *plain)
+
+
+@torch.compiler.assume_constant_result
+def _field_names(kind: Any) -> tuple[str, ...]:
+    return tuple(field.name for field in dataclasses.fields(kind))
+
+
+def leave() -> None:
+    count = _pop()
+    if not count:
+        raise RuntimeError("an autocast that began outside a compiled graph cannot end inside it")
+    if count == 1:
+        _end_block()
+
+
+def scope_of(index: int) -> Scope | None:
+    """While a graph runs: the scope for what `innermost` said."""
+    if index == OUTSIDE:
+        return None
+    update = current_scope().update or _running.update
+    if (index, update) not in _running.scopes:
+        enabled, recipe, group = _settings[index]
+        settings = Settings(enabled, recipe, None if group is None else _resolve_process_group(group))
+        _running.scopes[index, update] = settings.scope(update)
+    return _running.scopes[index, update]
+
+
+@torch.library.custom_op("distfp8::end_autocast", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def _end_block() -> None:
+    update, _running.update, _running.scopes = _running.update, PendingUpdate(FORWARD), {}
+    update()
+
+
+_end_block.register_fake(lambda: None)
+_end_block.register_effect(EffectType.ORDERED)

@@ -1,0 +1,326 @@
+"""The oracle is FSDP2's own gather in high precision: the results must have the same bits."""
+
+import contextlib
+import functools
+import warnings
+from typing import NamedTuple
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard, parallel
+from torch.utils.checkpoint import checkpoint
+
+import distfp8
+from distfp8 import debug
+from distfp8.recipe import DelayedScaling
+from layers import uneven
+from probes import Trace, saved_tensors
+from recipes import EVERY, MAIN
+
+RECIPES = {name: recipe for name, (recipe, _) in EVERY.items()} | {"warm": DelayedScaling(warm_start=True)}
+
+
+@functools.cache
+def mesh_of(tp):
+    return init_device_mesh("cpu", (dist.get_world_size() // tp, tp), mesh_dim_names=("dp", "tp"))
+
+
+class Setup(NamedTuple):
+    name: str
+    widths: tuple = (64, 256, 256)
+    # distfp8.Linear inside autocast, or else converted layers.
+    ours: bool = False
+    reshard: bool = True
+    dtype: torch.dtype = torch.float32
+    flags: tuple = (None,)
+    recompute: bool | None = None
+    tp: int = 1
+    keep_gathered: bool = False
+    backend: str | None = None
+    evaluates: bool = False
+
+
+class Stack(nn.Module):
+    def __init__(self, setup, fp8):
+        super().__init__()
+        self.setup, sizes = setup, list(zip(setup.widths, setup.widths[1:], strict=False))
+        if setup.ours:
+            group = mesh_of(setup.tp)["tp"].get_group()
+            options = {"tp_group": group, "sequence_parallel": True, "fp8_all_gather": fp8}
+            modes = ("column", "row")
+            layers = [
+                distfp8.Linear(*size, parallel_mode=modes[i], **options) for i, size in enumerate(sizes)
+            ]
+        else:
+            layers = [nn.Linear(*size) for size in sizes]
+        self.layers = nn.ModuleList(layers)
+        with torch.no_grad():
+            for layer in layers:
+                layer.weight.mul_(uneven(*layer.weight.shape) * (1 + mesh_of(setup.tp).get_local_rank("tp")))
+
+    def forward(self, x, flag=None):
+        for layer in self.layers:
+            recomputes = self.setup.recompute is not None
+            x = (
+                checkpoint(layer, x, flag, use_reentrant=self.setup.recompute)
+                if recomputes
+                else layer(x, flag)
+            )
+        return x
+
+
+def build(setup, fp8):
+    torch.manual_seed(0)
+    model, mesh = Stack(setup, fp8), mesh_of(setup.tp)
+    if not setup.ours:
+        distfp8.convert(model, RECIPES[setup.name], fp8_all_gather=fp8)
+        if setup.tp > 1:
+            column, row = distfp8.ColwiseParallel, distfp8.RowwiseParallel
+            plan = {"layers.0": column(input_layouts=Shard(0)), "layers.1": row(output_layouts=Shard(0))}
+            parallel.parallelize_module(model, mesh["tp"], plan)
+    options = {"mesh": mesh["dp"], "mp_policy": MixedPrecisionPolicy(setup.dtype, torch.float32)}
+    if setup.recompute is None and setup.backend is None:
+        for layer in model.layers:
+            fully_shard(layer, reshard_after_forward=setup.reshard, **options)
+    if setup.backend is not None:
+        torch._dynamo.reset()
+        model.forward = torch.compile(model.forward, backend=setup.backend, fullgraph=True)
+    return fully_shard(model, reshard_after_forward=setup.reshard, **options)
+
+
+def context(setup):
+    return distfp8.autocast(recipe=RECIPES[setup.name]) if setup.ours else contextlib.nullcontext()
+
+
+class Run(NamedTuple):
+    results: list
+    # Of the last step.
+    gathered_bytes: int
+    reductions: int
+    notices: set
+
+
+def train(setup, fp8, steps=3):
+    model, results = build(setup, fp8), []
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    torch.manual_seed(1 + dist.get_rank())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(steps):
+            if setup.evaluates:
+                with torch.no_grad():
+                    results.append(model(uneven(128, setup.widths[0])))
+                    with context(setup):
+                        results.append(model(100 * uneven(128, setup.widths[0])))
+            trace = Trace()
+            with trace if setup.backend is None else contextlib.nullcontext():
+                for position, flag in enumerate(setup.flags, start=1):
+                    model.set_reshard_after_backward(not setup.keep_gathered or position == len(setup.flags))
+                    x = uneven(128, setup.widths[0]).requires_grad_()
+                    with context(setup):
+                        y = model(x, flag)
+                    y.float().square().sum().backward()
+                    results += [y.detach(), x.grad]
+            distfp8.update_scales(model)
+            optimizer.step()
+            optimizer.zero_grad()
+    results += [
+        value.to_local() if hasattr(value, "to_local") else value for value in model.state_dict().values()
+    ]
+    assert all(type(result) is torch.Tensor for result in results)
+    return Run(
+        results,
+        sum(call.numel * call.dtype.itemsize for call in trace.gathers()),
+        sum(call.name == "allreduce_" for call in trace.collectives),
+        {str(warning.message) for warning in caught if "fp8_all_gather" in str(warning.message)},
+    )
+
+
+def compare(setup):
+    plain, fp8 = train(setup, False), train(setup, True)
+    for position, (ours, theirs) in enumerate(zip(fp8.results, plain.results, strict=True)):
+        assert torch.equal(ours, theirs) and ours.float().isfinite().all(), position
+    ratio = fp8.gathered_bytes / max(plain.gathered_bytes, 1)
+    return ratio, fp8.reductions - plain.reductions, fp8.notices
+
+
+@pytest.mark.parametrize("ours", [False, True], ids=["converted", "ours"])
+@pytest.mark.parametrize("name", [*MAIN, "warm", "20.0-300.0-delayed", "mxfp8, tiled weight"])
+def test_a_byte_an_element_and_one_collective(ranks, name, ours):
+    ratio, reductions, notices = ranks(2).run(compare, Setup(name, ours=ours, dtype=torch.bfloat16))[0]
+    needs_no_amax = name.startswith(("blockwise", "mxfp8", "20.0"))
+    assert 0.5 <= ratio < 0.53 and reductions == (not needs_no_amax) and not notices
+
+
+@pytest.mark.parametrize("name", ["delayed", "current", "rowwise", "blockwise", "mxfp8"])
+def test_uneven_and_empty_shards(ranks, name):
+    ratio, reductions, notices = ranks(4).run(compare, Setup(name, widths=(70, 301, 3, 50)))[0]
+    assert ratio < 0.27 and reductions == 1 and not notices
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("widths", [(64, 256, 256), (40, 75, 33)], ids=["even", "uneven"])
+@pytest.mark.parametrize("name", ["delayed", "rowwise", "blockwise", "mxfp8"])
+def test_without_resharding(ranks, name, widths, dtype):
+    ratio, _, notices = ranks(2).run(compare, Setup(name, widths, reshard=False, dtype=dtype))[0]
+    copies = 2 if name in ("rowwise", "mxfp8") else 1
+    assert ratio == pytest.approx(copies / dtype.itemsize, abs=0.04)
+    assert ["two FP8 copies" in notice for notice in notices] == [True] * (copies == dtype.itemsize)
+
+
+@pytest.mark.parametrize("keep_gathered", [False, True])
+@pytest.mark.parametrize("flags", [(True, False, False), (None, None)], ids=["cached", "uncached"])
+@pytest.mark.parametrize("name", ["delayed", "warm", "current", "mxfp8"])
+def test_microbatches(ranks, name, flags, keep_gathered):
+    setup = Setup(name, ours=True, flags=flags, keep_gathered=keep_gathered, reshard=not keep_gathered)
+    ratio, reductions, notices = ranks(2).run(compare, setup)[0]
+    scale_moves = name in ("delayed", "warm") and flags[0] is None
+    assert bool(notices) == (scale_moves and keep_gathered)
+    assert notices or (ratio < 0.53 and reductions <= 1 + scale_moves)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("name", ["delayed", "mxfp8"])
+def test_recompute(ranks, name, reentrant):
+    assert ranks(2).run(compare, Setup(name, ours=True, recompute=reentrant))[0][0] < 0.4
+
+
+@pytest.mark.parametrize("name", ["delayed", "mxfp8"])
+def test_evaluation_in_either_precision(ranks, name):
+    assert ranks(2).run(compare, Setup(name, ours=True, evaluates=True))[0][0] < 0.27
+
+
+@pytest.mark.parametrize("ours", [False, True], ids=["converted", "ours"])
+@pytest.mark.parametrize("name", ["delayed", "current", "rowwise", "blockwise"])
+def test_with_tensor_parallelism(ranks, name, ours):
+    ratio, reductions, notices = ranks(4).run(compare, Setup(name, (128, 256, 128), ours, tp=2))[0]
+    assert ratio < 0.8 and reductions <= 1 and not notices
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
+def test_compiled(ranks, backend):
+    ranks(2).run(compare, Setup("delayed", ours=True, backend=backend))
+
+
+def _watched(folder):
+    watch = {"enabled": True, "tensors": ["weight"], "stats": ["l2_norm"], "freq": 2}
+    features = {"LogTensorStats": watch, "LogFp8TensorStats": watch | {"stats": ["mse"]}}
+    config = {"all": {"enabled": True, "layers": {"layer_types": ["layers"]}, "transformer_engine": features}}
+    outputs = []
+    for fp8 in (False, True):
+        model = build(Setup("delayed"), fp8)
+        debug.initialize(config, log_dir=folder / str(fp8))
+        for _ in range(3):
+            outputs.append(model(torch.ones(4, 64)))
+            outputs[-1].sum().backward()
+            distfp8.update_scales(model)
+            debug.step()
+        debug.end_debug()
+    assert all(map(torch.equal, outputs[:3], outputs[3:]))
+
+
+def test_the_debugger_sees_the_true_weight(ranks, tmp_path):
+    ranks(2).run(_watched, tmp_path)
+    plain, fp8 = (list(debug.read_log(tmp_path / name)) for name in ("False", "True"))
+    assert plain == fp8 and len(plain) == 8
+
+
+def _changed_outside_an_optimizer():
+    outputs = []
+    for fp8 in (False, True):
+        model, x = build(Setup("current", widths=(8, 7, 5)), fp8), torch.ones(4, 8)
+        changes = [
+            lambda model: None,
+            lambda model: model.layers[0].weight.data.mul_(9),
+            lambda model: model.load_state_dict(
+                {key: 3 * value for key, value in model.state_dict().items()}
+            ),
+            lambda model: model.load_state_dict(
+                {k: 3 * v for k, v in model.state_dict().items()}, assign=True
+            ),
+            lambda model: model.to("cpu"),
+        ]
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            for change in changes:
+                change(model)
+                outputs.append(model(x))
+                outputs[-1].sum().backward()
+    assert all(map(torch.equal, outputs[:5], outputs[5:]))
+
+
+def test_weights_that_change_outside_an_optimizer(ranks):
+    ranks(2).run(_changed_outside_an_optimizer)
+
+
+def _from_meta(ours):
+    outputs = []
+    for fp8 in (False, True):
+        with torch.device("meta"):
+            layer = distfp8.Linear(8, 7, fp8_all_gather=fp8) if ours else nn.Linear(8, 7)
+        distfp8.convert(layer, DelayedScaling(), fp8_all_gather=fp8)
+        fully_shard(layer, mesh=mesh_of(1)["dp"]).to_empty(device="cpu")
+        torch.manual_seed(0)
+        layer.reset_parameters()
+        with Trace() as trace:
+            outputs.append(layer(torch.ones(2, 8)))
+    assert torch.equal(*outputs) and trace.gathers()[0].dtype == torch.uint8
+
+
+@pytest.mark.parametrize("ours", [False, True], ids=["converted", "ours"])
+def test_built_on_the_meta_device(ranks, ours):
+    ranks(2).run(_from_meta, ours)
+
+
+def _nothing_whole_is_kept(fp8):
+    model = build(Setup("current"), fp8)
+    with saved_tensors() as saved:
+        model(torch.ones(4, 64, requires_grad=True)).sum().backward()
+    return max(tensor.numel() for tensor in saved)
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_forward_keeps_no_copy_of_a_sharded_weight(ranks, fp8):
+    assert ranks(2).run(_nothing_whole_is_kept, fp8)[0] == 256 * 16
+
+
+def _tied():
+    gradients = []
+    for fp8 in (False, True):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 8), nn.Linear(8, 9, bias=False))
+        model[2].weight = model[0].weight
+        with pytest.warns(UserWarning, match="tied") if fp8 else contextlib.nullcontext():
+            distfp8.convert(model, fp8_all_gather=fp8)
+        fully_shard(model, mesh=mesh_of(1)["dp"])(torch.arange(9)).square().sum().backward()
+        assert model[2].weight is model[0].weight
+        gradients.append(model[0].weight.grad.full_tensor())
+    assert torch.equal(*gradients)
+
+
+def test_tied_weights(ranks):
+    ranks(2).run(_tied)
+
+
+def _misuse():
+    mesh, x = mesh_of(1)["dp"], torch.ones(2, 8)
+    with pytest.raises(ValueError, match="convert comes before fully_shard"):
+        distfp8.convert(fully_shard(nn.Linear(8, 8), mesh=mesh), fp8_all_gather=True)
+    with pytest.raises(ValueError, match="fuse_wgrad_accumulation"):
+        distfp8.Linear(8, 8, fp8_all_gather=True, fuse_wgrad_accumulation=True)
+    layer = distfp8.convert(nn.Linear(8, 8, bias=False), fp8_all_gather=True)
+    expected = distfp8.convert(nn.Linear(8, 8, bias=False))
+    expected.load_state_dict(layer.state_dict())
+    fully_shard(layer, mesh=mesh, shard_placement_fn=lambda _: Shard(1))
+    with pytest.warns(UserWarning, match="not sharded along dimension 0"):
+        assert torch.equal(layer(x), expected(x))
+    with pytest.raises(RuntimeError, match="only its own layer can"):
+        layer.weight.sum()
+
+
+def test_misuse(ranks):
+    ranks(2).run(_misuse)
