@@ -1,0 +1,95 @@
+"""A model's weights, buffers, extra state and scales."""
+
+import copy
+from typing import Any
+
+from torch import Tensor, nn
+
+from distfp8.persistence.errors import CheckpointError, some
+from distfp8.persistence.inventory import Held, Inventory
+from distfp8.persistence.items import Item
+from distfp8.persistence.reading import Source
+from distfp8.persistence.scales import merged
+from distfp8.persistence.values import bytes_of, dtype_name
+from distfp8.quantization import stored_scales
+
+MODEL, SCALES = "model/", "scales/"
+
+
+def _scales(inventory: Inventory) -> dict[str, Tensor]:
+    return {name: stored_scales.encode(site.scales) for name, site in inventory.sites.items()}
+
+
+def model_items(inventory: Inventory) -> dict[str, Item]:
+    items = {MODEL + name: Item.of_tensor(h.local, h.placement) for name, h in inventory.tensors.items()}
+    items |= {MODEL + name: Item.of_value(inventory.state[k], name) for name, k in inventory.values.items()}
+    return items | {SCALES + name: Item.of_tensor(state) for name, state in _scales(inventory).items()}
+
+
+def check_names(saved: set[str], ours: set[str]) -> None:
+    """`ours` are the names of all ranks, which differ between pipeline stages."""
+    problems = [f"it lacks the model's {some(sorted(ours - saved))}"] if ours - saved else []
+    problems += [f"the model lacks its {some(sorted(saved - ours))}"] if saved - ours else []
+    if problems:
+        raise CheckpointError("; ".join(problems))
+
+
+def _request(source: Source, name: str, held: Held) -> Tensor:
+    # Buffers such as BatchNorm's differ between data-parallel ranks, and DDP takes rank 0's too.
+    may_borrow = not isinstance(held.owner, nn.Parameter) and not held.placement.is_split
+    stored = source.find(MODEL + name, may_borrow)
+    if stored is None:
+        raise CheckpointError(f"it lacks this rank's {name}")
+    entry, placement = source.manifest.entries[stored], source.placed(MODEL + name, stored, held.placement)
+    if (entry.dtype, entry.shape) != (dtype_name(held.local.dtype), placement.shape):
+        raise CheckpointError(
+            f"its {name} is {entry.dtype} {entry.shape}, but the model's is "
+            f"{dtype_name(held.local.dtype)} {placement.shape}"
+        )
+    return source.request(stored, placement)
+
+
+def _saved_scales(source: Source, name: str, inventory: Inventory) -> Tensor | None:
+    if source.same_layout:
+        stored = source.find(SCALES + name)
+        return None if stored is None else source.manifest.read_whole(stored)
+    states = [source.manifest.read_whole(stored) for stored in source.manifest.versions(SCALES + name)]
+    return merged(states, inventory.sites[name].identity) if len(states) > 1 else next(iter(states), None)
+
+
+class StagedModel:
+    """Checks the saved model against this one and asks `source` for its tensors."""
+
+    def __init__(self, source: Source, inventory: Inventory) -> None:
+        self.inventory = inventory
+        # Pairs of a tensor of the model and the host tensor to fill it from.
+        self.copies = [(held.local, _request(source, name, held)) for name, held in inventory.tensors.items()]
+        self._values = {key: source.value(MODEL + name, True) for name, key in inventory.values.items()}
+        self._scales = {name: _saved_scales(source, name, inventory) for name in inventory.sites}
+        self._previous_values = {key: copy.deepcopy(inventory.state[key]) for key in self._values}
+        self._previous_scales = _scales(inventory)
+
+    def check_ties(self) -> None:
+        """After the fetch. The last of two different weights would win silently."""
+        first: dict[Tensor, tuple[str, Tensor]] = {}
+        for (name, held), (_, staged) in zip(self.inventory.tensors.items(), self.copies, strict=True):
+            other, theirs = first.setdefault(held.owner, (name, staged))
+            if other != name and bytes_of(staged) != bytes_of(theirs):
+                raise CheckpointError(f"its {other} and {name} differ, but the model ties them")
+
+    def _load(self, values: dict[str, Any], scales: Any) -> None:
+        # The tensors are the model's own and already filled. Modules still need the call, to drop caches.
+        self.inventory.state.update(values)
+        self.inventory.model.load_state_dict(self.inventory.state)
+        for name, site in self.inventory.sites.items():
+            if scales[name] is None:
+                site.scales.reset()
+            else:
+                stored_scales.decode(site.scales, scales[name])
+
+    def install(self) -> None:
+        """After `copies` are made."""
+        self._load(self._values, self._scales)
+
+    def undo(self) -> None:
+        self._load(self._previous_values, self._previous_scales)

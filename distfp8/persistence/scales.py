@@ -1,0 +1,39 @@
+"""One delayed-scaling state for a layer whose ranks each saved their own."""
+
+import torch
+from torch import Tensor
+
+from distfp8.quantization import stored_scales
+from distfp8.quantization.delayed import LayerScales, Row
+from distfp8.quantization.identity import LayerIdentity
+from distfp8.quantization.scale_bank import SLOT_OF
+
+
+def merged(states: list[Tensor], identity: LayerIdentity) -> Tensor:
+    """The largest amax and the smallest scale, so that no rank's values overflow that did not before."""
+    rows, scaled = [], set()
+    for state in states:
+        scales = LayerScales(identity)
+        stored_scales.decode(scales, state)
+        if scales.home is not None:
+            rows.append((scales.home, scales.scaled))
+            scaled |= scales.scaled
+    if not rows:
+        return states[0]
+    length, limits, cpu = max(row.length for row, _ in rows), rows[0][0].limits, torch.device("cpu")
+    rows = [(Row.detached(length, limits, cpu).copy_(row), names) for row, names in rows]
+    result = Row.detached(length, limits, cpu)
+    for name, (direction, slot) in SLOT_OF.items():
+        theirs = [(row.slots[direction], name in names) for row, names in rows]
+        ours = result.slots[direction]
+        ours.amax_history[:, slot] = torch.stack([slots.amax_history[:, slot] for slots, _ in theirs]).amax(0)
+        # The 1 of a rank that never ran the layer says nothing about the tensor.
+        measured = [
+            float(slots.scale[slot])
+            for slots, is_scaled in theirs
+            if is_scaled or slots.scale[slot] != 1 or slots.amax_history[:, slot].any()
+        ]
+        ours.scale[slot] = min(measured, default=1.0)
+    scales = LayerScales(identity)
+    scales.restore(result, scaled)
+    return stored_scales.encode(scales)
