@@ -18,7 +18,7 @@ def losses(out_dir, *settings, **environment):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("recipe", ["delayed", "current"])
+@pytest.mark.parametrize("recipe", ["delayed", "current", "rowwise", "blockwise", "mxfp8"])
 def test_training_on_a_gpu(tmp_path, recipe):
     curve = losses(tmp_path, "device=cuda", "train.steps=40", f"fp8.recipe={recipe}")
     assert curve[-1] < 0.7 * curve[0]

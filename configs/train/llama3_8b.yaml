@@ -29,6 +29,9 @@ optim:
   lr: 3.0e-4
   warmup_steps: 500
 
+checkpoint:
+  every: 500
+
 eval:
   every: 500
   batches: 2

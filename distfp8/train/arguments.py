@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import operator
 import os
 import re
 import sys
@@ -64,9 +65,11 @@ def _convert(value: Any, kind: Any) -> Any:
         if word not in get_args(kind):
             raise _Expected(f"one of {', '.join(get_args(kind))}")
         return word
-    if kind is bool:
+    if kind in (bool, bool | None):
+        if kind is not bool and (value is None or str(value).lower() == "auto"):
+            return None
         if str(value).lower() not in _BOOLEANS:
-            raise _Expected("true or false")
+            raise _Expected("true or false" if kind is bool else "true, false or auto")
         return _BOOLEANS[str(value).lower()]
     if get_origin(kind) is tuple:
         if isinstance(value, list):
@@ -130,6 +133,11 @@ def build_config(settings: Mapping[str, Any]) -> Config:
             name, value = section, dataclasses.replace(getattr(config, section), **{name: value})
         config = dataclasses.replace(config, **{name: value})
     return config
+
+
+def settings_of(config: Config) -> dict[str, Any]:
+    """Every dotted key with its value."""
+    return {key: operator.attrgetter(key)(config) for key in KEYS}
 
 
 def parse_config(arguments: Sequence[str]) -> Config:

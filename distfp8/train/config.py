@@ -40,12 +40,17 @@ class ModelConfig:
 class ParallelConfig:
     tp: Size = 1
     sequence_parallel: bool = True
+    fsdp: bool = False
 
 
 @dataclass(frozen=True)
 class Fp8Config:
-    recipe: Literal["none", "delayed", "current"] = "delayed"
-    format: Literal["hybrid", "e4m3"] = "hybrid"
+    recipe: Literal["none", "delayed", "current", "rowwise", "blockwise", "mxfp8"] = "delayed"
+    format: Literal["auto", "hybrid", "e4m3"] = "auto"
+    # None, written `auto`, is the recipe's own default.
+    power_of_two_scales: bool | None = None
+    high_precision_wgrad: bool = False
+    all_gather: bool = False
     margin: Count = 0
     amax_history_len: Size = 1024
     amax_compute_algo: Literal["max", "most_recent"] = "max"
@@ -89,6 +94,12 @@ class EvalConfig:
 
 
 @dataclass(frozen=True)
+class CheckpointConfig:
+    every: Count = 0
+    keep: Count = 2
+
+
+@dataclass(frozen=True)
 class LogConfig:
     every: Size = 10
 
@@ -109,5 +120,6 @@ class Config:
     train: TrainConfig = TrainConfig()
     optim: OptimConfig = OptimConfig()
     eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
     log: LogConfig = LogConfig()
     debug: DebugConfig = DebugConfig()

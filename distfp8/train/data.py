@@ -1,6 +1,8 @@
 """The corpus, and batches that depend only on the seed and the step."""
 
+import functools
 import os
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,7 @@ from distfp8.train.config import Config, DataConfig
 
 # Scanning a whole corpus could take hours. Ids past this point are checked as batches read them.
 _SCANNED_AT_START = 2**26
+_STRETCH = 2**14
 
 
 def _builtin_text() -> np.ndarray:
@@ -85,6 +88,14 @@ class Corpus:
         self._check_ids(self.tokens[:_SCANNED_AT_START], 0)
         self._windows = (self.train_size - 1) // config.train.seq_len
         self._epoch, self._order = -1, np.empty(0, np.int64)
+
+    @functools.cached_property
+    def fingerprint(self) -> list[int]:
+        """The number of tokens, and a checksum of them all or, in a large corpus, of 1,024 stretches."""
+        checksum, gap = 0, max(_STRETCH, len(self.tokens) // 1024)
+        for start in range(0, len(self.tokens), gap):
+            checksum = zlib.crc32(self.tokens[start : start + _STRETCH].astype("<i8").tobytes(), checksum)
+        return [len(self.tokens), checksum]
 
     def _require_a_window(self, part: str, size: int) -> None:
         seq_len = self.config.train.seq_len

@@ -2,8 +2,13 @@
 
 import sys
 from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch.distributed as dist
 
 from distfp8.config_files import ConfigError
+
+T = TypeVar("T")
 
 
 class RunFailed(RuntimeError):
@@ -12,6 +17,20 @@ class RunFailed(RuntimeError):
     def __init__(self, message: str, status: int = 1) -> None:
         super().__init__(message)
         self.status = status
+
+
+def on_rank_0(action: Callable[[], T]) -> T:
+    """Collective. Every rank returns what `action` returned on rank 0, or raises the same error."""
+    outcome: list[Any] = [None]
+    if dist.get_rank() == 0:
+        try:
+            outcome[0] = action()
+        except (ConfigError, RunFailed) as error:
+            outcome[0] = error
+    dist.broadcast_object_list(outcome, src=0)
+    if isinstance(outcome[0], Exception):
+        raise outcome[0]
+    return outcome[0]
 
 
 def exit_status(action: Callable[[], object]) -> int:

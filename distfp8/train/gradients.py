@@ -16,6 +16,15 @@ def _padded_size(parameter: Tensor) -> int:
     return -(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT
 
 
+def counts_in_norm(parameter: Tensor, tp_group: ProcessGroup | None) -> bool:
+    """A parameter that every TP rank holds whole must count once."""
+    return tp_group is None or tp_group.rank() == 0 or getattr(parameter, "tensor_model_parallel", False)
+
+
+def clip_factor(norm: Tensor, max_norm: float) -> Tensor:
+    return torch.clamp(max_norm / (norm + 1e-6), max=1.0)
+
+
 class GradientBuffer:
     """Points each parameter's `.grad`, and each Linear weight's `main_grad`, into one tensor.
 
@@ -36,8 +45,7 @@ class GradientBuffer:
             parameter.grad = piece[: parameter.numel()].view_as(parameter)
             if parameter in fused:
                 vars(parameter)["main_grad"] = parameter.grad
-            # A parameter that every TP rank holds whole must count once in the norm.
-            if tp_group is None or tp_group.rank() == 0 or getattr(parameter, "tensor_model_parallel", False):
+            if counts_in_norm(parameter, tp_group):
                 self._counted.append(parameter.grad)
 
     def start_step(self) -> None:
@@ -57,5 +65,5 @@ class GradientBuffer:
         if self.tp_group is not None:
             norm = all_reduce(norm.square(), self.tp_group).wait().sqrt()
         if max_norm:
-            self.flat.mul_(torch.clamp(max_norm / (norm + 1e-6), max=1.0))
+            self.flat.mul_(clip_factor(norm, max_norm))
         return norm

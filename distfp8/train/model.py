@@ -19,6 +19,8 @@ class Sharding(NamedTuple):
 
     group: ProcessGroup | None = None
     sequence_parallel: bool = False
+    fsdp: bool = False
+    fp8_all_gather: bool = False
 
 
 def _linear(
@@ -40,16 +42,21 @@ def _linear(
         sequence_parallel=sharding.sequence_parallel,
         init_method=functools.partial(nn.init.normal_, std=std),
         name=name,
-        fuse_wgrad_accumulation=True,
+        # FSDP2 reduces what autograd accumulates, and a fused wgrad goes around autograd.
+        fuse_wgrad_accumulation=not sharding.fsdp,
+        fp8_all_gather=sharding.fp8_all_gather,
     )
 
 
 class RMSNorm(nn.Module):
     def __init__(self, config: ModelConfig, sharding: Sharding) -> None:
         super().__init__()
-        self.eps = config.norm_eps
+        self.eps, self.sequence_parallel = config.norm_eps, sharding.sequence_parallel
         self.weight = nn.Parameter(torch.ones(config.hidden_size))
-        vars(self.weight).update(tensor_model_parallel=False, sequence_parallel=sharding.sequence_parallel)
+        self._tag_parameters()
+
+    def _tag_parameters(self) -> None:
+        vars(self.weight).update(tensor_model_parallel=False, sequence_parallel=self.sequence_parallel)
 
     def forward(self, x: Tensor) -> Tensor:
         # torch's fused kernel needs equal dtypes. It sums in fp32 anyway, so an fp32 copy of x gains nothing.
@@ -132,11 +139,12 @@ class GPT(nn.Module):
         super().__init__()
         self.group = sharding.group
         self.embedding = VocabParallelEmbedding(
-            config.vocab_size, config.hidden_size, config.init_std, *sharding
+            config.vocab_size, config.hidden_size, config.init_std, sharding.group, sharding.sequence_parallel
         )
         self.layers = nn.ModuleList(Block(f"layers.{i}", config, sharding) for i in range(config.num_layers))
         self.norm = RMSNorm(config, sharding)
-        self.lm_head = _linear("lm_head", "column", config.hidden_size, config.vocab_size, config, sharding)
+        head = sharding._replace(fp8_all_gather=False)
+        self.lm_head = _linear("lm_head", "column", config.hidden_size, config.vocab_size, config, head)
         self.register_buffer("rope", _rope_table(config, seq_len), persistent=False)
 
     def forward(self, ids: Tensor, targets: Tensor, is_first_microbatch: bool | None = None) -> Tensor:

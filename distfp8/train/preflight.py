@@ -4,6 +4,7 @@ launch/multinode.sh runs it as `python -m distfp8.train.preflight NNODES NPROC [
 """
 
 import sys
+from pathlib import Path
 
 import torch
 
@@ -11,11 +12,12 @@ import distfp8
 from distfp8.config_files import ConfigError
 from distfp8.debug.config import load_config
 from distfp8.train.arguments import parse_config
-from distfp8.train.config import Config, ModelConfig
+from distfp8.train.config import CheckpointConfig, Config, ModelConfig
 from distfp8.train.data import Corpus
 from distfp8.train.errors import exit_status
 from distfp8.train.fp8 import build_recipe, debug_source
 from distfp8.train.outputs import check_out_dir
+from distfp8.train.resume import starting_point
 from distfp8.train.world import device_type
 
 
@@ -66,16 +68,27 @@ def check_device(config: Config, local_ranks: int) -> None:
             raise ConfigError(f"fp8.recipe={config.fp8.recipe} cannot run on this GPU: {reason}")
 
 
+def _check_needed_keys(config: Config) -> None:
+    if config.fp8.all_gather and not config.parallel.fsdp:
+        raise ConfigError("fp8.all_gather needs parallel.fsdp=true: without it no weights are gathered")
+    if not config.checkpoint.every and config.checkpoint != CheckpointConfig():
+        raise ConfigError("checkpoint.keep has no effect with checkpoint.every=0; leave it out")
+
+
 def preflight(config: Config, ranks: int, local_ranks: int) -> Corpus:
     """Raises ConfigError, or returns the corpus that it had to open."""
     check_layout(config, ranks)
     check_device(config, local_ranks)
     build_recipe(config.fp8)
+    _check_needed_keys(config)
     if (source := debug_source(config)) is not None:
         load_config(source)
     if config.out_dir is not None:
         check_out_dir(config.out_dir)
-    return Corpus(config)
+    corpus = Corpus(config)
+    if config.out_dir is not None:
+        starting_point(Path(config.out_dir), config, corpus)
+    return corpus
 
 
 if __name__ == "__main__":

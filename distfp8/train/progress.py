@@ -9,7 +9,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 
 class ProgressDisplay:
-    def __init__(self, steps: int, line_every: int) -> None:
+    def __init__(self, steps: int, line_every: int, first_step: int) -> None:
         self.steps, self.line_every = steps, line_every
         self.bar: Progress | None = None
         console = Console()
@@ -21,7 +21,7 @@ class ProgressDisplay:
                 TimeRemainingColumn(elapsed_when_finished=True),
             )
             self.bar = Progress(*columns, console=console, refresh_per_second=4)
-            self.task = self.bar.add_task("starting", total=steps)
+            self.task = self.bar.add_task("starting", total=steps, completed=first_step)
 
     def __enter__(self) -> Self:
         if self.bar:

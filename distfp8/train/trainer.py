@@ -11,6 +11,7 @@ from distfp8.recipe import DelayedScaling
 from distfp8.train.config import Config
 from distfp8.train.data import Corpus
 from distfp8.train.fp8 import build_recipe
+from distfp8.train.fsdp import ShardedGradients, shard_model
 from distfp8.train.gradients import GradientBuffer
 from distfp8.train.model import GPT, Sharding
 from distfp8.train.optimizer import build_optimizer
@@ -28,14 +29,20 @@ class Trainer:
         self.amax_group = dist.group.WORLD if shared_scales else None
 
         torch.manual_seed(config.train.seed)
-        sharding = Sharding(world.tp_group, config.parallel.sequence_parallel and world.tp_group is not None)
+        sequence_parallel = config.parallel.sequence_parallel and world.tp_group is not None
+        sharding = Sharding(world.tp_group, sequence_parallel, config.parallel.fsdp, config.fp8.all_gather)
         with world.device:
             self.model = GPT(config.model, config.train.seq_len, sharding)
         if world.dp_group is not None:
             # One seed gives different numbers on GPUs of different sizes.
             for parameter in self.model.parameters():
                 dist.broadcast(parameter.detach(), group=world.dp_group, group_src=0)
-        self.gradients = GradientBuffer(self.model, world.tp_group, world.dp_group)
+        self.gradients: GradientBuffer | ShardedGradients
+        if config.parallel.fsdp:
+            shard_model(self.model, world)
+            self.gradients = ShardedGradients(self.model, world)
+        else:
+            self.gradients = GradientBuffer(self.model, world.tp_group, world.dp_group)
         self.optimizer = build_optimizer(self.model, config.optim)
 
     def _microbatches(self, batch: np.ndarray) -> list[Tensor]:

@@ -42,21 +42,24 @@ class VocabParallelEmbedding(nn.Module):
         sequence_parallel: bool,
     ) -> None:
         super().__init__()
-        self.group, self.scatter = group, sequence_parallel
+        self.tp_group, self.scatter = group, sequence_parallel
         # Drawn whole, so that the values do not depend on the number of ranks.
         whole = torch.empty(vocab_size, hidden_size).normal_(std=std)
         self.weight = nn.Parameter(whole.chunk(group.size())[group.rank()].clone() if group else whole)
+        self._tag_parameters()
+
+    def _tag_parameters(self) -> None:
         vars(self.weight).update(
             tensor_model_parallel=True, partition_dim=0, partition_stride=1, sequence_parallel=False
         )
 
     def forward(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
-        if self.group is None:
+        if self.tp_group is None:
             return F.embedding(ids, self.weight).to(dtype)
-        local, mine = _local_ids(ids, len(self.weight), self.group)
+        local, mine = _local_ids(ids, len(self.weight), self.tp_group)
         # One rank is non-zero at each token, so rounding before the sum loses nothing.
         partial = F.embedding(local, self.weight).to(dtype) * mine.unsqueeze(-1)
-        return _SumLookups.apply(partial, self.group, self.scatter)
+        return _SumLookups.apply(partial, self.tp_group, self.scatter)
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -72,7 +75,7 @@ class _CrossEntropy(torch.autograd.Function):
             log_sum, picked = parts[:, 0].logsumexp(0), parts[:, 1].sum(0)
         # The softmax is recomputed: saving it in fp32 would double the largest activation.
         ctx.save_for_backward(logits, log_sum, local, mine)
-        return (log_sum - picked).squeeze(-1)
+        return log_sum.squeeze(-1) - picked.squeeze(-1)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from distfp8.train.config import Config
 
@@ -20,6 +20,7 @@ class World(NamedTuple):
     dp_group: ProcessGroup | None
     dp_rank: int
     dp_size: int
+    dp_mesh: DeviceMesh
 
 
 def device_type(config: Config) -> str:
@@ -64,4 +65,5 @@ def build_world(config: Config) -> World:
         dp_group=mesh.get_group("dp") if dp > 1 else None,
         dp_rank=mesh.get_local_rank("dp"),
         dp_size=dp,
+        dp_mesh=mesh["dp"],
     )

@@ -9,7 +9,14 @@ import torch
 import distfp8
 from distfp8 import cli
 from distfp8.config_files import ConfigError
-from distfp8.recipe import DelayedScaling, Float8CurrentScaling, Format
+from distfp8.recipe import (
+    DelayedScaling,
+    Float8BlockScaling,
+    Float8CurrentScaling,
+    Float8RowwiseScaling,
+    Format,
+    MXFP8BlockScaling,
+)
 from distfp8.train import launcher
 from distfp8.train.arguments import KEYS, parse_config
 from distfp8.train.config import Config, OptimConfig
@@ -121,6 +128,12 @@ def test_mistakes_in_a_file_name_their_line(text, message, tmp_path):
         ("fp8.recipe=fp4", "fp8.recipe must be one of none, delayed, current"),
         ("fp8.recipe=current fp8.margin=1", "fp8.margin has no effect with fp8.recipe=current"),
         ("fp8.recipe=none fp8.format=e4m3", "fp8.format has no effect with fp8.recipe=none"),
+        ("fp8.high_precision_wgrad=true", "fp8.high_precision_wgrad has no effect with fp8.recipe=delayed"),
+        ("fp8.recipe=mxfp8 fp8.power_of_two_scales=false", "MXFP8 has no other scales"),
+        ("fp8.power_of_two_scales=2", "must be true, false or auto"),
+        ("fp8.all_gather=true", "fp8.all_gather needs parallel.fsdp=true"),
+        ("fp8.recipe=none fp8.all_gather=true parallel.fsdp=true", "fp8.all_gather has no effect"),
+        ("checkpoint.keep=5", "checkpoint.keep has no effect with checkpoint.every=0"),
         ("missing.yaml", "cannot read missing.yaml"),
         ("train.steps=3 late.yaml", "a config file must come first"),
         ("--nproc 3 parallel.tp=2", "parallel.tp=2 must divide the number of ranks, which is 3"),
@@ -199,6 +212,15 @@ def test_every_fp8_key_reaches_the_recipe():
 
     assert recipe("recipe=none") is None
     assert recipe("recipe=current format=e4m3") == Float8CurrentScaling(fp8_format=Format.E4M3)
+    assert recipe("recipe=current power_of_two_scales=yes") == Float8CurrentScaling(use_power_2_scales=True)
+    assert recipe("power_of_two_scales=true") == DelayedScaling(warm_start=True, use_power_2_scales=True)
+    assert recipe("recipe=rowwise power_of_two_scales=Auto") == Float8RowwiseScaling()
+    assert recipe(
+        "recipe=rowwise high_precision_wgrad=true power_of_two_scales=false format=hybrid"
+    ) == Float8RowwiseScaling(True, use_power_2_scales=False, fp8_format=Format.HYBRID)
+    assert recipe("recipe=blockwise") == Float8BlockScaling(fp8_format=Format.E4M3, use_f32_scales=False)
+    assert recipe("recipe=blockwise power_of_two_scales=false") == Float8BlockScaling(use_f32_scales=True)
+    assert recipe("recipe=mxfp8 power_of_two_scales=true") == MXFP8BlockScaling(fp8_format=Format.E4M3)
     assert recipe("") == DelayedScaling(warm_start=True)
     assert recipe(
         "format=e4m3 margin=2 amax_history_len=5 amax_compute_algo=most_recent warm_start=false"

@@ -1,6 +1,7 @@
 """The commands that users type, as real processes."""
 
 import contextlib
+import io
 import json
 import os
 import pty
@@ -15,6 +16,8 @@ from pathlib import Path
 import pytest
 
 from distfp8.train.arguments import parse_config
+from distfp8.train.data import Corpus
+from distfp8.train.loop import train
 
 ROOT = Path(__file__).parents[2]
 TRAIN = [sys.executable, "-m", "distfp8", "train"]
@@ -156,6 +159,47 @@ def test_ranks_stay_on_loopback_and_a_signal_leaves_no_process(victim, sent, sta
     assert err.splitlines()[-1].endswith(sent.name)
     assert not any(Path(f"/proc/{pid}").exists() for pid in workers)
     assert records(tmp_path / "run/metrics.jsonl")[0]["step"] == 0
+
+
+def train_here(words):
+    config = parse_config(words)
+    with contextlib.redirect_stdout(io.StringIO()):
+        train(config, Corpus(config))
+
+
+def test_the_same_command_resumes_after_a_kill(start, tmp_path, ranks):
+    small = ["model.num_layers=1", "train.seq_len=8", "train.steps=45", "parallel.fsdp=true"]
+    command = [sys.executable, "-m", "distfp8.train", *BRIEF, *small]
+    killed = start(*command, "out_dir=run", "checkpoint.every=3")
+    assert any(line.startswith("step 20") for line in killed.stdout), killed.stderr.read()
+    killed.kill()
+    finish(killed, status=-signal.SIGKILL)
+    out, err = finish(start(*command, "out_dir=run", "checkpoint.every=3"))
+    assert "resume  from run/checkpoints/step_0000" in out and err == ""
+    ranks(1).run(train_here, [*BRIEF, *small, f"out_dir={tmp_path}/unbroken"])
+    for name in ("metrics.jsonl", "stats.jsonl"):
+        ours, theirs = (records(tmp_path / folder / name) for folder in ("run", "unbroken"))
+        assert [r | {"tokens_per_s": 0} for r in ours] == [r | {"tokens_per_s": 0} for r in theirs]
+
+
+def test_the_convergence_benchmark_pairs_seeds_and_keeps_its_runs(start, tmp_path):
+    toy = ["--seeds", "2", *BRIEF, "model.num_layers=1", "train.seq_len=8"]
+    command = [sys.executable, ROOT / "benchmarks/convergence.py", "--out", "out", *toy]
+    finish(start(*command, "--variant", "current"))
+    logs = {file: file.read_bytes() for file in tmp_path.glob("out/*/metrics.jsonl")}
+    finish(start(*command))
+    assert len(logs) == 4 and all(file.read_bytes() == content for file, content in logs.items())
+    results = json.loads((tmp_path / "out/convergence.json").read_text())["results"]
+    assert len({result["val_loss"] for result in results}) == len(results) >= 7
+    base, ours = (
+        [records(tmp_path / f"out/{name}-seed{seed}/metrics.jsonl")[-1]["val_loss"] for seed in (0, 1)]
+        for name in ("high-precision", "current")
+    )
+    gaps = [100 * (loss - theirs) / theirs for loss, theirs in zip(ours, base, strict=True)]
+    (current,) = (result for result in results if result["variant"] == "current")
+    assert current["gap_percent"] == pytest.approx(sum(gaps) / 2)
+    assert current["gap_percent_std"] == pytest.approx(abs(gaps[0] - gaps[1]) / 2**0.5)
+    assert (tmp_path / "out/convergence.png").read_bytes().startswith(b"\x89PNG")
 
 
 @linux_only

@@ -22,6 +22,7 @@ from distfp8.train.vocabulary import vocab_parallel_cross_entropy
 from distfp8.train.world import build_world
 
 HIDDEN, HEADS, KV_HEADS, HEAD, INNER, LAYERS = 128, 8, 4, 16, 384, 2
+RECIPES = ["delayed", "current", "rowwise", "blockwise", "mxfp8"]
 
 
 def plain_llama_loss(weights, tokens):
@@ -65,13 +66,14 @@ def new_trainer(words):
 
 
 def whole(trainer, pick):
-    """Each parameter's `pick`, joined over the TP group."""
+    """Each parameter's `pick`, joined over the ranks."""
     tensors, group = {}, trainer.world.tp_group
     for name, parameter in trainer.model.named_parameters():
-        shards = [pick(parameter).detach().clone()]
+        picked = pick(parameter).detach()
+        shards = [shard := picked.full_tensor() if trainer.config.parallel.fsdp else picked.clone()]
         if group is not None and parameter.tensor_model_parallel:
-            shards = [torch.empty_like(parameter) for _ in range(group.size())]
-            dist.all_gather(shards, pick(parameter).detach(), group=group)
+            shards = [torch.empty_like(shard) for _ in range(group.size())]
+            dist.all_gather(shards, shard, group=group)
         tensors[name] = torch.cat(shards, max(0, getattr(parameter, "partition_dim", 0))).double()
     return tensors
 
@@ -116,6 +118,9 @@ def check_against_plain_training(words, max_norm):
         (2, "parallel.tp=2", 0.5),
         (2, "parallel.tp=2 parallel.sequence_parallel=false", 0.5),
         (4, "parallel.tp=2", 0.5),
+        (1, "parallel.fsdp=true", 0.5),
+        (2, "parallel.fsdp=true", 0),
+        (4, "parallel.tp=2 parallel.fsdp=true", 0.5),
     ],
 )
 def test_loss_gradients_clipping_and_updates_match_plain_pytorch(size, words, max_norm, ranks):
@@ -183,7 +188,12 @@ def test_every_layout_gives_the_losses_of_one_rank(metrics):
 
 @pytest.mark.parametrize(
     "words",
-    ["fp8.recipe=delayed", "fp8.recipe=current", "train.dtype=bf16", "train.dtype=bf16 fp8.recipe=none"],
+    [
+        *(f"fp8.recipe={recipe}" for recipe in RECIPES),
+        "train.dtype=bf16",
+        "train.dtype=bf16 fp8.recipe=none",
+        "train.dtype=bf16 parallel.fsdp=true fp8.all_gather=true",
+    ],
 )
 def test_low_precision_is_in_use_and_tracks_fp32(words, metrics):
     common = "parallel.tp=2 train.steps=6 train.seq_len=32 train.micro_batch_size=4"
@@ -193,6 +203,41 @@ def test_low_precision_is_in_use_and_tracks_fp32(words, metrics):
     assert rounded[0]["grad_norm"] == pytest.approx(exact[0]["grad_norm"], rel=0.02)
     for key in ("loss", "val_loss"):
         assert column(rounded, key) == pytest.approx(column(exact, key), rel=0.01)
+
+
+def steps_under_fsdp(words):
+    """Losses and norms, with a validation between steps, and the bytes that the gathers of weights took."""
+
+    class Counter(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator.__name__.startswith("all_gather_copy_in"):
+                gathered.extend(part.nbytes for part in args[0])
+            return operator(*args, **(kwargs or {}))
+
+    shape = "model.num_layers=1 train.seq_len=8 train.global_batch_size=8 train.micro_batch_size=2"
+    trainer, gathered = new_trainer([*shape.split(), "eval.batches=1", *words.split()]), []
+    results = [*trainer.step(0, 1e-3).tolist(), trainer.validation_loss().item()]
+    results += trainer.step(1, 1e-3).tolist()
+    with Counter():
+        results += trainer.step(2, 1e-3).tolist()
+    return results, sum(gathered)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_the_fp8_gather_changes_no_bit_and_moves_fewer_bytes(recipe, ranks):
+    words = f"parallel.tp=2 parallel.fsdp=true fp8.recipe={recipe}"
+    expected, plain_bytes = ranks(4).run(steps_under_fsdp, words)[0]
+    results, fp8_bytes = ranks(4).run(steps_under_fsdp, f"{words} fp8.all_gather=true")[0]
+    assert results == expected
+    # The embedding and the head, a sixth of the bytes, stay in fp32.
+    assert 0 < fp8_bytes < 0.45 * plain_bytes
+
+
+def test_fsdp_leaves_the_losses_of_delayed_scaling_alone(ranks):
+    sharded, replicated = (
+        ranks(4).run(steps_under_fsdp, f"parallel.tp=2 parallel.fsdp={fsdp}")[0][0] for fsdp in (True, False)
+    )
+    assert sharded == pytest.approx(replicated, rel=1e-5)
 
 
 def test_validation_and_statistics_leave_training_alone(metrics):

@@ -1,0 +1,53 @@
+"""A run's checkpoints: `out_dir/checkpoints/step_<steps done>`."""
+
+import re
+import warnings
+from pathlib import Path
+
+import torch.distributed as dist
+
+from distfp8 import CheckpointError, save_checkpoint
+from distfp8.persistence.manifest import is_complete, remove
+from distfp8.train.arguments import settings_of
+from distfp8.train.errors import RunFailed
+from distfp8.train.outputs import sync_logs
+from distfp8.train.trainer import Trainer
+
+_NAME = re.compile(r"step_([0-9]+)")
+
+
+def _folders(out_dir: Path) -> dict[Path, int]:
+    """With their steps, the oldest first."""
+    found = [(int(m[1]), path) for path in out_dir.glob("checkpoints/*") if (m := _NAME.fullmatch(path.name))]
+    return {path: step for step, path in sorted(found)}
+
+
+def saved_checkpoints(out_dir: Path) -> list[Path]:
+    """The oldest first, without those whose save did not finish."""
+    return [path for path in _folders(out_dir) if is_complete(path)]
+
+
+def _prune(out_dir: Path, keep: int, done: int) -> None:
+    kept = saved_checkpoints(out_dir)[-keep:]
+    for path, step in _folders(out_dir).items():
+        if path not in kept and step < done:
+            try:
+                remove(path)
+            except OSError as error:
+                warnings.warn(f"cannot remove the old checkpoint {path}: {error}", stacklevel=1)
+
+
+def save_step(trainer: Trainer, out_dir: Path, done: int) -> None:
+    """Collective. Batches depend on the seed and the step alone, so `done` is also the data position."""
+    config, is_first = trainer.config, dist.get_rank() == 0
+    if is_first:
+        sync_logs(out_dir)
+    extra = {"steps_done": done, "config": settings_of(config), "corpus": trainer.corpus.fingerprint}
+    try:
+        save_checkpoint(
+            out_dir / f"checkpoints/step_{done:06d}", trainer.model, trainer.optimizer, extra=extra
+        )
+    except CheckpointError as error:
+        raise RunFailed(str(error)) from None
+    if is_first:
+        _prune(out_dir, config.checkpoint.keep, done)

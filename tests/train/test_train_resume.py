@@ -1,0 +1,202 @@
+"""The trainer's checkpoints: stopping, going on, and what is refused."""
+
+import contextlib
+import fcntl
+import io
+import json
+import os
+import shutil
+from collections import Counter
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+
+from distfp8.config_files import ConfigError
+from distfp8.train.arguments import parse_config
+from distfp8.train.data import Corpus
+from distfp8.train.errors import RunFailed
+from distfp8.train.loop import train
+from distfp8.train.preflight import preflight
+from distfp8.train.trainer import Trainer
+
+SMALL = (
+    "device=cpu model.num_layers=1 model.hidden_size=32 model.ffn_hidden_size=64 train.seq_len=8 "
+    "train.global_batch_size=8 train.micro_batch_size=2 train.steps=6 optim.warmup_steps=2 eval.every=3 "
+    "eval.batches=1 checkpoint.every=2 debug.config=none"
+)
+EVERY_STEP = (
+    "all: {enabled: true, layers: {layer_types: [all]}, transformer_engine: "
+    "{LogTensorStats: {enabled: true, tensors: [activation, gradient], stats: [max], freq: 1}}}"
+)
+
+
+class Stop(Exception):
+    pass
+
+
+def config_of(out_dir, words):
+    return parse_config([*SMALL.split(), f"out_dir={out_dir}", *words.split()])
+
+
+def run(out_dir, words="", stop_at=None):
+    """What the run printed, or the message of its refusal. It breaks off when step `stop_at` begins."""
+    config, printed, real = config_of(out_dir, words), io.StringIO(), Trainer.step
+
+    def step(trainer, number, lr):
+        if number == stop_at:
+            raise Stop
+        return real(trainer, number, lr)
+
+    with contextlib.redirect_stdout(printed), mock.patch.object(Trainer, "step", step):
+        try:
+            train(config, Corpus(config))
+        except (ConfigError, RunFailed, Stop) as error:
+            print(error)
+    dist.barrier()
+    return printed.getvalue()
+
+
+def log(out_dir, name="metrics.jsonl"):
+    records = [json.loads(line) for line in (out_dir / name).read_text().splitlines()]
+    return [{key: value for key, value in record.items() if key != "tokens_per_s"} for record in records]
+
+
+def files(out_dir):
+    return {file: file.read_bytes() for file in out_dir.rglob("*") if file.is_file()}
+
+
+def checkpoints(out_dir):
+    return sorted(int(path.name.removeprefix("step_")) for path in (out_dir / "checkpoints").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("size", "words"),
+    [
+        (2, "parallel.tp=2"),
+        (4, "parallel.tp=2 parallel.fsdp=true"),
+        (2, "parallel.fsdp=true fp8.all_gather=true"),
+    ],
+)
+def test_a_run_that_stops_and_goes_on_logs_what_an_unbroken_one_does(size, words, ranks, tmp_path):
+    (tmp_path / "debug.yaml").write_text(EVERY_STEP)
+    words, whole, broken = f"{words} debug.config={tmp_path}/debug.yaml", tmp_path / "a", tmp_path / "b"
+    ranks(size).run(run, whole, f"{words} checkpoint.every=0")
+    # Before the first checkpoint, and then one step after it, in the middle of a line and of a save.
+    for stop_at in (1, 3):
+        ranks(size).run(run, broken, words, stop_at)
+    assert len(log(broken)) == 3
+    for name in ("metrics.jsonl", "stats.jsonl"):
+        with open(broken / name, "a") as file:
+            file.write('{"step": 3, "lo')
+    (broken / "checkpoints/step_000003/data-0123456789abcdef").mkdir(parents=True)
+    assert f"resume  from {broken}/checkpoints/step_000002" in ranks(size).run(run, broken, words)[0]
+    assert log(broken) == log(whole) and len(log(whole)) == 6
+    assert log(broken, "stats.jsonl") == log(whole, "stats.jsonl")
+    assert Counter(record["step"] for record in log(broken, "stats.jsonl")) == dict.fromkeys(range(6), 10)
+    assert checkpoints(broken) == [4, 6]
+
+
+def test_a_run_goes_on_in_other_layouts(ranks, tmp_path):
+    common, whole, moved = "fp8.recipe=none checkpoint.every=1", tmp_path / "a", tmp_path / "b"
+    ranks(1).run(run, whole, common)
+    legs = [
+        (4, "parallel.tp=2", 2),
+        (1, "train.micro_batch_size=8", 3),
+        (4, "parallel.tp=4", 4),
+        (4, "parallel.tp=2 parallel.fsdp=true", 5),
+        (2, "parallel.tp=2 parallel.sequence_parallel=false", None),
+    ]
+    for size, words, stop_at in legs:
+        ranks(size).run(run, moved, f"{common} {words}", stop_at)
+        assert checkpoints(moved)[-1] == (stop_at or 6)
+    for ours, theirs in zip(log(moved), log(whole), strict=True):
+        assert ours == pytest.approx(theirs, rel=1e-5)
+
+
+@pytest.mark.parametrize(("words", "kept"), [("checkpoint.keep=1", [5]), ("checkpoint.keep=0", [2, 4, 5])])
+def test_the_last_step_is_saved_and_a_finished_run_is_left_alone(words, kept, ranks, tmp_path):
+    ranks(1).run(run, tmp_path, f"{words} train.steps=5")
+    assert checkpoints(tmp_path) == kept
+    before = files(tmp_path)
+    assert "already finished its 5 steps" in ranks(1).run(run, tmp_path, f"{words} train.steps=5")[0]
+    assert files(tmp_path) == before
+
+
+def test_a_run_at_a_constant_rate_can_be_made_longer(ranks, tmp_path):
+    for name, steps in (("a", 6), ("b", 3), ("b", 6)):
+        ranks(1).run(run, tmp_path / name, f"optim.final_lr_ratio=1 train.steps={steps}")
+    assert log(tmp_path / "b") == log(tmp_path / "a")
+
+
+@pytest.fixture(scope="module")
+def stopped_once(ranks, tmp_path_factory):
+    out_dir = tmp_path_factory.mktemp("stopped")
+    ranks(2).run(run, out_dir, "", 5)
+    return out_dir
+
+
+@pytest.fixture
+def stopped(stopped_once, tmp_path):
+    """A copy of a run with checkpoints after 2 and 4 steps, and 5 steps in its log."""
+    return shutil.copytree(stopped_once, tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("optim.lr=0.001", "optim.lr=0.003, not 0.001"),
+        ("model.num_kv_heads=8", "model.num_kv_heads=4, not 8"),
+        ("fp8.recipe=current", "fp8.recipe=delayed, not current"),
+        ("fp8.power_of_two_scales=true", "fp8.power_of_two_scales=auto, not true"),
+        ("train.seed=1", "train.seed=0, not 1"),
+        ("train.steps=8", "train.steps=6, not 8"),
+        ("train.steps=3", "train.steps=6, not 3"),
+        ("data.val_fraction=0.1", "data.val_fraction=0.05, not 0.1"),
+        (f"data.path={__file__}", "other tokens than data.path gives now"),
+    ],
+    ids=lambda value: value.split("=")[0],
+)
+def test_another_config_is_refused_by_key_before_any_rank_starts(words, message, stopped_once):
+    with pytest.raises(ConfigError, match=f"holds a run with {message}"):
+        preflight(config_of(stopped_once, words), 2, 2)
+
+
+def test_the_corpus_is_known_by_its_tokens_and_not_by_its_path(stopped_once, tmp_path):
+    text, config = tmp_path / "moved.txt", config_of(stopped_once, f"data.path={tmp_path}/moved.txt")
+    content = Corpus(config_of(stopped_once, "")).tokens.tobytes()
+    text.write_bytes(content)
+    preflight(config, 1, 1)
+    text.write_bytes(content[:100_000] + b"\0" + content[100_001:])
+    with pytest.raises(ConfigError, match="other tokens"):
+        preflight(config, 1, 1)
+
+
+def test_a_damaged_checkpoint_is_refused_and_the_one_before_it_serves(stopped, ranks):
+    newest = stopped / "checkpoints/step_000004"
+    os.truncate(next(newest.glob("*/rank-1.bin")), 10)
+    before = files(stopped)
+    for printed in ranks(2).run(run, stopped):
+        assert f"cannot load checkpoint {newest}: it is damaged" in printed
+    assert files(stopped) == before
+    newest.rename(stopped / "damaged")
+    assert "step_000002" in ranks(2).run(run, stopped)[0]
+    assert [record["step"] for record in log(stopped)] == list(range(6))
+
+
+def test_a_log_with_no_checkpoint_to_match_is_not_overwritten(stopped):
+    shutil.rmtree(stopped / "checkpoints")
+    with pytest.raises(ConfigError, match="no checkpoint to resume from"):
+        preflight(config_of(stopped, ""), 2, 2)
+
+
+def test_a_folder_in_use_is_refused(stopped, ranks):
+    with open(stopped / ".lock") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert all("in use by a run that is still going" in printed for printed in ranks(2).run(run, stopped))
+
+
+def test_a_failed_save_ends_the_run_and_keeps_the_checkpoints(stopped, ranks):
+    (stopped / "checkpoints/step_000006").touch()
+    assert all("cannot save checkpoint" in printed for printed in ranks(2).run(run, stopped))
+    assert checkpoints(stopped) == [2, 4, 6]
