@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._library.effects import EffectType
 
 from distfp8.functional import passes
 from distfp8.functional.call import Call
@@ -19,10 +18,8 @@ from distfp8.functional.passes import Needs, Saved
 from distfp8.functional.site import LinearSite, update_sites
 from distfp8.quantization import traced_context
 from distfp8.quantization.compiler_state import redeem, ticket_for
+from distfp8.quantization.effects import TAGS, effect
 from distfp8.quantization.tensor import as_matrix
-
-# They have effects in Python, which the replay of a CUDA graph would leave out.
-_TAGS = (torch.Tag.cudagraph_unsafe,)
 
 
 @dataclasses.dataclass
@@ -57,8 +54,7 @@ def _weight(site: LinearSite, given: Tensor) -> Tensor:
     return given if site.source is None or given.dim() == 2 else site.source.stand_in(given.dtype)
 
 
-@torch.library.custom_op("distfp8::begin", mutates_args=(), tags=_TAGS)
-def _begin(
+def _decide(
     handle: Tensor,
     shape: Sequence[int],
     where: torch.device,
@@ -76,12 +72,14 @@ def _begin(
     return ticket_for(_Begun(site, call), where)
 
 
-@_begin.register_fake
-def _(handle: Tensor, shape: Sequence[int], where: torch.device, *_: Any) -> Tensor:
+def _decide_blank(handle: Tensor, shape: Sequence[int], where: torch.device, *_: Any) -> Tensor:
     return torch.empty(1, dtype=torch.uint8, device=where)
 
 
-@torch.library.custom_op("distfp8::linear", mutates_args=(), tags=_TAGS)
+_begin = effect("begin", _decide, _decide_blank)
+
+
+@torch.library.custom_op("distfp8::linear", mutates_args=(), tags=TAGS)
 def _linear(
     begun: Tensor,
     x: Tensor,
@@ -117,7 +115,7 @@ def _(
     return x.new_empty(shape, dtype=dtype), _blank_ticket(x)
 
 
-@torch.library.custom_op("distfp8::linear_backward", mutates_args=(), tags=_TAGS)
+@torch.library.custom_op("distfp8::linear_backward", mutates_args=(), tags=TAGS)
 def _linear_backward(
     ran: Tensor,
     dy: Tensor,
@@ -180,21 +178,17 @@ def _differentiate(ctx: Any, dy: Tensor, _: Any) -> tuple[Any, ...]:
     )
 
 
-@torch.library.custom_op("distfp8::finish", mutates_args=(), tags=_TAGS)
-def _finish(ran: Tensor) -> None:
+def _wait_for(ran: Tensor) -> None:
     """Keeps a layer ahead of the scale update at the end of its `autocast`."""
 
 
-@torch.library.custom_op("distfp8::update_scales", mutates_args=(), tags=_TAGS)
-def _update_scales(handles: list[Tensor]) -> None:
+def _update_sites(handles: list[Tensor]) -> None:
     update_sites([_redeemed(handle)() for handle in handles])
 
 
 _linear.register_autograd(_differentiate, setup_context=_remember)
-for _operator in (_finish, _update_scales):
-    _operator.register_fake(lambda _: None)
-for _operator in (_begin, _finish, _update_scales):
-    _operator.register_effect(EffectType.ORDERED)
+_finish = effect("finish", _wait_for, lambda _: None)
+_update_scales = effect("update_scales", _update_sites, lambda _: None)
 
 
 def linear(
@@ -219,7 +213,8 @@ def linear(
     y, ran = _linear(
         begun, as_matrix(x), weight, bias, anchor, (rows, shape[-1]), dtype, needs, returns_wgrad
     )
-    _finish(ran)
+    if block != traced_context.OUTSIDE:
+        _finish(ran)
     return y.view(shape)
 
 

@@ -74,7 +74,7 @@ class Quantizer:
         from distfp8.quantization import traced_casts
 
         block, rule, group = self._block(), self._rule(), self._group()
-        options = rule.epsilon, rule.power_of_two, rule.e8m0, None if group is None else group.group_name
+        options = (rule.epsilon, rule.power_of_two, rule.e8m0), None if group is None else group.group_name
         extents = block.rows or 0, block.cols or 0
         return traced_casts.quantize(
             tensor, *self._state(tensor.device), dtype, usage, self.dtype, extents, *options

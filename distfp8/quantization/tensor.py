@@ -101,8 +101,10 @@ class Float8Tensor(Tensor):
         return Float8Tensor(size, metadata[2], rowwise, columnwise)
 
     def __coerce_tangent_metadata__(self) -> Tensor:
-        """Tells the compiler that the gradient is a plain tensor."""
-        return self._decode(self.dtype)
+        """Tells the compiler that the gradient is a plain tensor, which it then asks for its parts."""
+        gradient = torch.empty(self.shape, dtype=self.dtype, device=self.device)
+        vars(gradient)["__tensor_flatten__"] = lambda: ([], None)
+        return gradient
 
     def _matrix(self) -> Fp8Matrix:
         """The rowwise copy, or the columnwise one seen the same way round."""

@@ -3,6 +3,7 @@
 The cast stays one operator, so it runs the kernel of eager mode and gives the same bytes.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,7 +35,10 @@ def _cast(
     rowwise: bool,
     columnwise: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Bytes and scales of each copy. A copy that is not asked for is empty."""
+    """Bytes and scales of each copy, the scales as bytes too, because inductor refuses E8M0.
+
+    A copy that is not asked for is empty.
+    """
     rule, ranks = ScaleRule(0.0, epsilon, power_of_two, e8m0), group and _resolve_process_group(group)  # type: ignore[arg-type]
     copies = cast_matrix(
         matrix, dtype, _block(extents), rule, scale, amax, ranks or None, rowwise, columnwise
@@ -43,7 +47,7 @@ def _cast(
     tensors = [
         (matrix.new_empty(0), matrix.new_empty(0))
         if copy is None
-        else (copy.data, copy.scale_inv.clone(memory_format=torch.contiguous_format))
+        else (copy.data, copy.scale_inv.reshape(-1).view(torch.uint8).clone())
         for copy in copies
     ]
     return *tensors[0], *tensors[1]
@@ -68,9 +72,8 @@ def _(
     def blank(wanted: bool, shape: tuple[int, int], covered: tuple[int, int]) -> tuple[Tensor, Tensor]:
         if not wanted:
             return matrix.new_empty(0), matrix.new_empty(0)
-        grid = (1,) if block == PER_TENSOR else block.grid(*covered)
-        scale_inv = matrix.new_empty(grid, dtype=torch.float8_e8m0fnu if e8m0 else torch.float32)
-        return matrix.new_empty(shape, dtype=dtype), scale_inv
+        scales = math.prod(block.grid(*covered)) * (1 if e8m0 else 4)
+        return matrix.new_empty(shape, dtype=dtype), matrix.new_empty(scales, dtype=torch.uint8)
 
     return *blank(rowwise, (rows, cols), (rows, cols)), *blank(
         columnwise, (cols, aligned(rows)), (cols, rows)
@@ -86,13 +89,20 @@ def quantize(
     usage: tuple[bool, bool],
     fp8_dtype: torch.dtype,
     extents: tuple[int, int],
-    *options: Any,
+    rule: tuple[float, bool, bool],
+    group: str | None,
 ) -> Tensor:
-    def cast(matrix: Tensor, *wanted: bool) -> tuple[Fp8Matrix | None, Fp8Matrix | None]:
-        made, block = _cast(matrix, scale, amax, fp8_dtype, extents, *options, *wanted), _block(extents)
+    block, scale_dtype = _block(extents), torch.float8_e8m0fnu if rule[2] else torch.float32
+
+    def joined(data: Tensor, scales: Tensor, covered: Sequence[int]) -> Fp8Matrix:
+        grid = (1,) if block == PER_TENSOR else block.grid(*covered)
+        return Fp8Matrix(data, scales.view(scale_dtype).view(grid), block)
+
+    def cast(matrix: Tensor, rowwise: bool, columnwise: bool) -> tuple[Fp8Matrix | None, Fp8Matrix | None]:
+        made = _cast(matrix, scale, amax, fp8_dtype, extents, *rule, group, rowwise, columnwise)
         return (
-            Fp8Matrix(made[0], made[1], block) if wanted[0] else None,
-            Fp8Matrix(made[2], made[3], block) if wanted[1] else None,
+            joined(made[0], made[1], matrix.shape) if rowwise else None,
+            joined(made[2], made[3], matrix.shape[::-1]) if columnwise else None,
         )
 
     return Quantize.apply(tensor, cast, dtype, *usage)

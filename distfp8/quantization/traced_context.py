@@ -9,12 +9,13 @@ import threading
 from typing import Any
 
 import torch
-from torch._library.effects import EffectType
+from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.distributed_c10d import _resolve_process_group
 
 from distfp8 import recipe as recipes
 from distfp8.quantization.context import Settings, current_scope
+from distfp8.quantization.effects import effect
 from distfp8.quantization.scale_bank import FORWARD
 from distfp8.quantization.scope import Scope
 from distfp8.quantization.updates import PendingUpdate
@@ -88,7 +89,8 @@ def leave() -> None:
     if not count:
         raise RuntimeError("an autocast that began outside a compiled graph cannot end inside it")
     if count == 1:
-        _end_block()
+        # Without a tensor, the dispatcher would pass the operator to a checkpoint undecomposed.
+        _end_block(torch.empty(0, device="cpu"))
 
 
 def scope_of(index: int) -> Scope | None:
@@ -103,11 +105,9 @@ def scope_of(index: int) -> Scope | None:
     return _running.scopes[index, update]
 
 
-@torch.library.custom_op("distfp8::end_autocast", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-def _end_block() -> None:
+def _update(unused: Tensor) -> None:
     update, _running.update, _running.scopes = _running.update, PendingUpdate(FORWARD), {}
     update()
 
 
-_end_block.register_fake(lambda: None)
-_end_block.register_effect(EffectType.ORDERED)
+_end_block = effect("end_autocast", _update, lambda _: None)

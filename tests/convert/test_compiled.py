@@ -16,7 +16,6 @@ from distfp8 import Float8BlockQuantizer, Float8CurrentScalingQuantizer, Float8Q
 from distfp8.recipe import DelayedScaling, Float8CurrentScaling
 from layers import Sharding, scales, uneven
 from oracle import E4M3
-from probes import launches
 from ranks import grid
 from recipes import EVERY, MAIN
 
@@ -135,6 +134,26 @@ def test_recompute(backend, where):
 
     run = compiled(run, backend)[0] if where == "inside" else run
     same(steps(run, model, data, around=distfp8.autocast), steps(eager, eager, data, around=distfp8.autocast))
+
+
+@pytest.mark.parametrize("order", ["autocast first", "checkpoint first"])
+def test_autocast_and_checkpoint_in_one_graph(order):
+    eager, data = our_pair(), batches(5, 16)
+    model = copy.deepcopy(eager)
+
+    def autocast_first(x, _):
+        with distfp8.autocast():
+            return checkpoint(model, x, use_reentrant=False)
+
+    def checkpoint_first(x, _):
+        return checkpoint(with_autocast, x, use_reentrant=False)
+
+    def with_autocast(x):
+        with distfp8.autocast():
+            return model(x)
+
+    run = compiled(autocast_first if order == "autocast first" else checkpoint_first, "inductor")[0]
+    same(steps(run, model, data), steps(eager, eager, data, around=distfp8.autocast))
 
 
 @pytest.mark.parametrize("recomputes", [False, True])
@@ -279,16 +298,17 @@ def test_casts_give_the_same_bytes(place, backend, dtype):
 
 
 @pytest.mark.interpreter
-def test_a_delayed_cast_records_its_amax_in_the_same_kernel(triton_backend):
+def test_a_delayed_cast_records_its_amax_in_the_same_kernel(triton_backend, monkeypatch):
     quantizer, x = Float8Quantizer(torch.tensor([3.0]), torch.zeros(1), E4M3), uneven(5, 16)
     run = compiled(lambda x: quantizer(x), "inductor")[0]
     assert torch.equal(run(x).fp8_data.view(torch.uint8), oracle.encode(x, 3, E4M3))
     assert quantizer.amax.item() == oracle.amax(x)
-    with launches() as trace:
-        torch.ops.distfp8.cast(
-            x, quantizer.scale, quantizer.amax, E4M3, (0, 0), 0.0, False, False, None, True, True
-        )
-    assert len(trace.work) <= 1
+    launched = []
+    monkeypatch.setattr(
+        "triton.runtime.interpreter.InterpretedFunction.run", lambda kernel, *_, **__: launched.append(kernel)
+    )
+    run(x)
+    assert len(launched) == 1
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -1,0 +1,35 @@
+"""Operators that change Python state. Importing this module imports the compiler."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._library.effects import EffectType
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+# The replay of a CUDA graph would leave out what an operator does in Python.
+TAGS = (torch.Tag.cudagraph_unsafe,)
+
+
+def effect(name: str, function: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """An operator that a graph runs exactly once, and in order with the other effects."""
+    operator = torch.library.custom_op(f"distfp8::{name}_once", function, mutates_args=(), tags=TAGS)
+    operator.register_fake(fake)
+    operator.register_effect(EffectType.ORDERED)
+
+    def untagged(*args: Any) -> Any:
+        # A checkpoint marks all its nodes for recomputation, effects too.
+        mode: Any = get_proxy_mode()
+        if mode is None:
+            return operator(*args)
+        before = next(reversed(mode.tracer.graph.nodes), None)
+        result = operator(*args)
+        for node in reversed(mode.tracer.graph.nodes):
+            if node is before:
+                break
+            node.meta.pop("recompute", None)
+        return result
+
+    torch.library.define(f"distfp8::{name}", torch.library.infer_schema(function, mutates_args=()))
+    torch.library.impl(f"distfp8::{name}", "CompositeImplicitAutograd", untagged)
+    return getattr(torch.ops.distfp8, name).default
