@@ -49,7 +49,7 @@ def per_element(grid, block, shape):
 
 
 def encode(x, block, dtype, largest=None, **rule):
-    """The FP8 bytes of `x`, and the float32 `scale_inv` of each block. `largest` replaces the blocks' amax."""
+    """The FP8 bytes of `x`, and the float32 `scale_inv` of each block. `largest` replaces the amax."""
     scale = scales(amax(x, block) if largest is None else largest, dtype, **rule)
     return oracle.encode(x, per_element(scale, block, x.shape), dtype), torch.from_numpy(
         np.float32(1) / scale

@@ -48,6 +48,7 @@ def block_launches(inputs):
             yield f"block cast {name} {layout}", *cast(name, inputs[layout])
     x = inputs["aligned bf16"]
     yield "block amax 1x32 aligned", gpu.block_amax, (x, kernels.BLOCK_1X32, True, True)
+    yield "block cast 1x128 ragged bf16", *cast("1x128", inputs["ragged bf16"])
     yield "block cast 1x128 aligned fp32", *cast("1x128", inputs["aligned fp32"])
     yield "block cast 1x128 aligned, one copy", *cast("1x128", x, columnwise=False)
     yield "block cast 1x128 aligned, for a gather", *cast("1x128", x, transposed=False)

@@ -14,10 +14,15 @@ GPU_SOURCES = Path(distfp8_kernels.__file__).parent / "gpu"
 
 
 @pytest.fixture(scope="module", params=[89, 90, 100], ids="sm_{}".format)
-def report(request):
+def arch(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def report(arch):
     script = Path(__file__).with_name("compile_report.py")
     env = {**os.environ, "TRITON_INTERPRET": "0"}
-    return json.loads(subprocess.check_output([sys.executable, script, str(request.param)], env=env))
+    return json.loads(subprocess.check_output([sys.executable, script, str(arch)], env=env))
 
 
 def test_every_kernel_is_compiled(report):
@@ -31,11 +36,39 @@ def test_nothing_spills(report):
 
 def test_aligned_tensors_move_16_bytes_at_a_time(report):
     for name, launch in report.items():
-        if "aligned" in name:
+        if "aligned" in name and not name.startswith("block") and "gemm" not in name:
             # All that may be narrower are the scales and the amax.
             assert 16 in launch["loads"] and sum(width < 16 for width in launch["loads"]) <= 2, name
             assert sum(width < 16 for width in launch["stores"]) <= 3, name
             assert 16 in launch["stores"] or name.startswith(("amax", "statistics")), name
+
+
+def test_aligned_blocks_move_16_bytes_at_a_time(report):
+    for name, launch in report.items():
+        if "aligned" in name and name.startswith("block"):
+            # Only scales may be narrower. A thread loads those of its own lines, not one for each element.
+            assert 16 in launch["loads"] and sum(width < 16 for width in launch["loads"]) <= 8, name
+            assert sum(width < 16 for width in launch["stores"]) <= 2, name
+            assert 16 in launch["stores"] or name.startswith(("block amax", "block statistics")), name
+
+
+def test_gemms_are_pipelined_and_use_the_newest_tensor_cores(report, arch):
+    instruction = {89: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}[arch]
+    for name, launch in report.items():
+        if name.startswith(("fp8 gemm", "bf16 gemm")):
+            assert set(launch["async_copies"]) == {16}, name
+            (op,) = launch["tensor_core_ops"]
+            assert op.startswith(instruction), name
+            assert ("e4m3" in op or "f8" in op) == name.startswith("fp8"), name
+            assert "aligned" not in name or set(launch["stores"]) == {16}, name
+
+
+def test_shared_memory_fits_the_smallest_gpu(report):
+    assert max(launch["shared_bytes"] for launch in report.values()) <= 99 * 1024
+
+
+def test_subnormal_scales_are_not_flushed_to_zero(report):
+    assert [name for name, launch in report.items() if launch["flushes_subnormals"]] == []
 
 
 def test_casts_use_the_hardware_conversion_and_exact_division(report):

@@ -12,10 +12,10 @@ from distfp8_kernels.gpu import cast_transpose
 from distfp8_kernels.gpu.block_quantize import quantize_and_store
 from distfp8_kernels.gpu.blocks import WHOLE, addressable, cell_amax, cells, extents
 from distfp8_kernels.gpu.launcher import ceil_div, launch
-from distfp8_kernels.gpu.tiles import load_tile, tile_corner
+from distfp8_kernels.gpu.tiles import tile_corner, window
 
-# A tile is as low as its blocks allow. More than 32 elements a thread spill on the unaligned path.
-LEAST_TILE_ROWS, TILE_COLS, ELEMENTS_PER_WARP = 64, 128, 32 * 32
+# A tile is as low as its blocks allow. On 128 rows, 16 warps spend more instructions on scales, and spill.
+LEAST_TILE_ROWS, TILE_COLS, WARPS = 64, 128, 8
 
 
 @triton.jit
@@ -57,8 +57,8 @@ def _block_amax_kernel(
     TILE_COLS: tl.constexpr,
 ) -> None:
     top, left = tile_corner(tl.program_id(0), cols, TILE_ROWS, TILE_COLS)
-    row, col = top + tl.arange(0, TILE_ROWS), left + tl.arange(0, TILE_COLS)
-    x = load_tile(x_ptr, row, col, rows, cols, row_stride, col_stride).to(tl.float32)
+    addresses, inside = window(x_ptr, top, left, rows, cols, row_stride, col_stride, TILE_ROWS, TILE_COLS)
+    x = tl.load(addresses, mask=inside, other=0.0).to(tl.float32)
     if first_amax_ptr is not None:
         _store_amax(first_amax_ptr, x, top, left, rows, cols, BLOCK_ROWS, BLOCK_COLS)
     if second_amax_ptr is not None:
@@ -95,8 +95,8 @@ def _block_cast_kernel(
     TILE_COLS: tl.constexpr,
 ) -> None:
     top, left = tile_corner(tl.program_id(0), cols, TILE_ROWS, TILE_COLS)
-    row, col = top + tl.arange(0, TILE_ROWS), left + tl.arange(0, TILE_COLS)
-    x = load_tile(x_ptr, row, col, rows, cols, row_stride, col_stride).to(tl.float32)
+    addresses, inside = window(x_ptr, top, left, rows, cols, row_stride, col_stride, TILE_ROWS, TILE_COLS)
+    x = tl.load(addresses, mask=inside, other=0.0).to(tl.float32)
     quantize_and_store(
         x, top, left, rows, cols, padded_rows,
         first_ptr, first_amax_ptr, first_scale_ptr, first_row_stride, first_col_stride,
@@ -114,7 +114,7 @@ def _tiling(block: Block, columnwise: bool) -> dict[str, int]:
         "BLOCK_COLS": block_cols,
         "TILE_ROWS": tile_rows,
         "TILE_COLS": TILE_COLS,
-        "num_warps": tile_rows * TILE_COLS // ELEMENTS_PER_WARP,
+        "num_warps": WARPS,
     }
 
 
@@ -176,6 +176,9 @@ def cast_blocks(
     elif columnwise and not shared:
         second = empty_copy(x, (rows, cols), dtype, block.transposed(), rule)
     tiling = _tiling(block, columnwise)
+    if tiling["TILE_ROWS"] > LEAST_TILE_ROWS and 1 not in x.stride():
+        # Without a contiguous axis, a tall tile spills under Triton 3.6.
+        x = x.contiguous()
     launch(
         _block_cast_kernel,
         _tiles(rows, cols, tiling),

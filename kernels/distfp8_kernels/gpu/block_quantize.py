@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from distfp8_kernels.gpu.blocks import WHOLE, cell_amax, cells, spread
-from distfp8_kernels.gpu.tiles import load_tile, scale_from_amax, store_tile, to_fp8
+from distfp8_kernels.gpu.blocks import WHOLE, cell_amax, cells, load_grid, spread
+from distfp8_kernels.gpu.tiles import scale_from_amax, store_window, to_fp8
 
 
 @triton.jit
@@ -16,7 +16,7 @@ def _e8m0_scales(amax: tl.tensor, FP8_MAX: tl.constexpr) -> tuple[tl.tensor, tl.
 
 
 @triton.jit
-def quantize_tile(
+def tile_scales(
     x: tl.tensor,
     top: tl.tensor,
     left: tl.tensor,
@@ -32,16 +32,15 @@ def quantize_tile(
     HEADROOM: tl.constexpr,
     EPSILON: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
-    VIA_FP16: tl.constexpr,
 ) -> tl.tensor:
-    """Stores the scales of the fp32 tile `x`, which is 0 outside its matrix, and returns it in FP8.
+    """Stores `scale_inv` for the blocks of the tile `x`, and returns what to multiply `x` by.
 
     Without `amax_ptr` the tile must be whole blocks. Scales are E8M0 if `scale_inv_ptr` points to bytes.
     """
     row, grid_rows = cells(top, rows, BLOCK_ROWS, x.shape[0])
     col, grid_cols = cells(left, cols, BLOCK_COLS, x.shape[1])
     if amax_ptr is not None:
-        amax = load_tile(amax_ptr, row, col, grid_rows, grid_cols, grid_cols, 1)
+        amax = load_grid(amax_ptr, row, col, grid_rows, grid_cols, grid_cols, 1)
     else:
         tl.static_assert(x.shape[0] % BLOCK_ROWS == 0 and x.shape[1] % BLOCK_COLS == 0)
         amax = cell_amax(x, row.shape[0], col.shape[0])
@@ -58,7 +57,7 @@ def quantize_tile(
         stored &= left == 0
     offsets = row[:, None] * scale_row_stride + col[None, :] * scale_col_stride
     tl.store(scale_inv_ptr + offsets, scale_inv, mask=stored)
-    return to_fp8(x, spread(scale, x.shape[0], x.shape[1]), FP8_MAX, VIA_FP16)
+    return spread(scale, x.shape[0], x.shape[1])
 
 
 @triton.jit
@@ -90,24 +89,22 @@ def quantize_and_store(
 ) -> None:
     """Writes a tile's part of the two copies of `cast_blocks`, each unless its pointer is None.
 
-    The strides are those of the scales, the way round that `x` is. Square blocks are measured and rounded
-    for both copies by the same instructions, which the compiler merges.
+    `x` is fp32, and 0 outside its matrix. The strides are those of the scales, the way round that `x` is.
+    For square blocks the two copies are the same arithmetic, which the compiler merges.
     """
-    row, col = top + tl.arange(0, x.shape[0]), left + tl.arange(0, x.shape[1])
-    # fmt: off
     if first_ptr is not None:
-        first = quantize_tile(
+        first_scale = tile_scales(
             x, top, left, rows, cols, first_amax_ptr, first_scale_ptr, first_row_stride, first_col_stride,
-            BLOCK_ROWS, BLOCK_COLS, FP8_MAX, HEADROOM, EPSILON, POWER_OF_TWO, VIA_FP16,
-        )
-        store_tile(first_ptr, first, row, col, rows, cols)
+            BLOCK_ROWS, BLOCK_COLS, FP8_MAX, HEADROOM, EPSILON, POWER_OF_TWO,
+        )  # fmt: skip
+        store_window(first_ptr, to_fp8(x, first_scale, FP8_MAX, VIA_FP16), top, left, rows, cols)
     if second_ptr is not None:
-        second = quantize_tile(
+        second_scale = tile_scales(
             x, top, left, rows, cols, second_amax_ptr, second_scale_ptr, second_row_stride, second_col_stride,
-            BLOCK_COLS, BLOCK_ROWS, FP8_MAX, HEADROOM, EPSILON, POWER_OF_TWO, VIA_FP16,
-        )
+            BLOCK_COLS, BLOCK_ROWS, FP8_MAX, HEADROOM, EPSILON, POWER_OF_TWO,
+        )  # fmt: skip
+        second = to_fp8(x, second_scale, FP8_MAX, VIA_FP16)
         if TRANSPOSED:
-            store_tile(second_ptr, tl.trans(second), col, row, cols, padded_rows)
+            store_window(second_ptr, tl.trans(second), left, top, cols, padded_rows)
         else:
-            store_tile(second_ptr, second, row, col, rows, cols)
-    # fmt: on
+            store_window(second_ptr, second, top, left, rows, cols)

@@ -25,7 +25,7 @@ def addressable(scale_inv: Tensor) -> Tensor:
 
 
 def scale_grid(matrix: Fp8Matrix) -> Tensor:
-    """The scales with the shape of their grid. Any that do not fit it raise, before a kernel reads past them."""
+    """The scales with the shape of their grid. A misfit raises, before a kernel reads past them."""
     grid, scale_inv = matrix.block.grid(*matrix.data.shape), matrix.scale_inv
     return addressable(scale_inv if scale_inv.shape == grid else scale_inv.expand(grid))
 
@@ -93,6 +93,29 @@ def as_fp32(scale_inv: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def load_grid(
+    grid_ptr: tl.tensor,
+    row: tl.tensor,
+    col: tl.tensor,
+    grid_rows: tl.tensor,
+    grid_cols: tl.tensor,
+    row_stride: tl.tensor,
+    col_stride: tl.tensor,
+) -> tl.tensor:
+    # As a 2-D tile, a single value or line would be loaded again for each element that a thread holds.
+    if row.shape[0] == 1 and col.shape[0] == 1:
+        i, j = tl.sum(row), tl.sum(col)
+        inside = (i < grid_rows) & (j < grid_cols)
+        return tl.broadcast_to(tl.load(grid_ptr + i * row_stride + j * col_stride, inside, 0.0), (1, 1))
+    elif row.shape[0] == 1 or col.shape[0] == 1:
+        inside = (row < grid_rows) & (col < grid_cols)
+        line = tl.load(grid_ptr + row * row_stride + col * col_stride, mask=inside, other=0.0)
+        return tl.expand_dims(line, 0 if row.shape[0] == 1 else 1)
+    else:
+        return load_tile(grid_ptr, row, col, grid_rows, grid_cols, row_stride, col_stride)
+
+
+@triton.jit
 def load_cells(
     grid_ptr: tl.tensor,
     top: tl.tensor,
@@ -109,5 +132,5 @@ def load_cells(
     """The fp32 scale of each cell of a tile, and whether the cell is inside the matrix."""
     row, grid_rows = cells(top, rows, BLOCK_ROWS, TILE_ROWS)
     col, grid_cols = cells(left, cols, BLOCK_COLS, TILE_COLS)
-    values = load_tile(grid_ptr, row, col, grid_rows, grid_cols, row_stride, col_stride)
+    values = load_grid(grid_ptr, row, col, grid_rows, grid_cols, row_stride, col_stride)
     return as_fp32(values), (row < grid_rows)[:, None] & (col < grid_cols)[None, :]

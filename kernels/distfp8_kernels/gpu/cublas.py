@@ -59,11 +59,13 @@ def _blocks_of_128(
     a: Fp8Matrix, b: Fp8Matrix, left: Tensor, right: Tensor, options: dict[str, Any]
 ) -> Tensor:
     # Only this spelling takes padded scales. It has no fast accumulation.
-    a_scaling, b_scaling = (([_scales_of_128(m)], _SCALING_TYPES[m.block], []) for m in (a, b))
-    out = {"out": options["out"]} if "out" in options else {}
-    return torch._scaled_mm_v2(
-        left, right.t(), *a_scaling, *b_scaling, options.get("bias"), options["out_dtype"], **out
-    )
+    arguments: list[Any] = [left, right.t()]
+    for matrix in (a, b):
+        arguments += [_scales_of_128(matrix)], _SCALING_TYPES[matrix.block], []
+    arguments += options.get("bias"), options["out_dtype"]
+    if "out" in options:
+        return torch._scaled_mm_v2(*arguments, out=options["out"])
+    return torch._scaled_mm_v2(*arguments)
 
 
 def _mx(a: Fp8Matrix, b: Fp8Matrix, left: Tensor, right: Tensor, options: dict[str, Any]) -> Tensor:

@@ -9,6 +9,8 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
+from distfp8_kernels.formats import FP8_MAX
+
 _DTYPES = {
     tl.float32: torch.float32,
     tl.float16: torch.float16,
@@ -47,7 +49,12 @@ def fix_float_conversion() -> None:
         if source not in _DTYPES or target not in _DTYPES or getattr(rounding, "name", "RTNE") != "RTNE":
             return original(values, source, target, rounding)
         raw = torch.from_numpy(np.frombuffer(values.tobytes(), np.uint8).copy())
-        converted = raw.view(_DTYPES[source]).float().to(_DTYPES[target]).view(torch.uint8)
+        wide = raw.view(_DTYPES[source]).float()
+        if target.is_fp8():
+            # cvt.satfinite: even inf becomes the largest value, and there is one NaN.
+            limit = FP8_MAX[_DTYPES[target]]
+            wide = torch.where(wide.isnan(), torch.nan, wide.clamp(-limit, limit))
+        converted = wide.to(_DTYPES[target]).view(torch.uint8)
         return converted.numpy().view(f"uint{target.primitive_bitwidth}").reshape(values.shape)
 
     interpreter._convert_float = convert

@@ -12,6 +12,7 @@ from distfp8_kernels.formats import PER_TENSOR, Fp8Matrix, aligned
 from distfp8_kernels.gpu.blocks import WHOLE, as_fp32, extents, scale_grid
 from distfp8_kernels.gpu.launcher import ceil_div, launch
 from distfp8_kernels.gpu.operands import decoded, fitted
+from distfp8_kernels.gpu.tiles import window
 
 
 class Tiling(NamedTuple):
@@ -23,7 +24,7 @@ class Tiling(NamedTuple):
 
 # By the operands' bytes an element. FP8 needs two accumulators and stalls the tensor cores while it adds one
 # to the other, so its tile is small enough for two programs to take turns on one multiprocessor.
-TILINGS = {1: Tiling(64, 128, 128, 4), 2: Tiling(128, 128, 64, 8), 4: Tiling(64, 64, 16, 8)}
+TILINGS = {1: Tiling(64, 128, 128, 4), 2: Tiling(128, 128, 64, 8), 4: Tiling(32, 64, 16, 4)}
 STAGES = 3
 # An FP8 tensor core contracts this many elements at once, so they must share their scales.
 LEAST_FP8_DEPTH = 32
@@ -123,11 +124,12 @@ def _gemm_kernel(
     if b_scale_ptr is not None and B_BLOCK_COLS == WHOLE:
         total *= _load_scales(b_scales, 0, 0, WHOLE, 1)
 
-    row, col = top + tl.arange(0, TILE_ROWS), left + tl.arange(0, TILE_COLS)
     if bias_ptr is not None:
+        col = left + tl.arange(0, TILE_COLS)
         total += tl.load(bias_ptr + col, mask=col < cols, other=0.0).to(tl.float32)[None, :]
-    out_tile = out_ptr + row[:, None] * out_row_stride + col[None, :] * out_col_stride
-    inside = (row < rows)[:, None] & (col < cols)[None, :]
+    out_tile, inside = window(
+        out_ptr, top, left, rows, cols, out_row_stride, out_col_stride, TILE_ROWS, TILE_COLS
+    )
     if ACCUMULATE:
         total += tl.load(out_tile, mask=inside, other=0.0).to(tl.float32)
     tl.store(out_tile, total.to(out_ptr.dtype.element_ty), mask=inside)

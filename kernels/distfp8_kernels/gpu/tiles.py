@@ -52,6 +52,36 @@ def store_tile(
 
 
 @triton.jit
+def window(
+    pointer: tl.tensor,
+    top: tl.tensor,
+    left: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    row_stride: tl.tensor,
+    col_stride: tl.tensor,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's addresses and its mask. Counting from its corner in 32 bits leaves more registers free."""
+    row, col = tl.arange(0, TILE_ROWS)[:, None], tl.arange(0, TILE_COLS)[None, :]
+    height = tl.minimum(rows - top, TILE_ROWS).to(tl.int32)
+    width = tl.minimum(cols - left, TILE_COLS).to(tl.int32)
+    corner = pointer + top * row_stride + left * col_stride
+    return corner + row.to(tl.int64) * row_stride + col.to(tl.int64) * col_stride, (row < height) & (
+        col < width
+    )
+
+
+@triton.jit
+def store_window(
+    pointer: tl.tensor, values: tl.tensor, top: tl.tensor, left: tl.tensor, rows: tl.tensor, cols: tl.tensor
+) -> None:
+    addresses, inside = window(pointer, top, left, rows, cols, cols, 1, values.shape[0], values.shape[1])
+    tl.store(addresses, values, mask=inside)
+
+
+@triton.jit
 def is_finite(x: tl.tensor) -> tl.tensor:
     return tl.abs(x) <= FP32_MAX
 
@@ -82,8 +112,9 @@ def scale_from_amax(
 
 @triton.jit
 def to_fp8(x: tl.tensor, scale: tl.tensor, FP8_MAX: tl.constexpr, VIA_FP16: tl.constexpr) -> tl.tensor:
-    scaled = tl.minimum(tl.maximum(x * scale, -FP8_MAX), FP8_MAX)
-    scaled = tl.where(is_finite(x), scaled, float("nan"))
+    # x * 0 is NaN where x is not finite, and otherwise changes nothing, not even the sign of a zero.
+    # The conversion saturates by itself.
+    scaled = (x + x * 0.0) * scale
     if VIA_FP16:
         # Rounding to odd at 6 mantissa bits makes the step through fp16 exact and keeps the final rounding.
         bits = scaled.to(tl.int32, bitcast=True)
