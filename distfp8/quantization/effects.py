@@ -22,7 +22,7 @@ def effect(name: str, function: Callable[..., Any], fake: Callable[..., Any]) ->
         mode: Any = get_proxy_mode()
         if mode is None:
             return operator(*args)
-        before = next(reversed(mode.tracer.graph.nodes), None)
+        before = next(iter(reversed(mode.tracer.graph.nodes)), None)
         result = operator(*args)
         for node in reversed(mode.tracer.graph.nodes):
             if node is before:
