@@ -1,6 +1,7 @@
-"""The kernels' bandwidth, beside a device copy of the same tensor."""
+"""The kernels' bandwidth, beside a device copy of the same tensor, and the GEMMs' speed, beside bf16."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 
@@ -9,6 +10,22 @@ from distfp8_kernels import tally
 from timing import Row, race
 
 E4M3 = torch.float8_e4m3fn
+BLOCKS = {
+    "tensor": (kernels.PER_TENSOR, kernels.PLAIN_RULE),
+    "row": (kernels.PER_ROW, kernels.ScaleRule(power_of_two=True)),
+    "1x128": (kernels.BLOCK_1X128, kernels.ScaleRule(power_of_two=True)),
+    "128x128": (kernels.BLOCK_128X128, kernels.ScaleRule(power_of_two=True)),
+    "1x32": (kernels.BLOCK_1X32, kernels.MX_RULE),
+    "32x32": (kernels.BLOCK_32X32, kernels.MX_RULE),
+}
+PAIRS = [("tensor", "tensor"), ("row", "row"), ("1x128", "128x128"), ("1x128", "1x128"), ("1x32", "1x32")]
+
+
+def _cast_blocks(x: torch.Tensor, name: str, columnwise: bool = False) -> kernels.Fp8Matrix:
+    block, rule = BLOCKS[name]
+    copy = kernels.cast_blocks(x, E4M3, block, rule=rule, columnwise=columnwise)[0]
+    assert copy is not None
+    return copy
 
 
 def _one_shape(shape: tuple[int, int], device: str, calls: int, rounds: int) -> Iterator[Row]:
@@ -31,6 +48,13 @@ def _one_shape(shape: tuple[int, int], device: str, calls: int, rounds: int) -> 
             lambda: kernels.cast(x, E4M3, amax=kernels.amax(x), columnwise=True),
         ),
         "FP8 transpose": (2, lambda: kernels.transpose(copy)),
+        "amax of rows and columns": (2, lambda: kernels.block_amax(x, kernels.PER_ROW, columnwise=True)),
+        "amax, then row and column casts": (6, partial(_cast_blocks, x, "row", True)),
+        "1x128 cast": (3, partial(_cast_blocks, x, "1x128")),
+        **{
+            f"{name} cast, both copies": (4, partial(_cast_blocks, x, name, True))
+            for name in ("1x128", "128x128", "1x32", "32x32")
+        },
         "statistics": (2, lambda: kernels.statistics(x, counts)),
         "FP8 statistics": (3, lambda: kernels.fp8_statistics(x, copy, counts)),
     }
@@ -46,7 +70,34 @@ def _one_shape(shape: tuple[int, int], device: str, calls: int, rounds: int) -> 
         }
 
 
+def _gemms(shape: tuple[int, int, int], device: str, calls: int, rounds: int) -> Iterator[Row]:
+    from distfp8_kernels.gpu import cublas
+    from distfp8_kernels.gpu.matmul import matmul
+
+    rows, depth, cols = shape
+    x, weight = (torch.randn(lines, depth, dtype=torch.bfloat16, device=device) for lines in (rows, cols))
+    out = x.new_empty(rows, cols)
+    work: dict[str, Callable[[], object]] = {"bf16 GEMM": lambda: torch.mm(x, weight.t(), out=out)}
+    for left, right in PAIRS:
+        a, b = _cast_blocks(x, left), _cast_blocks(weight, right)
+        if cublas.route(a, b, out.dtype):
+            work[f"{left} by {right} GEMM, cuBLAS"] = partial(kernels.gemm, a, b, out.dtype, out=out)
+        work[f"{left} by {right} GEMM, Triton"] = partial(matmul, a, b, None, out)
+    seconds = race(work, device, calls, rounds)
+    for name, time in seconds.items():
+        yield {
+            "kernel": name,
+            "bf16 input": f"{rows}x{depth} by {cols}x{depth}",
+            "us": time * 1e6,
+            "GB/s": ((rows + cols) * depth * (2 if name == "bf16 GEMM" else 1) + out.nbytes) / time / 1e9,
+            "TFLOP/s": 2 * rows * depth * cols / time / 1e12,
+            "of bf16": seconds["bf16 GEMM"] / time,
+        }
+
+
 def measure(device: str, toy: bool) -> Iterator[Row]:
     # Both inputs are larger than an H100's L2 cache.
     for shape in [(32, 64)] if toy else [(16384, 4096), (16384, 14336)]:
         yield from _one_shape(shape, device, *((1, 1) if toy else (30, 5)))
+    for sizes in [(32, 64, 48)] if toy else [(16384, 4096, 4096), (4096, 16384, 14336)]:
+        yield from _gemms(sizes, device, *((1, 1) if toy else (10, 5)))

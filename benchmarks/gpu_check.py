@@ -23,6 +23,8 @@ from timing import ROOT, SOURCES, Row, machine, table, use_this_checkout
 TESTS = {
     "kernels": (["tests/kernels/test_kernels.py"], "rounded_once"),
     "kernels, any shape and stride": (["tests/kernels/test_layouts.py"], "ragged"),
+    "block casts": (["tests/kernels/test_block_casts.py"], "given_amax"),
+    "block GEMMs": (["tests/kernels/test_block_gemms.py"], "a_nan_reaches"),
     "statistics kernels": (["tests/kernels/test_tally.py"], "broadcast"),
     "linear": (["tests/linear/test_linear.py", "tests/linear/test_microbatches.py"], "frozen"),
     "scales, recompute, no host synchronization": (
@@ -34,8 +36,8 @@ TESTS = {
     "training": (["tests/test_short_training.py"], "training"),
 }
 BENCHMARKS = {"casts": "Kernels", "linears": "Linear, forward + backward", "debugger": "Debugger"}
-# The tests run side by side and the benchmarks in turn: 270 + 3 x 60 seconds at the very most.
-TEST_SECONDS, BENCHMARK_SECONDS = 270, 60
+# The tests run side by side and the benchmarks in turn: 270 + 3 x 90 seconds at the very most.
+TEST_SECONDS, BENCHMARK_SECONDS = 270, 90
 
 
 def _run(arguments: list[str], log: Path, seconds: int) -> str | None:

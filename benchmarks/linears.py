@@ -5,7 +5,14 @@ from collections.abc import Callable, Iterator
 import torch
 
 import distfp8
-from distfp8.recipe import DelayedScaling, Float8CurrentScaling, Recipe
+from distfp8.recipe import (
+    DelayedScaling,
+    Float8BlockScaling,
+    Float8CurrentScaling,
+    Float8RowwiseScaling,
+    MXFP8BlockScaling,
+    Recipe,
+)
 from timing import Row, race
 
 # (in, out) of Llama-3-8B.
@@ -14,6 +21,10 @@ VARIANTS = {
     "delayed": (DelayedScaling(), None),
     "delayed, cached weight": (DelayedScaling(), False),
     "current": (Float8CurrentScaling(), None),
+    "rowwise": (Float8RowwiseScaling(), None),
+    "rowwise, bf16 wgrad": (Float8RowwiseScaling(high_precision_wgrad=True), None),
+    "blockwise": (Float8BlockScaling(), None),
+    "mxfp8": (MXFP8BlockScaling(), None),
 }
 
 
