@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from torch.distributed import ProcessGroup
 from distfp8.config_files import did_you_mean
 from distfp8.debug.config import ConfigSource, load_config
 from distfp8.debug.features import custom
+from distfp8.debug.given import with_copies
 from distfp8.debug.layer_rules import Due
 from distfp8.debug.session import Session
 from distfp8.debug.sighting import Sighting
@@ -22,10 +23,8 @@ from distfp8.debug.targets import TENSORS
 from distfp8.functional import hooks
 from distfp8.nn.linear import Linear
 from distfp8.parallel.layout import checked_group
-from distfp8.quantization.plan import Cast
-from distfp8.quantization.quantizers import Float8CurrentScalingQuantizer, Quantizer
+from distfp8.quantization.quantizers import Quantizer
 from distfp8.quantization.tensor import Float8Tensor, plain
-from distfp8_kernels import Fp8Matrix
 
 PathLike = str | os.PathLike[str]
 
@@ -140,34 +139,10 @@ def inspect_tensor(
     if not watches:
         return
     tensor = plain(tensor.detach())
-    if quantizer is not None and rowwise_quantized_tensor is None and columnwise_quantized_tensor is None:
-        rowwise_quantized_tensor = quantizer(tensor)
-    source: Literal["current", "delayed"] = (
-        "current" if isinstance(quantizer, Float8CurrentScalingQuantizer) else "delayed"
-    )
-    rowwise, columnwise = (
-        _given_copy(copy, tensor) for copy in (rowwise_quantized_tensor, columnwise_quantized_tensor)
-    )
-    given = rowwise or columnwise
-    seen = Sighting(
-        layer_name,
-        tensor_name,
-        session.step if iteration is None else _checked_step(iteration),
-        tensor,
-        checked_group(tp_group, "tp_group"),
-        rowwise=rowwise,
-        columnwise=columnwise or rowwise,
-        recipe_cast=given and Cast(given.data.dtype, source),
-    )
+    at = session.step if iteration is None else _checked_step(iteration)
+    seen = Sighting(layer_name, tensor_name, at, tensor, checked_group(tp_group, "tp_group"))
+    seen = with_copies(seen, quantizer, rowwise_quantized_tensor, columnwise_quantized_tensor)
     session.see(seen, Due.of(watches), owner=layer_name)
-
-
-def _given_copy(copy: Float8Tensor | None, tensor: Tensor) -> Fp8Matrix | None:
-    if copy is None:
-        return None
-    if not isinstance(copy, Float8Tensor) or copy.shape != tensor.shape:
-        raise ValueError(f"a quantized tensor must be a Float8Tensor of shape {tuple(tensor.shape)}")
-    return copy._matrix()
 
 
 def infer_and_assign_layer_names(model: nn.Module | Iterable[nn.Module]) -> None:

@@ -9,17 +9,18 @@ from torch.distributed import ProcessGroup
 
 import distfp8_kernels as kernels
 from distfp8.debug.block_range import block_range, block_shapes
-from distfp8.debug.sighting import Sighting
-from distfp8.debug.stat_names import COLUMNS, COLUMNWISE, CURRENT_PREFIX, DELAYED_PREFIX, Source, Stat
-from distfp8.parallel.collectives import all_reduce_max
-from distfp8.quantization.plan import E4M3, E5M2
+from distfp8.debug.part_cast import PartCast, share_amax
+from distfp8.debug.prefixes import described_copy
+from distfp8.debug.sighting import Recast, Sighting
+from distfp8.debug.stat_names import COLUMNS, Source, Stat
 from distfp8.quantization.tensor import as_matrix
 from distfp8_kernels import tally
 
 _POOL_ROWS = 1024
-# A what-if cast of a sharded tensor needs the amax of all shards. Copies wait, up to this many bytes,
+# A what-if cast whose scales span ranks needs the amax of all shards. Copies wait, up to this many bytes,
 # to share one collective.
 _WAITING_BYTES = 2**28
+_NO_COPY = "FP8 statistics leave out the tensors that stay in high precision, and copies that no GEMM needs"
 
 
 class Observation(NamedTuple):
@@ -42,15 +43,11 @@ class Observation(NamedTuple):
         return 1 if self.tp_group is None else self.tp_group.size()
 
 
-class _WhatIf(NamedTuple):
-    matrix: Tensor
-    dtype: torch.dtype
-    tally: Tensor
+class _Waiting(NamedTuple):
+    """A matrix, and its casts with the tally of each."""
 
-    def measure(self, amax: Tensor) -> None:
-        copy = kernels.cast(self.matrix, self.dtype, amax=amax)[0]
-        assert copy is not None
-        kernels.fp8_statistics(self.matrix, copy, self.tally)
+    matrix: Tensor
+    casts: list[tuple[PartCast, Tensor]]
 
 
 class Collector:
@@ -58,7 +55,7 @@ class Collector:
         self.observations: list[Observation] = []
         self._pools: list[Tensor] = []
         self._free: dict[torch.device, list[int]] = {}
-        self._waiting: dict[ProcessGroup, list[_WhatIf]] = {}
+        self._waiting: dict[ProcessGroup, list[_Waiting]] = {}
         self._waiting_bytes: dict[ProcessGroup, int] = {}
 
     def _new_tally(self, device: torch.device) -> tuple[int, Tensor]:
@@ -79,10 +76,11 @@ class Collector:
             wanted[source] = wanted.get(source, 0) | 1 << COLUMNS.index(column)
         # Names that differ only in their prefix or suffix often mean the same bytes.
         fp8_rows: dict[object, int] = {}
+        spanning: list[tuple[PartCast, Tensor]] = []
         for source, columns in wanted.items():
             if source.kind == "fp8":
                 # Also when empty: the other ranks wait for its amax in a what-if cast.
-                row = self._observe_fp8(seen, matrix, source, fp8_rows)
+                row = self._observe_fp8(seen, matrix, source, fp8_rows, spanning)
             else:
                 row = self._observe_values(seen, matrix, source) if matrix.numel() else None
             if row is not None and matrix.numel():
@@ -90,6 +88,9 @@ class Collector:
                 self.observations.append(
                     Observation(*place, row, columns, seen.tp_group, seen.sharded, seen.in_evaluation)
                 )
+        if spanning:
+            assert seen.tp_group is not None
+            self._wait(_Waiting(matrix.clone(), spanning), seen.tp_group)
 
     def _observe_values(self, seen: Sighting, matrix: Tensor, source: Source) -> int:
         row, counts = self._new_tally(matrix.device)
@@ -98,7 +99,7 @@ class Collector:
             return row
         shapes = block_shapes(*source.blocks)
         axis = seen.split_axis
-        if axis is not None and any(matrix.shape[axis] % shape[axis] for shape in shapes):
+        if axis is not None and any(seen.run_length(matrix) % shape[axis] for shape in shapes):
             warnings.warn(
                 f"{seen.layer}: a rank's part of the {seen.name} is not made of whole blocks of "
                 f"{source.blocks[0]}, so its blockwise range depends on the tensor-parallel size",
@@ -109,45 +110,42 @@ class Collector:
         return row
 
     def _observe_fp8(
-        self, seen: Sighting, matrix: Tensor, source: Source, rows: dict[object, int]
+        self,
+        seen: Sighting,
+        matrix: Tensor,
+        source: Source,
+        rows: dict[object, int],
+        spanning: list[tuple[PartCast, Tensor]],
     ) -> int | None:
-        copy = seen.columnwise if source.suffix == COLUMNWISE else seen.rowwise or seen.columnwise
-        running = None if seen.recipe_cast is None else seen.recipe_cast.source
-        if source.prefix == DELAYED_PREFIX and running not in (None, "delayed"):
-            raise RuntimeError(f"{seen.layer}: {DELAYED_PREFIX}* statistics need the DelayedScaling recipe")
-        if source.prefix == CURRENT_PREFIX and (copy is None or running != "current"):
-            if CURRENT_PREFIX not in rows:
-                rows[CURRENT_PREFIX], counts = self._new_tally(matrix.device)
-                usual = E5M2 if seen.name == "gradient" else E4M3
-                dtype = usual if seen.recipe_cast is None else seen.recipe_cast.dtype
-                self._what_if(_WhatIf(matrix, dtype, counts), seen.tp_group if seen.sharded else None)
-            return rows[CURRENT_PREFIX]
+        """Adds to `spanning` a cast that needs the other ranks' amax."""
+        copy = described_copy(seen, source)
         if copy is None:
-            warnings.warn("FP8 statistics leave out the tensors that stay in high precision", stacklevel=2)
+            warnings.warn(_NO_COPY, stacklevel=2)
             return None
-        if id(copy) not in rows:
-            rows[id(copy)], counts = self._new_tally(matrix.device)
-            kernels.fp8_statistics(matrix, copy, counts)
-        return rows[id(copy)]
+        key = copy if isinstance(copy, Recast) else id(copy)
+        if key not in rows:
+            rows[key], counts = self._new_tally(matrix.device)
+            if not isinstance(copy, Recast):
+                kernels.fp8_statistics(matrix, copy, counts)
+            elif (cast := PartCast(seen, matrix, copy)).group is None:
+                kernels.fp8_statistics(matrix, cast.finish(matrix), counts)
+            else:
+                spanning.append((cast, counts))
+        return rows[key]
 
-    def _what_if(self, what_if: _WhatIf, group: ProcessGroup | None) -> None:
-        if group is None:
-            what_if.measure(kernels.amax(what_if.matrix))
-            return
-        self._waiting.setdefault(group, []).append(what_if._replace(matrix=what_if.matrix.clone()))
-        self._waiting_bytes[group] = self._waiting_bytes.get(group, 0) + what_if.matrix.nbytes
+    def _wait(self, waiting: _Waiting, group: ProcessGroup) -> None:
+        self._waiting.setdefault(group, []).append(waiting)
+        self._waiting_bytes[group] = self._waiting_bytes.get(group, 0) + waiting.matrix.nbytes
         if self._waiting_bytes[group] >= _WAITING_BYTES:
             self._measure_waiting(group)
 
     def _measure_waiting(self, group: ProcessGroup) -> None:
         waiting = self._waiting.pop(group)
         del self._waiting_bytes[group]
-        parts = waiting[0].matrix.new_empty((len(waiting), kernels.AMAX_PARTS), dtype=torch.float32)
-        for what_if, amax in zip(waiting, parts, strict=True):
-            kernels.amax(what_if.matrix, out=amax)
-        all_reduce_max(parts, group)
-        for what_if, amax in zip(waiting, parts, strict=True):
-            what_if.measure(amax)
+        share_amax([cast for _, casts in waiting for cast, _ in casts], group)
+        for matrix, casts in waiting:
+            for cast, counts in casts:
+                kernels.fp8_statistics(matrix, cast.finish(matrix), counts)
 
     def drop_evaluation(self) -> None:
         self.observations = [seen for seen in self.observations if not seen.in_evaluation]

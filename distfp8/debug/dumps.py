@@ -34,11 +34,11 @@ def _content(seen: Sighting, dump: Dump) -> dict[str, Any]:
     content: dict[str, Any] = {}
     if dump.high_precision:
         content["high_precision"] = _own_copy(seen.tensor)
-    first = seen.rowwise or seen.columnwise
-    if dump.quantized and first is not None:
+    first, second = seen.copy(columnwise=False), seen.columnwise
+    if dump.quantized and isinstance(first, Fp8Matrix):
         content["quantized"] = _plain(first, seen.tensor.shape)
-        if seen.columnwise is not None and seen.columnwise is not first:
-            content["quantized_columnwise"] = _plain(seen.columnwise, seen.tensor.shape)
+    if dump.quantized and isinstance(second, Fp8Matrix) and second is not first:
+        content["quantized_columnwise"] = _plain(second, seen.tensor.shape)
     return content
 
 

@@ -15,6 +15,7 @@ from distfp8.debug.dumps import DumpWriter
 from distfp8.debug.exchange import Exchange
 from distfp8.debug.layer_rules import Due, LayerRules
 from distfp8.debug.messages import Messages, global_rank
+from distfp8.debug.part_cast import with_bytes
 from distfp8.debug.reader import Record
 from distfp8.debug.reduction import world
 from distfp8.debug.rules import Watch, slot_of
@@ -29,6 +30,13 @@ from distfp8.quantization.plan import GEMM_TENSORS, Cast, Plan
 
 # Takes (name, value, step).
 ScalarSink = Callable[[str, float, int], object]
+
+
+def _scales(cast: Cast) -> str:
+    rows, cols = cast.block
+    if rows is None:
+        return f"{cast.source} scale"
+    return "a scale for each " + ("row" if cols is None else f"{rows}x{cols} block")
 
 
 class Session:
@@ -84,6 +92,8 @@ class Session:
             if (owner, seen.step) in self._weights_seen:
                 return
             self._weights_seen.add((owner, seen.step))
+        if due.dump.quantized or due.callbacks:
+            seen = with_bytes(seen)
         self.collector.observe(seen, due.stats)
         if any(due.dump):
             self._dumps.write(self.log_dir / "tensor_dumps" / f"rank_{global_rank()}", seen, due.dump)
@@ -97,9 +107,7 @@ class Session:
                 slot = slot_of(gemm_plan, gemm, tensor)
                 how = "High Precision" if slot is None else "modify_tensor()"
                 if isinstance(slot, Cast):
-                    how = (
-                        f"{'Quantize' if gemm_plan.fp8 else 'FakeQuant'} ({slot.source} scale, {slot.dtype})"
-                    )
+                    how = f"{'Quantize' if gemm_plan.fp8 else 'FakeQuant'} ({_scales(slot)}, {slot.dtype})"
                 text = f"Tensor: {tensor}, gemm {gemm} - {how}"
                 self.messages.log(logging.INFO, text, layer, key=text)
 

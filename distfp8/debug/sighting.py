@@ -6,11 +6,29 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from distfp8.quantization.caster import Copies
+from distfp8.quantization.caster import Copies, Operand
 from distfp8.quantization.identity import LayerIdentity
-from distfp8.quantization.plan import Cast, Plan
+from distfp8.quantization.plan import Cast, Plan, Slot, Uses
 from distfp8.quantization.tensor import Float8Tensor
 from distfp8_kernels import Fp8Matrix
+
+_UNCAST = Uses(None, None)
+
+
+class Recast(NamedTuple):
+    """An FP8 copy that the debugger has to make itself."""
+
+    cast: Cast
+    columnwise: bool
+
+    @classmethod
+    def of(cls, cast: Cast, columnwise: bool) -> "Recast":
+        """Equal for equal bytes."""
+        return cls(cast, columnwise and not cast.is_symmetric)
+
+
+# Bytes that are laid out like the tensor, or how to make those that the layer casts only after a gather.
+Copy = Fp8Matrix | Recast | None
 
 
 class Sighting(NamedTuple):
@@ -25,14 +43,35 @@ class Sighting(NamedTuple):
     sharded: bool = True
     # The axis of the [tokens, features] matrix along which it is sharded, if that is known.
     split_axis: int | None = None
-    # FP8 copies, both laid out like the tensor.
-    rowwise: Fp8Matrix | None = None
-    columnwise: Fp8Matrix | None = None
+    # Along that axis, the part is this many runs that are not neighbours in the whole tensor.
+    runs: int = 1
+    # Whether the layer gathers the parts, and so casts blocks that span them as one.
+    gathered: bool = False
+    rowwise: Copy = None
+    columnwise: Copy = None
     in_evaluation: bool = False
-    # How the recipe casts it, before any feature's edit.
-    recipe_cast: Cast | None = None
+    # How its two copies are cast, and how the recipe would have it before any feature's edit.
+    slots: Uses = _UNCAST
+    recipe_slots: Uses = _UNCAST
 
-    def quantized(self, copy: Fp8Matrix | None) -> Float8Tensor | None:
+    def _columnwise_serves_both(self) -> bool:
+        """Whether there is no rowwise copy, and the other has the bytes that it would have had."""
+        copy, slot = self.columnwise, self.slots.columnwise
+        if self.rowwise is not None or copy is None:
+            return False
+        if isinstance(slot, Cast):
+            return slot.is_symmetric
+        return isinstance(copy, Fp8Matrix) and copy.block.rows == copy.block.cols
+
+    def copy(self, columnwise: bool) -> Copy:
+        return self.columnwise if columnwise or self._columnwise_serves_both() else self.rowwise
+
+    def run_length(self, matrix: Tensor) -> int:
+        assert self.split_axis is not None
+        return matrix.shape[self.split_axis] // self.runs
+
+    def quantized(self, copy: Copy) -> Float8Tensor | None:
+        assert not isinstance(copy, Recast)
         return None if copy is None else Float8Tensor(self.tensor.shape, self.tensor.dtype, copy)
 
 
@@ -48,29 +87,45 @@ class LayerPass(NamedTuple):
 
     def sighting(self, name: str, matrix: Tensor, copies: Copies | None) -> Sighting:
         layout, tensor = self.layer.layout, matrix.detach()
-        if name not in ("weight", "wgrad") and len(self.input_shape) > 2 and tensor.numel():
-            tensor = tensor.unflatten(0, (-1, *self.input_shape[1:-1]))
-        sharded, axis = name in layout.split_axes, layout.split_axes.get(name)
+        axis, has_tokens = layout.split_axes.get(name), name not in ("weight", "wgrad")
+        if has_tokens and len(self.input_shape) > 2:
+            width, is_input = matrix.shape[1], name in ("activation", "dgrad")
+            tensor = tensor.view(
+                self.input_shape if is_input else layout.output_shape(self.input_shape, width)
+            )
         seen = Sighting(
             self.layer.name,
             name,
             self.step,
             tensor,
             layout.group,
-            sharded,
-            axis,
+            sharded=name in layout.split_axes,
+            split_axis=axis,
+            runs=layout.runs(self.input_shape) if has_tokens and axis == 0 else 1,
+            gathered=name == layout.gathered,
             in_evaluation=not self.training,
         )
         if copies is None:
             return seen
-        uses, (rowwise, columnwise) = self.plan.uses[name], copies
-        if uses.rowwise == uses.columnwise and rowwise is not None:
+        slots = self.plan.uses[name]
+        rowwise = _copy(copies.rowwise, slots.rowwise, False)
+        columnwise = _copy(copies.columnwise, slots.columnwise, True)
+        if rowwise is not None and _are_transposes(slots):
             columnwise = rowwise
-        elif isinstance(columnwise, Fp8Matrix) and name != layout.gathered:
+        elif isinstance(columnwise, Fp8Matrix) and not seen.gathered:
             columnwise = columnwise.untransposed(len(matrix))
-        recipe_cast = self.recipe_plan.uses[name].rowwise
         return seen._replace(
-            rowwise=rowwise if isinstance(rowwise, Fp8Matrix) else None,
-            columnwise=columnwise if isinstance(columnwise, Fp8Matrix) else None,
-            recipe_cast=recipe_cast if isinstance(recipe_cast, Cast) else None,
+            rowwise=rowwise, columnwise=columnwise, slots=slots, recipe_slots=self.recipe_plan.uses[name]
         )
+
+
+def _copy(operand: Operand | None, slot: Slot, columnwise: bool) -> Copy:
+    if isinstance(operand, Tensor):
+        return Recast.of(slot, columnwise) if isinstance(slot, Cast) else None
+    return operand
+
+
+def _are_transposes(slots: Uses) -> bool:
+    return (
+        slots.rowwise == slots.columnwise and isinstance(slots.rowwise, Cast) and slots.rowwise.is_symmetric
+    )

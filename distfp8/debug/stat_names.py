@@ -25,7 +25,7 @@ SCALAR = ""
 COLUMNS = (*ORDINARY, *FP8, BLOCKWISE, SCALAR)
 
 DELAYED_PREFIX, CURRENT_PREFIX = "fp8_delayed_scaling_", "fp8_current_scaling_"
-_UNAVAILABLE_PREFIXES = ("fp8_block_scaling_", "mxfp8_")
+ROWWISE_PREFIX, BLOCK_PREFIX, MX_PREFIX = "fp8_rowwise_scaling_", "fp8_block_scaling_", "mxfp8_"
 COLUMNWISE = "_columnwise"
 
 
@@ -74,7 +74,7 @@ def parse_ordinary(settings: Settings, entry: object, tensor: str) -> Stat:
 
 _FP8_STATS = {
     f"{prefix}{spelling}{suffix}": Stat(Source("fp8", prefix, suffix), column)
-    for prefix in ("", DELAYED_PREFIX, CURRENT_PREFIX)
+    for prefix in ("", DELAYED_PREFIX, CURRENT_PREFIX, ROWWISE_PREFIX, BLOCK_PREFIX, MX_PREFIX)
     for suffix in ("", COLUMNWISE)
     for column in FP8
     # Older configs leave out the percent sign.
@@ -83,8 +83,6 @@ _FP8_STATS = {
 
 
 def parse_fp8(settings: Settings, entry: object, tensor: str) -> Stat:
-    if str(entry).startswith(_UNAVAILABLE_PREFIXES):
-        settings.fail("stats", f"{entry} needs a block-scaling recipe, which distfp8 does not have yet")
     if entry in ORDINARY:
         settings.fail("stats", f"{entry} is a statistic of LogTensorStats")
     # The full list is too long for a message about a name that is like none of them.

@@ -179,14 +179,17 @@ def test_errors_name_the_file_and_line(tmp_path, old, new, message):
     [
         ({"FakeQuant": {"gemms": "fprop", "tensors": "weight"}}, "'quant_format' is missing"),
         ({"FakeQuant": {"gemms": "fprop", "tensors": "weight", "quant_format": "FP8E4M4"}}, "mean 'FP8E4M3'"),
-        ({"FakeQuant": {"gemms": "fprop", "tensors": "weight", "quant_format": "MXFP8E4M3"}}, "MXFP8 recipe"),
+        (
+            {"FakeQuant": {"gemms": "fprop", "tensors": "weight", "quant_format": "MXFP8E4M3", "margin": 1}},
+            "MXFP8E4M3 has no margin",
+        ),
         ({"PerTensorScaling": {"gemms": "fprop"}}, "'tensors' or 'tensors_struct' is missing"),
         ({"PerTensorScaling": {"gemms": "fprop", "tensors": "output"}}, "unknown tensor 'output'"),
         ({"DisableFP8GEMM": {"gemms": "fprop", "freq": 2}}, "unknown key 'freq'"),
         ({"DisableFP8GEMM": {"gemms": "grad"}}, "unknown gemm"),
         ({"DisableFP8GEMM": {"gemms_struct": [{"gemm": "fprop", "enabled": True}]}}, "unknown key 'enabled'"),
         ({"DisableFP8GEMM": {"gemms_struct": [None]}}, "key: value"),
-        ({"LogFp8TensorStats": {"tensors": "weight", "stats": "mxfp8_mse"}}, "block-scaling recipe"),
+        ({"LogFp8TensorStats": {"tensors": "weight", "stats": "mxfp8_msee"}}, "mean 'mxfp8_mse'"),
         (
             {
                 "PerTensorScaling": {"gemms": "fprop", "tensors": "weight"},

@@ -182,7 +182,7 @@ def test_fake_quant_acts_outside_autocast_and_leaves_a_cache_of_its_own(tmp_path
 def test_per_tensor_scaling_needs_delayed_scaling(tmp_path):
     layer, (x, _, dy) = distfp8.Linear(32, 24, name="fc"), next(batches())
     with debugging(tmp_path, PerTensorScaling={"gemms": "fprop", "tensors": "weight"}):
-        with pytest.raises(RuntimeError, match="needs DelayedScaling, but fc"):
+        with pytest.raises(RuntimeError, match="needs a delayed or static scale, but the weight of fc"):
             step(layer, x, dy, Float8CurrentScaling())
         with pytest.warns(UserWarning, match="no effect where fprop runs in high precision"):
             layer(x)

@@ -13,19 +13,21 @@ from torch import Tensor
 
 from distfp8.config_files import ConfigError
 from distfp8.debug.features import BUILT_IN
+from distfp8.debug.given import copy_of
 from distfp8.debug.rules import Edit, EditContext, Rule, Stage, Watch, slot_of, with_slot
 from distfp8.debug.schedule import parse_schedule
 from distfp8.debug.settings import Settings
 from distfp8.debug.sighting import Sighting
 from distfp8.debug.targets import GEMM_KEYS, TENSOR_KEYS, TENSORS, each_gemm, each_tensor, tensors_of_gemm
 from distfp8.quantization.plan import GEMM_TENSORS, Cast, Gemm, Transform
-from distfp8.quantization.quantizers import Float8Quantizer, Quantizer
+from distfp8.quantization.quantizers import Float8Quantizer, Quantizer, _RecipeQuantizer
 from distfp8.quantization.tensor import Float8Tensor
-from distfp8_kernels import Fp8Matrix
+from distfp8_kernels import PER_TENSOR, Block, Fp8Matrix
 
 NAMESPACE = "transformer_engine"
 _ACTIONS = ("fp8_gemm_enabled", "modify_tensor", "inspect_tensor")
 _UNSUPPORTED = ("inspect_tensor_postquantize", "parse_config_and_api")
+_COLUMNWISE_SLOTS = (("dgrad", "weight"), ("wgrad", "gradient"), ("wgrad", "activation"))
 
 registered: dict[tuple[str, str], type] = {}
 
@@ -68,21 +70,34 @@ def _keywords(function: Callable[..., Any]) -> frozenset[str] | None:
 class _DefaultQuantizer(Quantizer):
     """Casts as the layer would have, with the same scale, recording and reduction."""
 
-    def __init__(self, cast: Cast, function: Callable[[Tensor], Fp8Matrix]) -> None:
+    def __init__(self, cast: Cast, columnwise: bool, function: Callable[[Tensor], Fp8Matrix]) -> None:
         super().__init__(cast.dtype, rowwise=True, columnwise=False)
-        self._function = function
+        self._shape, self._function = cast.block_over_tensor(columnwise), function
+        self._made: list[Fp8Matrix] = []
+
+    def _block(self) -> Block:
+        return self._shape
 
     def _cast(self, matrix: Tensor, rowwise: bool, columnwise: bool) -> tuple[Fp8Matrix, None]:
-        return self._function(matrix), None
+        self._made.append(self._function(matrix))
+        return self._made[-1], None
+
+    def original(self, copy: Fp8Matrix) -> Fp8Matrix:
+        """The layer gathers in FP8 only the very object that it made."""
+        return next((made for made in self._made if made.data is copy.data), copy)
 
 
 def _quantizer_of(seen: Sighting) -> Quantizer | None:
-    """Casts with the scale that the layer used, and leaves the layer's state alone."""
-    copy = seen.rowwise or seen.columnwise
-    if copy is None:
+    """Casts with the layer's one scale, or in its blocks, and leaves the layer's state alone."""
+    copy, slot = (
+        (seen.rowwise, seen.slots.rowwise) if seen.rowwise else (seen.columnwise, seen.slots.columnwise)
+    )
+    if not isinstance(copy, Fp8Matrix):
         return None
-    scale_inv = copy.scale_inv
-    return Float8Quantizer(scale_inv.reciprocal(), torch.zeros_like(scale_inv), copy.data.dtype)
+    if copy.block == PER_TENSOR:
+        return Float8Quantizer(copy.scale_inv.reciprocal(), torch.zeros_like(copy.scale_inv), copy.data.dtype)
+    cast = slot.default if isinstance(slot, Transform) else slot
+    return None if cast is None else _RecipeQuantizer(cast)
 
 
 class _Target(NamedTuple):
@@ -128,14 +143,21 @@ class _Target(NamedTuple):
         tensor: Tensor,
         cast: Callable[[Tensor], Fp8Matrix] | None,
     ) -> Tensor | Fp8Matrix:
-        quantizer = None if default is None or cast is None else _DefaultQuantizer(default, cast)
+        columnwise = (self.gemm, self.tensor) in _COLUMNWISE_SLOTS
+        quantizer = None if default is None or cast is None else _DefaultQuantizer(default, columnwise, cast)
         result = self.call("modify_tensor", *context, tensor=tensor.detach(), default_quantizer=quantizer)
         if not isinstance(result, Tensor) or result.shape != tensor.shape:
             raise TypeError(
                 f"{type(self.feature).__name__}.modify_tensor must return a tensor of shape "
                 f"{tuple(tensor.shape)} for the {self.tensor} of {context.layer}"
             )
-        return result._matrix() if isinstance(result, Float8Tensor) else result
+        if not isinstance(result, Float8Tensor):
+            return result
+        copy = copy_of(result, columnwise)
+        if copy is None:
+            # No FP8 GEMM takes blocks that lie across its sum.
+            return result.dequantize(dtype=torch.float32)
+        return copy if quantizer is None else quantizer.original(copy)
 
     def inspect(self, seen: Sighting) -> None:
         if self.asks("inspect_tensor_enabled", seen.layer, seen.step):

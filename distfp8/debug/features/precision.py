@@ -8,9 +8,10 @@ from distfp8.debug.rules import Edit, EditContext, Stage, slot_of, with_slot
 from distfp8.debug.settings import Settings
 from distfp8.debug.targets import GEMM_KEYS, OPERANDS, TENSOR_KEYS, TENSORS, each_gemm, tensors_of_gemm
 from distfp8.quantization.plan import E4M3, E5M2, GEMM_TENSORS, Cast, Gemm
-from distfp8_kernels import ScaleRule
+from distfp8_kernels import BLOCK_1X32, MX_RULE, ScaleRule
 
 _FORMATS = {"FP8E4M3": E4M3, "FP8E5M2": E5M2, "E4M3": E4M3, "E5M2": E5M2}
+_MX_FORMATS = {"MXFP8E4M3": E4M3, "MXFP8E5M2": E5M2}
 
 
 def _leave_fp8(settings: Settings, gemm: str) -> Edit:
@@ -39,8 +40,11 @@ def _scale_now(where: str, gemm: str, tensor: str, rule: ScaleRule, plan: Gemm, 
     if not isinstance(cast, Cast):
         warnings.warn(f"{where}: no effect where {gemm} runs in high precision", stacklevel=2)
         return plan
-    if cast.source != "delayed":
-        raise RuntimeError(f"{where}: needs DelayedScaling, but {context.layer} runs under another recipe")
+    if cast.source == "current":
+        raise RuntimeError(
+            f"{where}: needs a delayed or static scale, but the {tensor} of {context.layer} already takes "
+            "its scales from itself"
+        )
     return with_slot(plan, gemm, tensor, Cast(cast.dtype, "current", rule=rule))
 
 
@@ -56,15 +60,21 @@ def _round_trip(gemm: str, tensor: str, cast: Cast, plan: Gemm, context: EditCon
     return with_slot(plan, gemm, tensor, cast)
 
 
+def _fake_cast(target: Settings) -> Cast:
+    name = target.as_choice("quant_format", target.required("quant_format"), _FORMATS | _MX_FORMATS, "format")
+    rule = _rule(target)
+    if name in _FORMATS:
+        return Cast(_FORMATS[name], "current", rule=rule)
+    if rule.margin:
+        target.fail("margin", f"{name} has no margin")
+    return Cast(_MX_FORMATS[name], "current", BLOCK_1X32, MX_RULE)
+
+
 def fake_quant(settings: Settings) -> Iterator[Edit]:
     keys = ["quant_format", "margin"]
     settings.allow_only(["enabled", *keys, *GEMM_KEYS, *TENSOR_KEYS])
     for gemm, of_gemm in each_gemm(settings, [*keys, *TENSOR_KEYS]):
         yield _leave_fp8(settings, gemm)
         for tensor, target in tensors_of_gemm(gemm, of_gemm, TENSORS, keys):
-            name = target.required("quant_format")
-            if str(name).upper().startswith("MXFP8"):
-                target.fail("quant_format", f"{name} needs the MXFP8 recipe, which distfp8 does not have yet")
-            dtype = _FORMATS[target.as_choice("quant_format", name, _FORMATS, "format")]
-            apply = functools.partial(_round_trip, gemm, tensor, Cast(dtype, "current", rule=_rule(target)))
+            apply = functools.partial(_round_trip, gemm, tensor, _fake_cast(target))
             yield Edit(settings.where(), Stage.CHANGE_SLOT, gemm, tensor, apply)

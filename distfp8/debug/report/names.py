@@ -13,6 +13,11 @@ UNDERFLOW, OVERFLOW = "underflows%", "overflows%"
 # Not in the log: the root of `mse` as a percentage of the tensor's size.
 ERROR = "error%"
 DELAYED, CURRENT = "fp8_delayed_scaling", "fp8_current_scaling"
+BLOCK_RECIPES = {
+    "fp8_rowwise_scaling": "Float8RowwiseScaling",
+    "fp8_block_scaling": "Float8BlockScaling",
+    "mxfp8": "MXFP8BlockScaling",
+}
 
 _FP8_STAT = re.compile(
     r"(?:(fp8_\w+_scaling|mxfp8)_)?(underflows%|overflows%|scale_inv_min|scale_inv_max|mse|error%)(_columnwise)?"

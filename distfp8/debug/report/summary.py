@@ -36,8 +36,8 @@ class TensorLog:
     # For each logged statistic, the greatest common divisor of its steps.
     freq: dict[str, int] = field(default_factory=dict)
     non_finite: NonFinite | None = None
-    # Only delayed scaling has the delayed prefix, or clips finite values.
-    delayed: bool = False
+    # Whether its scale is known to be delayed or static: only those clip finite values.
+    preset_scale: bool = False
     # Whether some `mse` had no size logged at its step to be divided by.
     unsized_error: bool = False
     cast_steps: int = 0
@@ -75,7 +75,7 @@ class Summary:
             elif finite is None and (measure in _SUMS or measure == "inf_count"):
                 finite = True
             if fp8 and fp8.real:
-                log.delayed |= fp8.recipe == DELAYED
+                log.preset_scale |= fp8.recipe == DELAYED
                 clipped |= measure == OVERFLOW and value > 0
                 if starting:
                     continue
@@ -86,7 +86,7 @@ class Summary:
                 if basis and size < math.inf:
                     error = 100 * math.sqrt(value) / size if size else 0.0
                     self._note(log, stat.replace("mse", ERROR), ERROR, step, error, basis)
-        log.delayed |= clipped and bool(finite)
+        log.preset_scale |= clipped and bool(finite)
 
     def _note(
         self, log: TensorLog, stat: str, measure: str, step: int, value: float, basis: str = ""

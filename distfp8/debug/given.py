@@ -1,0 +1,54 @@
+"""The FP8 copies in the `Float8Tensor`s that users hand to the debugger."""
+
+import torch
+
+from distfp8.debug.sighting import Sighting
+from distfp8.quantization.plan import Cast, Uses
+from distfp8.quantization.quantizers import Float8Quantizer, Quantizer
+from distfp8.quantization.tensor import Float8Tensor
+from distfp8_kernels import PER_TENSOR, Fp8Matrix, ScaleRule
+
+
+def copy_of(tensor: Float8Tensor, columnwise: bool) -> Fp8Matrix | None:
+    """The copy for one of an operand's GEMMs, laid out like the tensor. None if it has only the other."""
+    copy = tensor._matrix()
+    if copy.block.rows == copy.block.cols:
+        return copy
+    if columnwise and tensor._columnwise is not None:
+        return tensor._columnwise.untransposed(tensor.shape[:-1].numel())
+    contracted = copy.block.rows if columnwise else copy.block.cols
+    return None if contracted == 1 else copy
+
+
+def _cast_of(copy: Fp8Matrix, columnwise: bool, quantizer: Quantizer | None) -> Cast:
+    dtype, block = copy.data.dtype, copy.block.transposed() if columnwise else copy.block
+    if quantizer is None:
+        rule = ScaleRule(e8m0=copy.scale_inv.dtype == torch.float8_e8m0fnu)
+        return Cast(dtype, "delayed" if block == PER_TENSOR else "current", block, rule)
+    return Cast(
+        dtype, "delayed" if isinstance(quantizer, Float8Quantizer) else "current", block, quantizer._rule()
+    )
+
+
+def with_copies(
+    seen: Sighting, quantizer: Quantizer | None, rowwise: Float8Tensor | None, columnwise: Float8Tensor | None
+) -> Sighting:
+    """Adds the arguments of `inspect_tensor`. A `Float8Tensor` that has both copies serves as both."""
+    for name, given in (("rowwise", rowwise), ("columnwise", columnwise)):
+        if given is None:
+            continue
+        if not isinstance(given, Float8Tensor) or given.shape != seen.tensor.shape:
+            raise ValueError(f"a quantized tensor must be a Float8Tensor of shape {tuple(seen.tensor.shape)}")
+        if copy_of(given, name == "columnwise") is None:
+            raise ValueError(f"{name}_quantized_tensor has no {name} copy, and its blocks are not square")
+    if quantizer is not None and rowwise is None and columnwise is None:
+        rowwise = quantizer(seen.tensor)
+    first = None if rowwise is None else copy_of(rowwise, False)
+    if columnwise is None and first is not None and first.block.rows == first.block.cols:
+        second: Fp8Matrix | None = first
+    else:
+        holder = rowwise if columnwise is None else columnwise
+        second = None if holder is None else copy_of(holder, True)
+    slots = Uses(first and _cast_of(first, False, quantizer), second and _cast_of(second, True, quantizer))
+    recipe_slots = Uses(slots.rowwise or slots.columnwise, slots.columnwise)
+    return seen._replace(rowwise=first, columnwise=second, slots=slots, recipe_slots=recipe_slots)

@@ -1,0 +1,85 @@
+"""Casts a rank's part of a tensor to the bytes that a layer would make of it."""
+
+import math
+import warnings
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+import distfp8_kernels as kernels
+from distfp8.debug.sighting import Recast, Sighting
+from distfp8.parallel.collectives import all_reduce_max_each
+from distfp8.quantization.tensor import as_matrix
+from distfp8_kernels import PER_TENSOR, Fp8Matrix
+
+
+class PartCast:
+    """In two steps: if there is a `group`, `amax` must be reduced over it before `finish`."""
+
+    def __init__(self, seen: Sighting, matrix: Tensor, recast: Recast) -> None:
+        self._cast, self._block = recast.cast, recast.cast.block_over_tensor(recast.columnwise)
+        # For each row of this rank's blocks, the row of the whole tensor's blocks that it lies in.
+        self._places: Tensor | None = None
+        self.group: ProcessGroup | None = None
+        self.amax: Tensor | None = None
+        group = seen.tp_group if seen.sharded else None
+        if self._block == PER_TENSOR:
+            self.group, self.amax = group, kernels.amax(matrix)
+        elif group is None:
+            return
+        elif seen.split_axis is None:
+            _warn(seen, "may be split along any axis, so the blocks of a what-if cast stay within each part")
+        elif (extent := self._block[seen.split_axis]) is None:
+            self.group, self.amax = group, kernels.block_amax(matrix, self._block)[0]
+        elif seen.run_length(matrix) % extent and seen.gathered:
+            self.group, self.amax = group, self._amax_in_whole(matrix, group, seen.runs, extent)
+        elif seen.run_length(matrix) % extent:
+            _warn(
+                seen, f"is not split into whole blocks of {extent}, so a what-if cast depends on the TP size"
+            )
+
+    def _amax_in_whole(self, matrix: Tensor, group: ProcessGroup, runs: int, extent: int) -> Tensor:
+        """The gathered tensor's grid of blocks, with what this rank's tokens add to each."""
+        length = len(matrix) // runs
+        # Pieces of this height cross neither the end of a run nor that of a block.
+        height = math.gcd(length, extent)
+        self._block = self._block._replace(rows=height)
+        pieces = kernels.block_amax(matrix, self._block)[0]
+        assert pieces is not None
+        own = torch.arange(0, len(matrix), height, device=matrix.device)
+        self._places = ((own // length * group.size() + group.rank()) * length + own % length) // extent
+        whole = pieces.new_zeros(-(-len(matrix) * group.size() // extent), pieces.shape[1])
+        return whole.scatter_reduce_(0, self._places[:, None].expand_as(pieces), pieces, "amax")
+
+    def finish(self, matrix: Tensor) -> Fp8Matrix:
+        dtype, rule, amax = self._cast.dtype, self._cast.rule, self.amax
+        if self._block == PER_TENSOR:
+            copy = kernels.cast(matrix, dtype, amax=amax, rule=rule)[0]
+        else:
+            given = None if amax is None else (amax if self._places is None else amax[self._places], None)
+            copy = kernels.cast_blocks(matrix, dtype, self._block, rule=rule, amax=given)[0]
+        assert copy is not None
+        return copy
+
+
+def _warn(seen: Sighting, text: str) -> None:
+    warnings.warn(f"{seen.layer}: the {seen.name} {text}", stacklevel=3)
+
+
+def share_amax(casts: list[PartCast], group: ProcessGroup) -> None:
+    all_reduce_max_each([cast.amax for cast in casts if cast.amax is not None], group)
+
+
+def with_bytes(seen: Sighting) -> Sighting:
+    """Makes the copies that the layer casts only after its gather, which takes a collective."""
+    late = dict.fromkeys(copy for copy in (seen.rowwise, seen.columnwise) if isinstance(copy, Recast))
+    if not late:
+        return seen
+    assert seen.tp_group is not None
+    matrix = as_matrix(seen.tensor)
+    casts = {recast: PartCast(seen, matrix, recast) for recast in late}
+    share_amax([cast for cast in casts.values() if cast.group is not None], seen.tp_group)
+    made = {recast: cast.finish(matrix) for recast, cast in casts.items()}
+    rowwise, columnwise = (made[c] if isinstance(c, Recast) else c for c in (seen.rowwise, seen.columnwise))
+    return seen._replace(rowwise=rowwise, columnwise=columnwise)

@@ -1,0 +1,47 @@
+"""Which FP8 copy a statistic describes: one that the layer made, or a what-if."""
+
+from distfp8.debug import stat_names
+from distfp8.debug.sighting import Copy, Recast, Sighting
+from distfp8.debug.stat_names import COLUMNWISE, DELAYED_PREFIX, Source
+from distfp8.quantization.plan import Cast, Slot, plan_for
+from distfp8.recipe import Float8BlockScaling, Float8CurrentScaling, Float8RowwiseScaling, MXFP8BlockScaling
+from distfp8_kernels import PER_ROW, PER_TENSOR
+
+_WHAT_IF_PLANS = {
+    stat_names.CURRENT_PREFIX: plan_for(Float8CurrentScaling()),
+    stat_names.ROWWISE_PREFIX: plan_for(Float8RowwiseScaling()),
+    stat_names.BLOCK_PREFIX: plan_for(Float8BlockScaling()),
+    stat_names.MX_PREFIX: plan_for(MXFP8BlockScaling()),
+}
+
+
+def _prefix_of(slot: Slot) -> str | None:
+    """A static scale has none."""
+    if not isinstance(slot, Cast) or slot.source == "static":
+        return None
+    if slot.block == PER_TENSOR:
+        return DELAYED_PREFIX if slot.source == "delayed" else stat_names.CURRENT_PREFIX
+    if slot.block == PER_ROW:
+        return stat_names.ROWWISE_PREFIX
+    return stat_names.MX_PREFIX if slot.rule.e8m0 else stat_names.BLOCK_PREFIX
+
+
+def described_copy(seen: Sighting, source: Source) -> Copy:
+    columnwise, running = source.suffix == COLUMNWISE, seen.recipe_slots.rowwise
+    copy, is_running = seen.copy(columnwise), source.prefix == _prefix_of(running)
+    if source.prefix == DELAYED_PREFIX and running is not None and not is_running:
+        raise RuntimeError(
+            f"{seen.layer}: {DELAYED_PREFIX}* statistics need the DelayedScaling recipe, or MixedScaling "
+            f"with a delayed {seen.name}"
+        )
+    if source.prefix not in _WHAT_IF_PLANS:
+        return copy
+    cast = seen.recipe_slots[columnwise] or running
+    if not is_running:
+        cast = _WHAT_IF_PLANS[source.prefix].uses[seen.name].rowwise
+    assert isinstance(cast, Cast)
+    # A feature may have replaced the recipe's cast, and a pass makes only the copies that it needs.
+    slot = seen.slots.rowwise if copy is seen.rowwise else seen.slots.columnwise
+    if is_running and copy is not None and slot == cast:
+        return copy
+    return Recast.of(cast._replace(dtype=running.dtype) if isinstance(running, Cast) else cast, columnwise)
