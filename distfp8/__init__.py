@@ -3,8 +3,12 @@
 from typing import TYPE_CHECKING, Any
 
 from distfp8 import debug, recipe
+from distfp8.functional.recompute import checkpoint
 from distfp8.nn.convert import convert, update_scales
+from distfp8.nn.layernorm_linear import LayerNormLinear
+from distfp8.nn.layernorm_mlp import LayerNormMLP
 from distfp8.nn.linear import Linear
+from distfp8.nn.norms import LayerNorm, RMSNorm
 from distfp8.parallel.gradients import reduce_sequence_parallel_grads
 from distfp8.persistence import CheckpointError, load_checkpoint, save_checkpoint
 from distfp8.quantization.context import (
@@ -33,11 +37,16 @@ __all__ = [
     "Float8CurrentScalingQuantizer",
     "Float8Quantizer",
     "Float8Tensor",
+    "LayerNorm",
+    "LayerNormLinear",
+    "LayerNormMLP",
     "Linear",
     "MXFP8Quantizer",
+    "RMSNorm",
     "RecipeState",
     "RowwiseParallel",
     "autocast",
+    "checkpoint",
     "convert",
     "debug",
     "fp8_autocast",

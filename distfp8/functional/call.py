@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 from distfp8.functional.hooks import Watchers
 from distfp8.quantization.caster import Caster, Copies, Operand, ScaleMemo
 from distfp8.quantization.delayed import Row
-from distfp8.quantization.plan import Plan
+from distfp8.quantization.plan import Cast, Plan, Reach, Transform
 
 
 @dataclass(slots=True)
@@ -37,6 +37,15 @@ class Call:
     # The weight's operands, if the cache has them.
     weight: Copies | None = None
     is_replay: bool = False
+
+    def can_cast_again(self, name: str) -> bool:
+        """Whether backward can make the columnwise copy that forward would, and nobody watches it."""
+        rowwise, columnwise = self.plan.uses[name]
+        if name in self.watchers or isinstance(rowwise, Transform) or isinstance(columnwise, Transform):
+            return False
+        if not isinstance(columnwise, Cast) or columnwise == rowwise:
+            return True
+        return columnwise.source != "delayed" and columnwise.reach < Reach.GROUP
 
     def for_backward(self) -> "Call":
         """Without the tensors, which a graph would keep alive after its backward pass."""

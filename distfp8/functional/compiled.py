@@ -1,4 +1,4 @@
-"""The linear function in a compiled graph. Importing this module imports the compiler.
+"""The fused function in a compiled graph. Importing this module imports the compiler.
 
 The graph holds operators that run the very passes of eager mode, and knows only the shapes of their results.
 So recipes, caches, delayed scales and the debugger work unchanged, and none of them causes a recompilation.
@@ -7,32 +7,29 @@ Decisions and saved operands go from one operator to the next on tickets.
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from distfp8.functional import passes
-from distfp8.functional.call import Call
-from distfp8.functional.passes import Needs, Saved
+from distfp8.functional import chain
+from distfp8.functional.chain import FIRST_WEIGHT, SECOND_WEIGHT, Activation, Chain, Kept, Layer, Norm, X
 from distfp8.functional.site import LinearSite, update_sites
+from distfp8.functional.steps import LinearStep
 from distfp8.quantization import traced_context
 from distfp8.quantization.compiler_state import redeem, ticket_for
 from distfp8.quantization.effects import TAGS, effect
-from distfp8.quantization.tensor import as_matrix
 
 
 @dataclasses.dataclass
 class _Begun:
-    site: LinearSite
-    call: Call
+    layer: Layer
     has_run: bool = False
 
-
-class _Ran(NamedTuple):
-    site: LinearSite
-    call: Call
-    saved: Saved
+    def next_run(self) -> Layer:
+        site, call = self.layer
+        is_replay, self.has_run = self.has_run, True
+        return Layer(site, dataclasses.replace(call, is_replay=True)) if is_replay else self.layer
 
 
 def _redeemed(ticket: Tensor) -> Any:
@@ -49,9 +46,31 @@ def _blank_ticket(like: Tensor) -> Tensor:
     return like.new_empty(1, dtype=torch.uint8)
 
 
-def _weight(site: LinearSite, given: Tensor) -> Tensor:
-    """Of a stand-in, an operator gets only the ticket."""
-    return given if site.source is None or given.dim() == 2 else site.source.stand_in(given.dtype)
+def _spread(given: Sequence[Tensor], present: Sequence[bool]) -> list[Any]:
+    """A chain's list of tensors, with None where `present` says so."""
+    remaining = iter(given)
+    return [next(remaining) if is_present else None for is_present in present]
+
+
+def _restore_weights(steps: Chain, tensors: list[Any], in_backward: bool) -> None:
+    for layer, position in ((steps.first, FIRST_WEIGHT), (steps.second, SECOND_WEIGHT)):
+        if layer is not None and in_backward and layer.call.fuses_wgrad:
+            # The graph may hand in an alias of the Parameter, without its `main_grad`.
+            tensors[position] = layer.site.parameter()
+        elif layer is not None and layer.site.source is not None and tensors[position].dim() == 1:
+            # Of a stand-in, an operator gets only the ticket.
+            tensors[position] = layer.site.source.stand_in(tensors[position].dtype)
+
+
+def _unshared(kept: Kept, given: Sequence[Tensor]) -> Kept:
+    """The graph reuses the memory of whatever it thinks is dead. It hands the weights in again."""
+    storages = [tensor.untyped_storage() for tensor in given]
+    changes = {
+        name: None if name.endswith("weight") else operand.clone()
+        for name, operand in zip(kept._fields, kept, strict=True)
+        if isinstance(operand, Tensor) and any(operand.untyped_storage() is storage for storage in storages)
+    }
+    return kept._replace(**changes)
 
 
 def _decide(
@@ -69,7 +88,7 @@ def _decide(
     call = site.begin(torch.Size(shape), where, dtype, is_first_microbatch, fuse_wgrad, grad_enabled, scope)
     if call.memo is None and grad_enabled:
         call.memo = {}
-    return ticket_for(_Begun(site, call), where)
+    return ticket_for(_Begun(Layer(site, call)), where)
 
 
 def _decide_blank(handle: Tensor, shape: Sequence[int], where: torch.device, *_: Any) -> Tensor:
@@ -79,103 +98,98 @@ def _decide_blank(handle: Tensor, shape: Sequence[int], where: torch.device, *_:
 _begin = effect("begin", _decide, _decide_blank)
 
 
-@torch.library.custom_op("distfp8::linear", mutates_args=(), tags=TAGS)
-def _linear(
-    begun: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
+@torch.library.custom_op("distfp8::forward", mutates_args=(), tags=TAGS)
+def _forward(
+    given: list[Tensor],
     anchor: Tensor | None,
+    first: Tensor | None,
+    second: Tensor | None,
+    present: Sequence[bool],
+    needs: Sequence[bool],
+    returned: Sequence[bool],
+    keeps_input: bool,
+    eps: float | None,
+    function: str | None,
+    flags: Sequence[bool],
     shape: Sequence[int],
     dtype: torch.dtype,
-    needs: Sequence[bool],
-    returns_wgrad: bool,
 ) -> tuple[Tensor, Tensor]:
-    state: _Begun = _redeemed(begun)
-    site, call = state.site, dataclasses.replace(state.call, is_replay=True) if state.has_run else state.call
-    state.has_run = True
-    wanted = Needs(*needs) if any(needs) else passes.needs_without_graph(call, site.parameter().requires_grad)
+    norm = None if eps is None else Norm(eps, flags[0], flags[1])
+    activation = None if function is None else Activation(function, flags[2], flags[3])
+    layers = [None if begun is None else _redeemed(begun).next_run() for begun in (first, second)]
+    steps, tensors = Chain(norm, layers[0], activation, layers[1], dtype), _spread(given, present)
+    _restore_weights(steps, tensors, in_backward=False)
     with torch.no_grad():
-        y, saved = passes.forward(site, call, x, _weight(site, weight), bias, wanted)
-    # The graph reuses the memory of whatever it thinks is dead. It hands the weight in again.
-    activation, weight_copy = saved if any(needs) else (None, None)
-    if isinstance(activation, Tensor) and activation.untyped_storage() is x.untyped_storage():
-        activation = activation.clone()
-    if isinstance(weight_copy, Tensor) and weight_copy.untyped_storage() is weight.untyped_storage():
-        weight_copy = None
-    return y.contiguous(), ticket_for(
-        _Ran(site, call.for_backward(), Saved(activation, weight_copy)), x.device
-    )
+        y, kept = chain.forward(steps, tensors, needs if any(needs) else None)
+        ran = (steps.for_backward(), _unshared(kept, given)) if any(needs) else ()
+    return y.contiguous(), ticket_for(ran, y.device)
 
 
-@_linear.register_fake
-def _(
-    begun: Tensor, x: Tensor, weight: Any, bias: Any, anchor: Any, shape: Any, dtype: torch.dtype, *_: Any
-) -> tuple[Tensor, Tensor]:
-    return x.new_empty(shape, dtype=dtype), _blank_ticket(x)
+@_forward.register_fake
+def _(given: list[Tensor], *others: Any) -> tuple[Tensor, Tensor]:
+    return given[X].new_empty(others[-2], dtype=others[-1]), _blank_ticket(given[X])
 
 
-@torch.library.custom_op("distfp8::linear_backward", mutates_args=(), tags=TAGS)
-def _linear_backward(
+_DTYPES = [None, torch.float32, torch.bfloat16, torch.float16, torch.float64]
+
+
+@torch.library.custom_op("distfp8::backward", mutates_args=(), tags=TAGS)
+def _backward(
     ran: Tensor,
     dy: Tensor,
-    weight: Tensor,
-    x_shape: Sequence[int],
-    x_dtype: torch.dtype,
-    bias_dtype: torch.dtype | None,
+    given: list[Tensor],
+    present: Sequence[bool],
     needs: Sequence[bool],
-    returns_wgrad: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    site, call, saved = _redeemed(ran)
-    # The graph may hand in an alias of the Parameter, without its `main_grad`.
-    weight = site.parameter() if call.fuses_wgrad else _weight(site, weight)
+    dtype_codes: Sequence[int],
+    shapes: Sequence[int],
+) -> list[Tensor]:
+    """`shapes` has (position, rows, cols) for each gradient to return, with -1 rows for a vector."""
+    (steps, kept), tensors = _redeemed(ran), _spread(given, present)
+    dtypes = [_DTYPES[code] for code in dtype_codes]
+    _restore_weights(steps, tensors, in_backward=True)
     with torch.no_grad():
-        gradients = passes.backward(site, call, dy, saved, weight, Needs(*needs), x_dtype, bias_dtype)
-    dx, wgrad, bias_grad = (_blank_ticket(dy) if found is None else found.contiguous() for found in gradients)
-    return (
-        dx.to(x_dtype) if needs[0] else dx,
-        wgrad,
-        bias_grad,
-        torch.zeros(1, dtype=torch.float32, device="cpu"),
-    )
+        found: list[Any] = chain.backward(steps, tensors, dtypes, kept, dy, needs)
+    gradients = [found[position].to(dtypes[position]).contiguous() for position in shapes[::3]]
+    return [*gradients, torch.zeros(1, dtype=torch.float32, device="cpu")]
 
 
-@_linear_backward.register_fake
+@_backward.register_fake
 def _(
-    ran: Tensor,
-    dy: Tensor,
-    weight: Tensor,
-    x_shape: Any,
-    x_dtype: torch.dtype,
-    bias_dtype: torch.dtype | None,
-    needs: Sequence[bool],
-    returns_wgrad: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    return (
-        dy.new_empty(x_shape, dtype=x_dtype) if needs[0] else _blank_ticket(dy),
-        dy.new_empty((dy.shape[1], x_shape[1]), dtype=weight.dtype) if returns_wgrad else _blank_ticket(dy),
-        dy.new_empty(dy.shape[1], dtype=bias_dtype) if needs[2] else _blank_ticket(dy),
-        torch.empty(1, dtype=torch.float32, device="cpu"),
-    )
+    ran: Tensor, dy: Tensor, given: Any, present: Any, needs: Any, dtype_codes: Any, shapes: Any
+) -> list[Tensor]:
+    gradients = [
+        dy.new_empty(cols if rows == -1 else (rows, cols), dtype=_DTYPES[dtype_codes[position]])
+        for position, rows, cols in zip(shapes[::3], shapes[1::3], shapes[2::3], strict=True)
+    ]
+    return [*gradients, torch.empty(1, dtype=torch.float32, device="cpu")]
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    _, x, weight, bias, anchor, _, _, needs, returns_wgrad = inputs
-    ctx.save_for_backward(output[1], weight)
-    ctx.options = list(x.shape), x.dtype, None if bias is None else bias.dtype, needs, returns_wgrad
-    ctx.anchored = anchor is not None
+    given, anchor, _, _, present, needs, returned, keeps_input = inputs[:8]
+    tensors = _spread(given, present)
+    read = [keeps_input, present[1], present[2], False, False, *present[SECOND_WEIGHT:]]
+    ctx.save_for_backward(
+        output[1], *(tensor for tensor, is_read in zip(tensors, read, strict=True) if is_read)
+    )
+    shapes: list[int] = []
+    for position in range(FIRST_WEIGHT + 1):
+        if returned[position]:
+            parts = tensors[position:] if position == FIRST_WEIGHT else [tensors[position]]
+            rows = -1 if parts[0].dim() == 1 else sum(part.shape[0] for part in parts)
+            shapes += [position, rows, parts[0].shape[-1]]
+    codes = [_DTYPES.index(None if tensor is None else tensor.dtype) for tensor in tensors]
+    ctx.options, ctx.present, ctx.anchored = (read, needs, codes, shapes), present, anchor is not None
 
 
 def _differentiate(ctx: Any, dy: Tensor, _: Any) -> tuple[Any, ...]:
-    ran, weight = ctx.saved_tensors
-    *_, needs, returns_wgrad = ctx.options
-    gradients = _linear_backward(ran, dy, weight, *ctx.options)
-    given = (needs[0], returns_wgrad, needs[2], ctx.anchored)
-    return (
-        None,
-        *(found if is_real else None for found, is_real in zip(gradients, given, strict=True)),
-        *[None] * 4,
-    )
+    ran, *given = ctx.saved_tensors
+    read, *_, shapes = ctx.options
+    *gradients, for_anchor = _backward(ran, dy, given, *ctx.options)
+    found = dict(zip(shapes[::3], gradients, strict=True))
+    every = [found.get(position) for position in range(FIRST_WEIGHT)]
+    every += chain.split_like(found.get(FIRST_WEIGHT), _spread(given, read)[FIRST_WEIGHT:])
+    listed = [gradient for gradient, is_present in zip(every, ctx.present, strict=True) if is_present]
+    return listed, for_anchor if ctx.anchored else None, *[None] * 11
 
 
 def _wait_for(ran: Tensor) -> None:
@@ -186,32 +200,53 @@ def _update_sites(handles: list[Tensor]) -> None:
     update_sites([_redeemed(handle)() for handle in handles])
 
 
-_linear.register_autograd(_differentiate, setup_context=_remember)
+_forward.register_autograd(_differentiate, setup_context=_remember)
 _finish = effect("finish", _wait_for, lambda _: None)
 _update_scales = effect("update_scales", _update_sites, lambda _: None)
 
 
-def linear(
-    site: LinearSite,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
+def compiled_chain(
+    tensors: list[Any],
+    norm: Norm | None,
+    layers: tuple[LinearStep | None, LinearStep | None],
+    activation: Activation | None,
+    input_shapes: list[list[int]],
+    shape: list[int],
     dtype: torch.dtype,
-    is_first_microbatch: bool | None,
-    fuse_wgrad: bool,
 ) -> Tensor:
-    training, block = torch.is_grad_enabled(), traced_context.innermost()
-    needs = [training and tensor is not None and tensor.requires_grad for tensor in (x, weight, bias)]
-    returns_wgrad = needs[1] and (not fuse_wgrad or hasattr(weight, "grad_added_to_main_grad"))
-    # A gradient for the anchor keeps the compiler from dropping a backward pass that returns no other.
-    anchor = site.anchor if needs[1] and not returns_wgrad else None
-    is_first = None if is_first_microbatch is None else bool(is_first_microbatch)
-    begun = _begin(site.handle, x.shape, x.device, dtype, is_first, fuse_wgrad, training, block)
-    shape, rows = site.identity.layout.output_shape(x.shape, weight.shape[0]), 1
-    for size in shape[:-1]:
-        rows = rows * size
-    y, ran = _linear(
-        begun, as_matrix(x), weight, bias, anchor, (rows, shape[-1]), dtype, needs, returns_wgrad
+    training, block, device = torch.is_grad_enabled(), traced_context.innermost(), tensors[X].device
+    needs = [training and tensor is not None and tensor.requires_grad for tensor in tensors]
+    returned, anchor = [*needs[:FIRST_WEIGHT], any(needs[FIRST_WEIGHT:])], None
+    begun: list[Tensor | None] = []
+    for step, size, position in zip(layers, input_shapes, (FIRST_WEIGHT, SECOND_WEIGHT), strict=True):
+        if step is None:
+            begun.append(None)
+            continue
+        is_first = None if step.is_first_microbatch is None else bool(step.is_first_microbatch)
+        begun.append(
+            _begin(step.site.handle, size, device, dtype, is_first, step.fuse_wgrad, training, block)
+        )
+        if step.fuse_wgrad and returned[position] and not hasattr(step.weight[0], "grad_added_to_main_grad"):
+            # The compiler would drop a backward pass that returns no gradient, so the anchor gets one.
+            returned[position], anchor = False, step.site.anchor
+    flags = [False, False] if norm is None else [norm.rms, norm.zero_centered]
+    flags += [False, False] if activation is None else [activation.gated, activation.saves_fp8]
+    rows = 1
+    for extent in shape[:-1]:
+        rows = rows * extent
+    y, ran = _forward(
+        [tensor for tensor in tensors if tensor is not None],
+        anchor,
+        *begun,
+        [tensor is not None for tensor in tensors],
+        needs,
+        returned,
+        chain.keeps_input(norm, layers[0] is not None, activation),
+        None if norm is None else norm.eps,
+        None if activation is None else activation.function,
+        flags,
+        (rows, shape[-1] if shape else 1),
+        dtype,
     )
     if block != traced_context.OUTSIDE:
         _finish(ran)

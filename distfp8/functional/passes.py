@@ -1,15 +1,21 @@
 """The forward and the backward pass of a linear layer: three GEMMs that follow a plan, and collectives."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+import distfp8_kernels as kernels
 from distfp8.functional import main_grad, operands
 from distfp8.functional.call import Call
 from distfp8.functional.site import LinearSite
 from distfp8.quantization.caster import Caster, Copies, Operand, Request
 from distfp8.quantization.plan import Cast
+from distfp8_kernels import Source
+
+# The rows of one weight, which may be several Parameters.
+Weight = Sequence[Tensor]
 
 _NO_GATHER = (
     "fp8_all_gather has no effect on a layer whose weight FSDP2 does not gather for it. Call fully_shard "
@@ -32,14 +38,14 @@ class Saved(NamedTuple):
     weight: Operand | None
 
 
-def needs_without_graph(call: Call, weight_requires_grad: bool) -> Needs:
+def needs_without_graph(call: Call) -> Needs:
     """Nothing, unless a reentrant checkpoint will need a scale that only the columnwise cast finds."""
 
     def has_own_scale(name: str) -> bool:
         rowwise, columnwise = call.plan.uses[name]
         return call.training and columnwise is not None and rowwise != columnwise
 
-    return Needs(has_own_scale("weight"), weight_requires_grad and has_own_scale("activation"))
+    return Needs(has_own_scale("weight"), has_own_scale("activation"))
 
 
 def _caster(site: LinearSite, call: Call, records: bool, with_memo: bool) -> Caster:
@@ -47,27 +53,31 @@ def _caster(site: LinearSite, call: Call, records: bool, with_memo: bool) -> Cas
     return Caster(site.scales, call.row, call.amax_group, call.dtype, records, memo, call.runs)
 
 
+def _joined(weight: Weight) -> Tensor:
+    return getattr(weight[0], "plain_shard", weight[0]) if len(weight) == 1 else torch.cat(list(weight))
+
+
 def _forward_operands(
-    site: LinearSite, call: Call, caster: Caster, x: Tensor, weight: Tensor, needs: Needs
-) -> tuple[Copies, Copies, Tensor]:
+    site: LinearSite, call: Call, caster: Caster, x: Source, weight: Weight, needs: Needs
+) -> tuple[Copies, Copies, Tensor | None]:
     """The operands of the activation and of the weight, and the weight's values if they were needed."""
     uses, caches = call.plan.uses["weight"], call.is_first_microbatch is not None
     request = Request("activation", x, call.plan.uses["activation"], True, needs.weight)
-    source = call.source = getattr(weight, "weight_source", None)
-    if source is None:
-        weight = getattr(weight, "plain_shard", weight)
-        if site.fp8_all_gather:
-            site.identity.notify(_NO_GATHER)
-    elif source is not site.source:
+    source = call.source = getattr(weight[0], "weight_source", None)
+    if source is None and site.fp8_all_gather:
+        site.identity.notify(_NO_GATHER)
+    elif source is not None and source is not site.source:
         raise RuntimeError(f"{site.identity.name}: layers that share a weight cannot use fp8_all_gather")
     if call.is_first_microbatch is False and not call.is_replay:
         call.weight = site.weight_cache.get(weight, uses, call.training)
-    values = weight
+    values = None
     if call.weight is not None:
-        if source is not None and "weight" in call.watchers and not call.is_replay:
-            values = source.whole()
+        if "weight" in call.watchers and not call.is_replay:
+            values = _joined(weight) if source is None else source.whole()
         return caster.prepare(request)[0], call.weight, values
-    if source is not None:
+    if source is None:
+        values = _joined(weight)
+    else:
         supplied = source.operand(call, caster, False)
         if supplied is not None:
             return caster.prepare(request)[0], Copies(supplied, None), values
@@ -84,17 +94,17 @@ def _forward_operands(
 
 
 def forward(
-    site: LinearSite, call: Call, x: Tensor, weight: Tensor, bias: Tensor | None, needs: Needs
+    site: LinearSite, call: Call, x: Source, weight: Weight, bias: Tensor | None, needs: Needs
 ) -> tuple[Tensor, Saved]:
     """Cast, gather, fprop, reduce."""
     layout, fprop, dtype = site.identity.layout, call.plan.fprop, call.dtype
     caster = _caster(site, call, call.training and not call.is_replay, with_memo=True)
-    x_copies, weight_copies, weight = _forward_operands(site, call, caster, x, weight, needs)
+    x_copies, weight_copies, values = _forward_operands(site, call, caster, x, weight, needs)
     watchers = {} if call.is_replay else call.watchers
     if "activation" in watchers:
-        watchers["activation"](x, x_copies)
-    if "weight" in watchers:
-        watchers["weight"](weight, weight_copies)
+        watchers["activation"](kernels.materialize(x), x_copies)
+    if "weight" in watchers and values is not None:
+        watchers["weight"](values, weight_copies)
 
     left, right = x_copies.rowwise, weight_copies.rowwise
     if left is not None and layout.gathered == "activation":
@@ -113,15 +123,17 @@ def forward(
     return y, Saved(x_copies.columnwise, weight_copies.columnwise if needs.input else None)
 
 
-def _weight_again(site: LinearSite, call: Call, weight: Tensor) -> Operand | None:
+def _cast_again(site: LinearSite, call: Call, name: str, tensor: Source) -> Operand | None:
+    """The columnwise copy that forward did not keep, under forward's scale."""
     caster = _caster(site, call, records=False, with_memo=True)
+    return caster.prepare(Request(name, tensor, call.plan.uses[name], False, True))[0].columnwise
+
+
+def _weight_again(site: LinearSite, call: Call, weight: Weight) -> Operand | None:
     if call.source is None:
-        weight = getattr(weight, "plain_shard", weight)
-    elif (supplied := call.source.operand(call, caster, True)) is not None:
-        return supplied
-    else:
-        weight = call.source.whole()
-    return caster.prepare(Request("weight", weight, call.plan.uses["weight"], False, True))[0].columnwise
+        return _cast_again(site, call, "weight", _joined(weight))
+    supplied = call.source.operand(call, _caster(site, call, records=False, with_memo=True), True)
+    return _cast_again(site, call, "weight", call.source.whole()) if supplied is None else supplied
 
 
 def _weight_gradient(
@@ -146,24 +158,30 @@ def _weight_gradient(
 def backward(
     site: LinearSite,
     call: Call,
-    dy: Tensor,
+    dy: Source,
     saved: Saved,
-    weight: Tensor,
+    weight: Weight,
     needs: Needs,
     x_dtype: torch.dtype,
     bias_dtype: torch.dtype | None,
+    input_again: Source | None = None,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """The gradients of input, weight and bias. dgrad and wgrad each hide a collective."""
+    """The gradients of input, weight and bias. dgrad and wgrad each hide a collective.
+
+    `input_again` is cast if `saved` lacks the activation.
+    """
     layout, plan, watchers = site.identity.layout, call.plan, call.watchers
     if plan.is_delayed:
         site.await_gradient_update(call)
     caster = _caster(site, call, records=True, with_memo=False)
     (copies,) = caster.prepare(Request("gradient", dy, plan.uses["gradient"], needs.input, needs.weight))
     if "gradient" in watchers:
-        watchers["gradient"](dy, copies)
+        watchers["gradient"](kernels.materialize(dy), copies)
     if layout.gathered == "gradient":
         copies = operands.gather_copies(copies, plan.uses["gradient"], layout, call.runs)
     x = saved.activation if needs.weight else None
+    if needs.weight and x is None and input_again is not None:
+        x = _cast_again(site, call, "activation", input_again)
     right = _weight_again(site, call, weight) if needs.input and saved.weight is None else saved.weight
     regather = None
     if x is not None and layout.gathered == "activation":
@@ -178,8 +196,8 @@ def backward(
     if regather is not None:
         x = operands.gathered_copies(regather(), plan.wgrad.right, False, True).columnwise
     if x is not None and copies.columnwise is not None:
-        wgrad = _weight_gradient(site, call, caster, copies.columnwise, x, weight)
-    bias_grad = dy.sum(0, dtype=bias_dtype) if needs.bias else None
+        wgrad = _weight_gradient(site, call, caster, copies.columnwise, x, weight[0])
+    bias_grad = kernels.column_sums(dy, bias_dtype) if needs.bias else None
     if dgrad is not None:
         dx = caster.rounded("dgrad", dgrad.wait(), plan.dgrad.result)
         if "dgrad" in watchers:

@@ -18,7 +18,6 @@ from distfp8.quantization.compiler_state import ticket_for
 from distfp8.quantization.context import enter_layer
 from distfp8.quantization.delayed import LayerScales
 from distfp8.quantization.identity import LayerIdentity
-from distfp8.quantization.plan import Plan, Transform
 from distfp8.quantization.scale_bank import BACKWARD
 from distfp8.quantization.scope import ConvertedScope, Scope
 from distfp8.quantization.updates import backward_update
@@ -107,7 +106,7 @@ class LinearSite:
                 call.plan, call.watchers = hooks.installed(self.identity, call.plan, call.training, shape)
             if is_first_microbatch is not None:
                 self._begin_microbatch(call, is_first_microbatch)
-            if "_is_fsdp_managed_module" in attributes and _can_recast(call.plan, call.watchers):
+            if "_is_fsdp_managed_module" in attributes and call.can_cast_again("weight"):
                 call.recasts_weight, call.memo = True, {}
         if phase.recording:
             if call.memo is None:
@@ -142,14 +141,6 @@ class LinearSite:
         if original.plan.is_delayed and autograd_state.in_backward():
             backward_update()
         return dataclasses.replace(original, is_replay=True)
-
-
-def _can_recast(plan: Plan, watchers: hooks.Watchers) -> bool:
-    """Whether a second cast in backward gives what one in forward would, and nobody wants to see it now."""
-    rowwise, columnwise = plan.uses["weight"]
-    if "weight" in watchers or isinstance(rowwise, Transform) or isinstance(columnwise, Transform):
-        return False
-    return columnwise is None or columnwise == rowwise or columnwise.source != "delayed"
 
 
 def named_sites(model: nn.Module) -> Iterator[tuple[str, LinearSite]]:

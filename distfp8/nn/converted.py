@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from distfp8.functional.linear import linear
+from distfp8.functional.fused import linear
 from distfp8.nn.module import Fp8Module
 from distfp8.parallel.distributed_tensors import is_dtensor
 from distfp8.quantization import stored_scales

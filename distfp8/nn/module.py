@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from distfp8.functional.site import LinearSite
 from distfp8.nn.fsdp import shard
+from distfp8.quantization.identity import next_default_name
+from distfp8.quantization.joint_view import joint_slots
 
 
 class Fp8Module(nn.Module):
@@ -19,6 +21,16 @@ class Fp8Module(nn.Module):
         self._sites, self._site = sites, sites[0]
         for site in sites:
             site.module = weakref.ref(self)
+            site.scales.family = tuple(weakref.ref(member.scales) for member in sites)
+
+    def _suffix(self, site: LinearSite) -> str:
+        return "" if len(self._sites) == 1 else "." + site.weight_name.removesuffix("_weight")
+
+    def _rename(self, given: str | None, default: str | None) -> None:
+        """`default` stands in while no name is given, and need not be the same on all ranks."""
+        for site in self._sites:
+            site.identity.given_name = given + self._suffix(site) if given else None
+            site.identity.default_name = default + self._suffix(site) if default else None
 
     def _check_fsdp(self) -> None:
         if getattr(self, "fuse_wgrad_accumulation", False):
@@ -38,11 +50,11 @@ class Fp8Module(nn.Module):
     @property
     def name(self) -> str:
         """What statistics and messages call this layer; `Layer_<n>` if it was given none."""
-        return self._site.identity.name
+        return self._site.identity.name.removesuffix(self._suffix(self._site))
 
     @name.setter
     def name(self, name: str | None) -> None:
-        self._site.identity.given_name = name
+        self._rename(name, None if name else next_default_name())
 
     @property
     def fp8_meta(self) -> dict[str, Any]:
@@ -50,10 +62,10 @@ class Fp8Module(nn.Module):
         site, meta = self._site, dict[str, Any]()
         if site.recipe is not None:
             limits = site.recipe.fp8_format.value
-            meta |= {"recipe": site.recipe, "fp8_group": site.amax_group, "num_gemms": 1}
+            meta |= {"recipe": site.recipe, "fp8_group": site.amax_group, "num_gemms": len(self._sites)}
             meta |= {"fp8_max_fwd": limits.max_fwd, "fp8_max_bwd": limits.max_bwd}
-        if site.scales.home is not None:
-            meta["scaling_fwd"], meta["scaling_bwd"] = site.scales.home.slots
+        if slots := joint_slots([site.scales for site in self._sites]):
+            meta["scaling_fwd"], meta["scaling_bwd"] = slots
         return meta
 
     def _tag_parameters(self) -> None:
@@ -85,4 +97,6 @@ class Fp8Module(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._own(*self._sites)
+        if not self._is_named():
+            self._rename(None, self.name)
         self._tag_parameters()

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, parallel
 
-from distfp8.functional.linear import linear
+from distfp8.functional.fused import linear
 from distfp8.functional.site import LinearSite
 from distfp8.nn.converted import ConvertedLinear
 from distfp8.parallel.distributed_tensors import mode_of_weight

@@ -12,7 +12,7 @@ from distfp8.parallel.collectives import all_reduce_max, all_reduce_max_each
 from distfp8.quantization.delayed import LayerScales, Row
 from distfp8.quantization.plan import Cast, Reach, Slot, Transform, Uses
 from distfp8.quantization.scale_bank import SLOT_OF
-from distfp8_kernels import PER_TENSOR, Fp8Matrix
+from distfp8_kernels import PER_TENSOR, Fp8Matrix, Source
 
 # What a GEMM takes, contraction axis last.
 Operand = Tensor | Fp8Matrix
@@ -51,7 +51,7 @@ class Copies(NamedTuple):
 
 class Request(NamedTuple):
     name: str
-    tensor: Tensor
+    tensor: Source
     uses: Uses
     rowwise: bool
     columnwise: bool
@@ -74,7 +74,7 @@ class Fill(NamedTuple):
     """The copies of a tensor that one launch makes."""
 
     name: str
-    tensor: Tensor
+    tensor: Source
     slot: Slot
     rowwise: bool
     columnwise: bool
@@ -187,7 +187,9 @@ class Caster(NamedTuple):
             assert not isinstance(amax, tuple)
             plain, other = self._cast(name, tensor, slot, amax, rowwise or not transposed, transposed)
         else:
-            plain = tensor.to(self.dtype) if slot is None else self._transform(fill, slot)
+            plain = (
+                kernels.materialize(tensor).to(self.dtype) if slot is None else self._transform(fill, slot)
+            )
             other = transpose(plain) if transposed else None
         return Copies(plain if rowwise else None, other if transposed else plain if columnwise else None)
 
@@ -227,7 +229,8 @@ class Caster(NamedTuple):
                 amax=amax,
             )
             second = first if shares else second
-        return Copies(fill.tensor if late_rows else first, fill.tensor if late_columns else second)
+        late = kernels.materialize(fill.tensor) if late_rows or late_columns else None
+        return Copies(late if late_rows else first, late if late_columns else second)
 
     def _transform(self, fill: Fill, transform: Transform) -> Operand:
         """The user's operand, laid out like the tensor."""
@@ -254,7 +257,9 @@ class Caster(NamedTuple):
                 gatherable.append(copy)
             return copy
 
-        operand = transform.function(fill.tensor, None if default is None else default_cast)
+        operand = transform.function(
+            kernels.materialize(fill.tensor), None if default is None else default_cast
+        )
         if isinstance(operand, Tensor):
             return operand.to(self.dtype)
         # Only our own scales are known to fit those of the other ranks.
@@ -265,7 +270,7 @@ class Caster(NamedTuple):
         return operand
 
     def _cast(
-        self, name: str, tensor: Tensor, cast: Cast, amax: Tensor | None, rowwise: bool, columnwise: bool
+        self, name: str, tensor: Source, cast: Cast, amax: Tensor | None, rowwise: bool, columnwise: bool
     ) -> tuple[Fp8Matrix | None, Fp8Matrix | None]:
         scale = record_amax = record_scale = None
         if cast.source == "delayed":

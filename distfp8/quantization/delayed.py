@@ -66,20 +66,21 @@ class LayerScales:
         # Besides its home, a layer has rows that roll calls set aside for it.
         self.rows: dict[ScaleTable, Row] = {}
         self.has_run = False
+        # The layers of its module, which get neighbouring rows so that `fp8_meta` can be one view.
+        self.family: tuple[weakref.ref[LayerScales], ...] = (weakref.ref(self),)
         # Tensors that have a scale from an update, and those that the next update gives one.
         self.scaled: set[str] = set()
         self.recorded: set[str] = set()
         _layers.add(self)
 
     def row_in(self, table: "ScaleTable") -> Row:
-        row = self.rows.get(table)
-        if row is None:
-            row = self.rows[table] = table.new_row()
-            if self.home is not None:
-                row.copy_(self.home)
-            if len(self.rows) > _TABLES_A_LAYER:
-                del self.rows[next(old for old, held in self.rows.items() if held is not self.home)]
-        return row
+        if table not in self.rows:
+            members = [member for held in self.family if (member := held()) and table not in member.rows]
+            for member, row in zip(members, table.new_rows(len(members)), strict=True):
+                member.rows[table] = row if member.home is None else row.copy_(member.home)
+                if len(member.rows) > _TABLES_A_LAYER:
+                    del member.rows[next(old for old, held in member.rows.items() if held is not member.home)]
+        return self.rows[table]
 
     def move_to(self, table: "ScaleTable") -> None:
         row = self.row_in(table)
@@ -141,11 +142,17 @@ class ScaleTable:
             table = _tables[key] = cls(*key)
         return table
 
-    def new_row(self) -> Row:
-        free = (i for i, held in enumerate(self._rows) if not (held and held()) and i not in self._shared_set)
-        index = next(free, len(self._rows))
-        if index == len(self._rows):
-            self._grow()
+    def new_rows(self, count: int) -> list[Row]:
+        """Neighbours."""
+        run = 0
+        for index, held in enumerate(self._rows):
+            run = 0 if (held and held()) or index in self._shared_set else run + 1
+            if run == count:
+                return [self._new_row(free) for free in range(index + 1 - count, index + 1)]
+        self._grow()
+        return self.new_rows(count)
+
+    def _new_row(self, index: int) -> Row:
         row = Row([Slots(*bank.views(index), bank.fp8_max) for bank in self.banks], self, index)
         for slots in row.slots:
             slots.scale.fill_(1)

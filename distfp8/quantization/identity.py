@@ -9,6 +9,10 @@ from distfp8.parallel.layout import Layout
 _serials, _unnamed = itertools.count(), itertools.count(1)
 
 
+def next_default_name() -> str:
+    return f"Layer_{next(_unnamed)}"
+
+
 @dataclass(eq=False)
 class LayerIdentity:
     given_name: str | None
@@ -19,7 +23,7 @@ class LayerIdentity:
     serial: int = field(default_factory=_serials.__next__)
 
     def __post_init__(self) -> None:
-        self._default_name = None if self.given_name else f"Layer_{next(_unnamed)}"
+        self.default_name = None if self.given_name else next_default_name()
         self._notices: set[str] = set()
 
     def notify(self, text: str) -> None:
@@ -30,7 +34,7 @@ class LayerIdentity:
 
     @property
     def name(self) -> str:
-        return self.given_name or self._default_name or "Linear"
+        return self.given_name or self.default_name or "Linear"
 
     def description(self) -> str:
         """The same on every rank that built this layer. The serial need not be."""

@@ -2,6 +2,7 @@
 
 import struct
 import warnings
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -66,3 +67,24 @@ def decode(scales: LayerScales, state: object) -> None:
         slots.scale.copy_(part[0])
         slots.amax_history.copy_(part[1:])
     scales.restore(row, {name for bit, name in enumerate(SLOT_OF) if scaled >> bit & 1})
+
+
+def encode_all(layers: Sequence[LayerScales]) -> Tensor:
+    """One record after another, for a module with several GEMMs."""
+    return torch.cat([encode(layer) for layer in layers])
+
+
+def decode_all(layers: Sequence[LayerScales], state: object) -> None:
+    content = (
+        state.cpu().numpy().tobytes() if isinstance(state, Tensor) and state.dtype == torch.uint8 else b""
+    )
+    if not isinstance(state, Tensor) or not content.startswith(_MAGIC):
+        decode(layers[0], state)
+        return
+    start = 0
+    for layer in layers:
+        if len(content) < start + _HEADER.size or not content.startswith(_MAGIC, start):
+            raise ValueError(f"{layer.identity.name}: the stored scaling state is damaged")
+        size = _HEADER.size + 4 * _shape(_HEADER.unpack_from(content, start)[2])[0] * _COLUMNS
+        decode(layer, state[start:] if layer is layers[-1] else state[start : start + size])
+        start += size

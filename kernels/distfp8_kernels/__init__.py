@@ -8,6 +8,7 @@ import warnings
 import torch
 from torch import Tensor
 
+from distfp8_kernels import reference_producers
 from distfp8_kernels.backend import backend_for, block_scaling_support, fp8_support, mxfp8_support
 from distfp8_kernels.formats import (
     AMAX_PARTS,
@@ -26,6 +27,7 @@ from distfp8_kernels.formats import (
     ScaleRule,
     aligned,
 )
+from distfp8_kernels.producers import Activated, ActivationGradient, Normalized, Producer, Source
 
 __all__ = [
     "AMAX_PARTS",
@@ -39,25 +41,33 @@ __all__ = [
     "PER_ROW",
     "PER_TENSOR",
     "PLAIN_RULE",
+    "Activated",
+    "ActivationGradient",
     "Block",
     "Fp8Matrix",
+    "Normalized",
+    "Producer",
     "ScaleRule",
+    "Source",
     "amax",
     "block_amax",
     "block_scaling_support",
     "cast",
     "cast_blocks",
+    "column_sums",
     "fp8_statistics",
     "fp8_support",
     "gemm",
+    "materialize",
     "mxfp8_support",
+    "norm_backward",
     "statistics",
     "transpose",
     "update_scales",
 ]
 
 
-def _check_input(x: Tensor) -> None:
+def _check_input(x: Source) -> None:
     if x.dtype not in HIGH_PRECISION_DTYPES:
         raise TypeError(f"FP8 casts take float32, bfloat16 or float16 tensors, not {x.dtype}")
 
@@ -73,9 +83,40 @@ def _check_amax(amax: Tensor | None, block: Block, x: Tensor) -> None:
         raise ValueError(f"the amax of {block} must be a float32 tensor of shape {grid}")
 
 
-def amax(x: Tensor, out: Tensor | None = None) -> Tensor:
-    """`AMAX_PARTS` fp32 values whose maximum is the largest finite magnitude in `x`, or 0."""
+def materialize(x: Source) -> Tensor:
+    """The values of `x`. A producer computes them once."""
+    if isinstance(x, Tensor):
+        return x
+    if x.value is None:
+        x.value = reference_producers.materialize(x)
+    return x.value
+
+
+def _readable(x: Source) -> Tensor:
     _check_input(x)
+    return materialize(x)
+
+
+def column_sums(x: Source, dtype: torch.dtype | None) -> Tensor:
+    """The sum of the rows of `x`: the gradient of a bias."""
+    if isinstance(x, ActivationGradient) and x.sums_columns:
+        if x.partial_sums is None:
+            materialize(x)
+        assert x.partial_sums is not None
+        return x.partial_sums.sum(0).to(dtype or x.dtype)
+    return materialize(x).sum(0, dtype=dtype)
+
+
+def norm_backward(
+    dy: Tensor, norm: Normalized, for_parameters: bool = True
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The gradients of `x`, `weight` and `bias`, each in its own dtype. `norm` has its statistics."""
+    return reference_producers.norm_backward(dy, norm, for_parameters)
+
+
+def amax(x: Source, out: Tensor | None = None) -> Tensor:
+    """`AMAX_PARTS` fp32 values whose maximum is the largest finite magnitude in `x`, or 0."""
+    x = _readable(x)
     if out is None:
         out = x.new_empty(AMAX_PARTS, dtype=torch.float32)
     backend_for(x).amax(x, out)
@@ -83,7 +124,7 @@ def amax(x: Tensor, out: Tensor | None = None) -> Tensor:
 
 
 def cast(
-    x: Tensor,
+    x: Source,
     dtype: torch.dtype,
     *,
     scale: Tensor | None = None,
@@ -100,7 +141,7 @@ def cast(
     Give `scale`, or the `amax` parts that `rule` makes a scale from. The amax, given or found, is
     folded into `record_amax` by maximum, and the scale that was used is written to `record_scale`.
     """
-    _check_input(x)
+    x = _readable(x)
     if (scale is None) == (amax is None):
         raise ValueError("cast takes exactly one of scale and amax")
     data, transposed, scale_inv = backend_for(x).cast(
@@ -113,19 +154,19 @@ def cast(
 
 
 def block_amax(
-    x: Tensor, block: Block, *, rowwise: bool = True, columnwise: bool = False
+    x: Source, block: Block, *, rowwise: bool = True, columnwise: bool = False
 ) -> tuple[Tensor | None, Tensor | None]:
     """Reads `x` once and returns the largest finite magnitude of each block of `cast_blocks`' two copies.
 
     They are contiguous fp32 grids over `x`: of `block`, and of `block.transposed()`.
     """
-    _check_input(x)
+    x = _readable(x)
     _check_block(block)
     return backend_for(x).block_amax(x, block, rowwise, columnwise)
 
 
 def cast_blocks(
-    x: Tensor,
+    x: Source,
     dtype: torch.dtype,
     block: Block,
     *,
@@ -140,7 +181,7 @@ def cast_blocks(
     Without `transposed` the second copy keeps the layout of `x`, for gathering along rows. `amax` is what
     `block_amax` returns. Without it, blocks of a fixed size are measured in the same read.
     """
-    _check_input(x)
+    x = _readable(x)
     _check_block(block)
     backend = backend_for(x)
     if amax is None:

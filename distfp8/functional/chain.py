@@ -1,0 +1,162 @@
+"""Norm, linear, activation, linear: any of them in that order, with nothing between them written out twice.
+
+A norm or an activation hands the next GEMM a producer, which its cast evaluates. So does the activation's
+gradient in backward.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import distfp8_kernels as kernels
+from distfp8.functional import passes
+from distfp8.functional.call import Call
+from distfp8.functional.passes import Needs, Saved
+from distfp8.functional.site import LinearSite
+from distfp8.quantization.caster import Operand
+from distfp8_kernels import Activated, ActivationGradient, Normalized, Source
+
+# Positions in the list of a chain's tensors. The first weight may be several Parameters, so it comes last.
+X, GAIN, SHIFT, FIRST_BIAS, SECOND_BIAS, SECOND_WEIGHT, FIRST_WEIGHT = range(7)
+
+
+class Norm(NamedTuple):
+    eps: float
+    rms: bool
+    zero_centered: bool
+
+
+class Activation(NamedTuple):
+    """One of `distfp8_kernels.producers.FUNCTIONS`. With `saves_fp8`, backward sees its input rounded."""
+
+    function: str
+    gated: bool
+    saves_fp8: bool = False
+
+
+class Layer(NamedTuple):
+    site: LinearSite
+    call: Call
+
+
+class Kept(NamedTuple):
+    """What backward needs besides the chain's own tensors."""
+
+    mean: Any = None
+    rstd: Any = None
+    first_input: Operand | None = None
+    first_weight: Operand | None = None
+    activation_input: Operand | None = None
+    second_input: Operand | None = None
+    second_weight: Operand | None = None
+
+
+class Chain(NamedTuple):
+    norm: Norm | None
+    first: Layer | None
+    activation: Activation | None
+    second: Layer | None
+    # Of every result.
+    dtype: torch.dtype
+
+    def for_backward(self) -> "Chain":
+        first, second = (
+            layer and Layer(layer.site, layer.call.for_backward()) for layer in (self.first, self.second)
+        )
+        return Chain(self.norm, first, self.activation, second, self.dtype)
+
+
+def _layer_needs(needs: Sequence[bool]) -> tuple[Needs, Needs]:
+    first = Needs(any(needs[:FIRST_BIAS]), any(needs[FIRST_WEIGHT:]), needs[FIRST_BIAS])
+    return first, Needs(any(first), needs[SECOND_WEIGHT], needs[SECOND_BIAS])
+
+
+def _normalized(chain: Chain, tensors: Sequence[Any], kept: Kept) -> Normalized:
+    assert chain.norm is not None
+    return Normalized(*tensors[:FIRST_BIAS], *chain.norm, chain.dtype, kept.mean, kept.rstd)  # type: ignore[call-arg]
+
+
+def forward(chain: Chain, tensors: Sequence[Any], needs: Sequence[bool] | None) -> tuple[Tensor, Kept]:
+    """`needs` says which of `tensors` will want a gradient, and is None if no graph is recorded."""
+    _, first, activation, second, _ = chain
+    x: Source = tensors[X]
+    norm = None if chain.norm is None else _normalized(chain, tensors, Kept())
+    first_needs, second_needs = _layer_needs(needs) if needs else (None, None)
+    first_saved = second_saved = Saved(None, None)
+    activation_input: Operand | None = None
+    x = x if norm is None else norm
+    if first is not None:
+        wanted = first_needs or passes.needs_without_graph(first.call)
+        if norm is not None and wanted.weight and first.call.can_cast_again("activation"):
+            # Backward has the norm's input anyway, and makes this copy from it.
+            wanted = wanted._replace(weight=False)
+            first.call.memo = {} if first.call.memo is None else first.call.memo
+        x, first_saved = passes.forward(*first, x, tensors[FIRST_WEIGHT:], tensors[FIRST_BIAS], wanted)
+    if activation is not None:
+        x = kernels.materialize(x)
+        if second_needs and second_needs.input and activation.saves_fp8:
+            activation_input = kernels.cast_blocks(
+                x, torch.float8_e4m3fn, kernels.BLOCK_1X32, rule=kernels.MX_RULE
+            )[0]
+        elif second_needs and second_needs.input and x is not tensors[X]:
+            activation_input = x
+        x = Activated(x, activation.function, activation.gated)
+    if second is not None:
+        wanted = second_needs or passes.needs_without_graph(second.call)
+        x, second_saved = passes.forward(*second, x, [tensors[SECOND_WEIGHT]], tensors[SECOND_BIAS], wanted)
+    y = kernels.materialize(x)
+    statistics = (None, None) if norm is None else (norm.mean, norm.rstd)
+    return y, Kept(*statistics, *first_saved, activation_input, *second_saved)
+
+
+def keeps_input(norm: Norm | None, has_first: bool, activation: Activation | None) -> bool:
+    """Whether backward reads `tensors[X]`."""
+    return norm is not None or (not has_first and activation is not None and not activation.saves_fp8)
+
+
+def backward(
+    chain: Chain,
+    tensors: Sequence[Any],
+    dtypes: Sequence[Any],
+    kept: Kept,
+    dy: Tensor,
+    needs: Sequence[bool],
+) -> list[Tensor | None]:
+    """The gradients of `tensors`, but one for all parts of the first weight.
+
+    Of `tensors` it reads the weights, the norm's parameters and what `keeps_input` says.
+    """
+    _, first, activation, second, dtype = chain
+    first_needs, second_needs = _layer_needs(needs)
+    found: list[Any] = [None] * (FIRST_WEIGHT + 1)
+    gradient: Any = dy
+    leads = chain.norm is None and first is None
+    if second is not None:
+        saved, weight = Saved(kept.second_input, kept.second_weight), [tensors[SECOND_WEIGHT]]
+        gradient, found[SECOND_WEIGHT], found[SECOND_BIAS] = passes.backward(
+            *second, gradient, saved, weight, second_needs, dtypes[X] if leads else dtype, dtypes[SECOND_BIAS]
+        )
+    if gradient is None:
+        return found
+    if activation is not None:
+        x = tensors[X] if kept.activation_input is None else kept.activation_input
+        gradient = ActivationGradient(gradient, x, activation.function, activation.gated, first_needs.bias)
+    norm = None if chain.norm is None else _normalized(chain, tensors, kept)
+    if first is not None:
+        saved, x_dtype = Saved(kept.first_input, kept.first_weight), dtypes[X] if norm is None else dtype
+        gradient, found[FIRST_WEIGHT], found[FIRST_BIAS] = passes.backward(
+            *first, gradient, saved, tensors[FIRST_WEIGHT:], first_needs, x_dtype, dtypes[FIRST_BIAS], norm
+        )
+    if gradient is not None:
+        found[X] = kernels.materialize(gradient)
+        if norm is not None:
+            found[:FIRST_BIAS] = kernels.norm_backward(found[X], norm, needs[GAIN] or needs[SHIFT])
+    return found
+
+
+def split_like(wgrad: Tensor | None, parts: Sequence[Any]) -> Sequence[Tensor | None]:
+    if wgrad is None or len(parts) == 1:
+        return [wgrad] * len(parts)
+    return wgrad.split([part.shape[0] for part in parts])

@@ -1,0 +1,106 @@
+"""`distfp8.LayerNormMLP`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from distfp8.functional.chain import Activation
+from distfp8.functional.recompute import checkpoint as recomputed
+from distfp8.functional.steps import ACTIVATIONS
+from distfp8.nn.pre_norm import PreNormModule
+from distfp8.nn.tensor_parallel import GemmShape, InitMethod, default_init
+
+
+class LayerNormMLP(PreNormModule):
+    """fc2(activation(fc1(norm(x)))), in which the norm and the activation write FP8 directly.
+
+    A gated activation doubles the rows of `fc1_weight`: each rank has its part of the gate, then its part
+    of what is gated. `cache_quantized_input` saves the activation's input in FP8, and `checkpoint` nothing.
+    """
+
+    fc1_weight: nn.Parameter
+    fc1_bias: nn.Parameter | None
+    fc2_weight: nn.Parameter
+    fc2_bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        hidden_size: int,
+        ffn_hidden_size: int,
+        eps: float = 1e-5,
+        *,
+        activation: str = "gelu",
+        output_layer_init_method: InitMethod | None = None,
+        set_parallel_mode: bool = False,
+        cache_quantized_input: bool = False,
+        checkpoint: bool = False,
+        normalization: str = "LayerNorm",
+        zero_centered_gamma: bool = False,
+        return_layernorm_output: bool = False,
+        return_layernorm_output_gathered: bool = False,
+        sequence_parallel: bool = False,
+        fuse_wgrad_accumulation: bool = False,
+        tp_group: ProcessGroup | None = None,
+        tp_size: int = 1,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
+        rng_tracker_name: str | None = None,
+        init_method: InitMethod | None = None,
+        bias: bool = True,
+        return_bias: bool = False,
+        params_dtype: torch.dtype | None = None,
+        device: torch.device | str | int | None = None,
+        name: str | None = None,
+        fp8_all_gather: bool = False,
+    ) -> None:
+        if activation not in ACTIVATIONS:
+            raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}")
+        halves, modes = (
+            1 + ACTIVATIONS[activation].gated,
+            ("column", "row") if set_parallel_mode else (None, None),
+        )
+        super().__init__(
+            [
+                GemmShape(hidden_size, {"fc1_": halves * ffn_hidden_size}, modes[0], halves),
+                GemmShape(ffn_hidden_size, {"fc2_": hidden_size}, modes[1]),
+            ],
+            sequence_parallel=sequence_parallel,
+            fuse_wgrad_accumulation=fuse_wgrad_accumulation,
+            tp_group=tp_group,
+            tp_size=tp_size,
+            get_rng_state_tracker=get_rng_state_tracker,
+            rng_tracker_name=rng_tracker_name,
+            name=name,
+        )
+        self.hidden_size, self.ffn_hidden_size = hidden_size, ffn_hidden_size
+        self.activation, self.cache_quantized_input = activation, cache_quantized_input
+        self.set_parallel_mode, self.return_bias, self.checkpoint = set_parallel_mode, return_bias, checkpoint
+        self.init_method = init_method or default_init
+        self.output_layer_init_method = output_layer_init_method or default_init
+        returns = (return_layernorm_output, return_layernorm_output_gathered)
+        self._add_norm(hidden_size, eps, normalization, zero_centered_gamma, *returns, params_dtype, device)
+        self._add_gemm_parameters(bias, params_dtype, device)
+        self._start(fp8_all_gather)
+
+    def _init_methods(self) -> Sequence[InitMethod]:
+        return [self.init_method, self.output_layer_init_method]
+
+    def _block(self, inp: Tensor, is_first_microbatch: bool | None) -> Any:
+        function, gated, _ = ACTIVATIONS[self.activation]
+        activation = Activation(function, gated, self.cache_quantized_input)
+        fc1, fc2 = (
+            self._step(0, True, is_first_microbatch),
+            self._step(1, not self.return_bias, is_first_microbatch),
+        )
+        return self._run(inp, fc1, activation, fc2)
+
+    def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
+        """Returns the output, followed by `fc2_bias` and the norm's output if those were asked for."""
+        if self.checkpoint and torch.is_grad_enabled():
+            return recomputed(self._block, inp, is_first_microbatch)
+        return self._block(inp, is_first_microbatch)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, activation={self.activation!r}"

@@ -1,0 +1,66 @@
+"""The base of the modules that begin with a norm."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from distfp8.functional.chain import Activation, Norm
+from distfp8.functional.fused import fused
+from distfp8.functional.steps import LinearStep, NormStep
+from distfp8.nn.norms import checked_eps, reset_norm
+from distfp8.nn.tensor_parallel import TensorParallelModule
+from distfp8.parallel.differentiable import all_gather
+
+
+class PreNormModule(TensorParallelModule):
+    layer_norm_weight: nn.Parameter
+    layer_norm_bias: nn.Parameter | None
+    return_bias: bool
+
+    def _add_norm(
+        self,
+        size: int,
+        eps: float,
+        normalization: str,
+        zero_centered_gamma: bool,
+        return_output: bool,
+        return_gathered: bool,
+        dtype: torch.dtype | None,
+        device: Any,
+    ) -> None:
+        if normalization not in ("LayerNorm", "RMSNorm"):
+            raise ValueError(f"normalization must be 'LayerNorm' or 'RMSNorm', not {normalization!r}")
+        if return_gathered and not return_output:
+            raise ValueError("return_layernorm_output_gathered needs return_layernorm_output=True")
+        self.eps, self.normalization, self.zero_centered_gamma = (
+            checked_eps(eps),
+            normalization,
+            zero_centered_gamma,
+        )
+        self.return_layernorm_output, self.return_layernorm_output_gathered = return_output, return_gathered
+        self.layer_norm_weight = nn.Parameter(torch.empty(size, dtype=dtype, device=device))
+        shift = None if normalization == "RMSNorm" else nn.Parameter(torch.empty_like(self.layer_norm_weight))
+        self.register_parameter("layer_norm_bias", shift)
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        reset_norm(self.layer_norm_weight, self.layer_norm_bias, self.zero_centered_gamma)
+
+    def _run(
+        self, x: Tensor, first: LinearStep, activation: Activation | None, second: LinearStep | None
+    ) -> Any:
+        settings = Norm(self.eps, self.normalization == "RMSNorm", self.zero_centered_gamma)
+        norm = NormStep(settings, self.layer_norm_weight, self.layer_norm_bias)
+        extras = [self._bias(len(self._sites) - 1)] if self.return_bias else []
+        if not self.return_layernorm_output:
+            y = fused(x, norm, first, activation, second)
+            return (y, *extras) if extras else y
+        normalized, layout = fused(x, norm), first.site.identity.layout
+        y = fused(normalized, None, first, activation, second)
+        if self.return_layernorm_output_gathered and layout.sequence_parallel and layout.group is not None:
+            normalized = all_gather(normalized, layout.group)
+        return y, *extras, normalized
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, normalization={self.normalization!r}"

@@ -1,0 +1,250 @@
+"""The base of our own layers: parameters that are split over a TP group, and how they start."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from distfp8.functional.site import LinearSite
+from distfp8.functional.steps import LinearStep
+from distfp8.nn.module import Fp8Module
+from distfp8.parallel.distributed_tensors import is_dtensor, spread_like
+from distfp8.parallel.layout import Layout, checked_group
+from distfp8.quantization import stored_scales
+from distfp8.quantization.identity import next_default_name
+
+InitMethod = Callable[[Tensor], Any]
+ParametersSplit = Sequence[str] | Mapping[str, int] | None
+_PARTITION_DIM = {None: -1, "column": 0, "row": 1}
+
+
+def default_init(weight: Tensor) -> None:
+    nn.init.normal_(weight, std=0.023)
+
+
+class GemmShape(NamedTuple):
+    """One GEMM of a module. Its weight is the rows of the Parameters `<prefix>weight`, one after another."""
+
+    in_features: int
+    # For each prefix, its rows in the whole layer.
+    parts: dict[str, int]
+    mode: str | None
+    # 2 for a gated weight, of whose two halves a rank has a part each.
+    stride: int = 1
+
+    @property
+    def out_features(self) -> int:
+        return sum(self.parts.values())
+
+
+def split_parts(out_features: int, split: ParametersSplit) -> dict[str, int]:
+    if split is None:
+        return {"": out_features}
+    if isinstance(split, str) or not split:
+        raise ValueError(
+            f"parameters_split must be several names, or a dict of names and sizes, not {split!r}"
+        )
+    sizes = split if isinstance(split, Mapping) else dict.fromkeys(split, out_features // len(split))
+    parts = {f"{name.rstrip('_')}_": size for name, size in sizes.items()}
+    if sum(parts.values()) != out_features or min(parts.values()) <= 0:
+        raise ValueError(f"parameters_split {split!r} does not divide the {out_features} output features")
+    return parts
+
+
+class TensorParallelModule(Fp8Module):
+    def __init__(
+        self,
+        gemms: Sequence[GemmShape],
+        *,
+        sequence_parallel: bool,
+        fuse_wgrad_accumulation: bool,
+        tp_group: ProcessGroup | None,
+        tp_size: int,
+        get_rng_state_tracker: Callable[[], Any] | None,
+        rng_tracker_name: str | None,
+        name: str | None,
+    ) -> None:
+        super().__init__()
+        if rng_tracker_name is not None and get_rng_state_tracker is None:
+            raise ValueError("rng_tracker_name needs get_rng_state_tracker")
+        if not isinstance(tp_size, int) or tp_size < 1:
+            raise ValueError(f"tp_size must be a positive integer, not {tp_size!r}")
+        for gemm in gemms:
+            if gemm.mode not in _PARTITION_DIM:
+                raise ValueError(f"parallel_mode must be None, 'column' or 'row', not {gemm.mode!r}")
+            if fuse_wgrad_accumulation and len(gemm.parts) > 1:
+                raise ValueError(
+                    "fuse_wgrad_accumulation needs the weight to be one Parameter: leave out "
+                    "parameters_split, or pass fuse_qkv_params=True"
+                )
+        group = checked_group(tp_group, "tp_group")
+        self.tp_size = group.size() if group is not None and tp_size == 1 else tp_size
+        self.sequence_parallel = sequence_parallel and self.tp_size > 1
+        self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
+        self.get_rng_state_tracker, self.rng_tracker_name = get_rng_state_tracker, rng_tracker_name
+        self._gemms, default = tuple(gemms), None if name else next_default_name()
+        self._weight_names = [[prefix + "weight" for prefix in gemm.parts] for gemm in gemms]
+        self._bias_names = [[prefix + "bias" for prefix in gemm.parts] for gemm in gemms]
+        alone = Layout(None, False, None)
+        self._own(
+            *(
+                LinearSite(name or default, gemm.in_features, gemm.out_features, alone, names[0])
+                for gemm, names in zip(gemms, self._weight_names, strict=True)
+            )
+        )
+        self._rename(name, default)
+        self._initialized_shard: int | None = None
+        if tp_group is not None:
+            self.set_tensor_parallel_group(tp_group)
+
+    def _add_gemm_parameters(self, bias: bool, dtype: torch.dtype | None, device: Any) -> None:
+        for gemm in self._gemms:
+            for prefix, rows in gemm.parts.items():
+                shape, dim = [rows, gemm.in_features], _PARTITION_DIM[gemm.mode]
+                if gemm.mode is not None:
+                    if shape[dim] // gemm.stride % self.tp_size:
+                        raise ValueError(
+                            f"{self.name}: {prefix}{('out_features', 'in_features')[dim]} "
+                            f"({shape[dim] // gemm.stride}) must be divisible by the tensor-parallel size "
+                            f"({self.tp_size})"
+                        )
+                    shape[dim] //= self.tp_size
+                weight = nn.Parameter(torch.empty(shape, dtype=dtype, device=device))
+                self.register_parameter(prefix + "weight", weight)
+                self.register_parameter(
+                    prefix + "bias", nn.Parameter(weight.new_empty(shape[0])) if bias else None
+                )
+
+    def _start(self, fp8_all_gather: bool) -> None:
+        self.reset_parameters()
+        for site in self._sites if fp8_all_gather else ():
+            self._gather_in_fp8(site)
+
+    def _gather_in_fp8(self, site: LinearSite) -> None:
+        if len(self._gemms[self._sites.index(site)].parts) == 1:
+            super()._gather_in_fp8(site)
+        else:
+            warnings.warn(
+                "fp8_all_gather leaves out a weight that is several Parameters. Pass fuse_qkv_params=True, "
+                "or no parameters_split.",
+                stacklevel=1,
+            )
+
+    @property
+    def tp_group(self) -> ProcessGroup | None:
+        return self._site.identity.layout.group
+
+    def set_tensor_parallel_group(self, tp_group: ProcessGroup | None) -> None:
+        """Gives the group to a layer that was built with `tp_size` alone."""
+        group = checked_group(tp_group, "tp_group")
+        layouts = [Layout(gemm.mode, self.sequence_parallel, group) for gemm in self._gemms]
+        if layouts[0].size != self.tp_size:
+            raise ValueError(
+                f"{self.name}: tp_size is {self.tp_size}, but tp_group has {layouts[0].size} ranks"
+            )
+        if self._initialized_shard not in (None, layouts[0].rank):
+            warnings.warn(
+                "this layer was initialized as another rank's shard, because its tp_group is not made of "
+                "neighbouring ranks: call reset_parameters(), or load weights",
+                stacklevel=2,
+            )
+        for site, layout in zip(self._sites, layouts, strict=True):
+            site.identity.layout = layout
+
+    def _init_methods(self) -> Sequence[InitMethod]:
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Draws each whole weight and keeps this rank's slice, so that the TP size changes nothing."""
+        self._tag_parameters()
+        for gemm, site, init_method in zip(self._gemms, self._sites, self._init_methods(), strict=True):
+            site.scales.reset()
+            site.forget_weight()
+            like = site.parameter()
+            if like.is_meta:
+                continue
+            whole = torch.empty(gemm.out_features, gemm.in_features, dtype=like.dtype, device=like.device)
+            with self._initialization_rng():
+                init_method(whole)
+            for prefix, part in zip(gemm.parts, whole.split(list(gemm.parts.values())), strict=True):
+                weight, bias, ours = (
+                    getattr(self, prefix + "weight"),
+                    getattr(self, prefix + "bias"),
+                    self._ours(part, gemm),
+                )
+                weight.copy_(spread_like(ours, weight) if is_dtensor(weight) else ours)
+                if bias is not None:
+                    bias.zero_()
+
+    def _ours(self, whole: Tensor, gemm: GemmShape) -> Tensor:
+        if gemm.mode is None or self.tp_size == 1:
+            return whole
+        # If the group comes later, Megatron makes it of neighbouring ranks.
+        guess = dist.get_rank() % self.tp_size if dist.is_initialized() else 0
+        rank = self._initialized_shard = guess if self.tp_group is None else self.tp_group.rank()
+        dim = _PARTITION_DIM[gemm.mode]
+        return torch.cat(whole.chunk(self.tp_size * gemm.stride, dim)[rank :: self.tp_size], dim)
+
+    def _initialization_rng(self) -> contextlib.AbstractContextManager[Any]:
+        if self.get_rng_state_tracker is None:
+            return contextlib.nullcontext()
+        tracker = self.get_rng_state_tracker()
+        return tracker.fork() if self.rng_tracker_name is None else tracker.fork(self.rng_tracker_name)
+
+    def _tag_parameters(self) -> None:
+        """Sets Megatron's attributes, which torch drops when it replaces a Parameter. The user's stay."""
+        splits = {}
+        for gemm in self._gemms:
+            for prefix in gemm.parts if gemm.mode is not None else ():
+                splits[prefix + "weight"] = _PARTITION_DIM[gemm.mode], gemm.stride
+                splits[prefix + "bias"] = (0, gemm.stride) if gemm.mode == "column" else (-1, 1)
+        for name, parameter in self._parameters.items():
+            if parameter is not None:
+                dim, stride = splits.get(name, (-1, 1))
+                tags = {"tensor_model_parallel": dim >= 0, "partition_dim": dim, "partition_stride": stride}
+                # A parameter that is not split has seen only this rank's tokens.
+                tags["sequence_parallel"] = self.sequence_parallel and dim < 0
+                vars(parameter).update(tags | vars(parameter))
+
+    def _bias(self, index: int) -> Tensor | None:
+        parts = [getattr(self, name) for name in self._bias_names[index]]
+        return parts[0] if len(parts) == 1 or parts[0] is None else torch.cat(parts)
+
+    def _step(self, index: int, with_bias: bool, is_first_microbatch: bool | None) -> LinearStep:
+        site = self._sites[index]
+        if site.identity.layout.size != self.tp_size:
+            raise RuntimeError(f"{self.name}: call set_tensor_parallel_group before the first forward pass")
+        weight, bias = (
+            [getattr(self, name) for name in self._weight_names[index]],
+            self._bias(index) if with_bias else None,
+        )
+        return LinearStep(site, weight, bias, is_first_microbatch, self.fuse_wgrad_accumulation)
+
+    def get_extra_state(self) -> Tensor:
+        return stored_scales.encode_all([site.scales for site in self._sites])
+
+    def set_extra_state(self, state: Any) -> None:
+        stored_scales.decode_all([site.scales for site in self._sites], state)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        # A high-precision checkpoint has no scales, and loads strictly all the same.
+        state_dict.setdefault(prefix + "_extra_state", None)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def extra_repr(self) -> str:
+        shapes = ", ".join(
+            f"in_features={gemm.in_features}, out_features={gemm.out_features}"
+            + ("" if gemm.mode is None else f", parallel_mode={gemm.mode!r}")
+            for gemm in self._gemms
+        )
+        text = f"{shapes}, bias={getattr(self, self._bias_names[0][0]) is not None}"
+        text += f", tp_size={self.tp_size}" if self.tp_size > 1 else ""
+        return text + (", sequence_parallel=True" if self.sequence_parallel else "")
