@@ -9,3 +9,4 @@ one_at_a_time:
       gemms_struct:
         - {gemm: fprop, tensors: [activation], quant_format: FP8E4M3}
         - {gemm: dgrad, tensors: [gradient], quant_format: FP8E5M2}
+        - {gemm: wgrad, tensors: [activation], quant_format: MXFP8E4M3}

@@ -1,4 +1,4 @@
-# Under delayed scaling, the MLPs' activations and gradients take their scales from themselves.
+# In place of delayed or static scales, the MLPs' activations and gradients take their scales from themselves.
 current_scales:
   enabled: true
   layers:

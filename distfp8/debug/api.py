@@ -21,7 +21,7 @@ from distfp8.debug.sighting import Sighting
 from distfp8.debug.stat_names import SCALAR, Source, Stat
 from distfp8.debug.targets import TENSORS
 from distfp8.functional import hooks
-from distfp8.nn.linear import Linear
+from distfp8.nn.module import Fp8Module
 from distfp8.parallel.layout import checked_group
 from distfp8.quantization.quantizers import Quantizer
 from distfp8.quantization.tensor import Float8Tensor, plain
@@ -152,7 +152,7 @@ def infer_and_assign_layer_names(model: nn.Module | Iterable[nn.Module]) -> None
 
 
 def _assign_names(module: nn.Module, path: str) -> None:
-    if isinstance(module, Linear) and module._site.identity.given_name is None:
+    if isinstance(module, Fp8Module) and not module._is_named():
         module.name = path
     for attribute, child in module.named_children():
         number = getattr(child, "layer_number", None) if isinstance(module, nn.ModuleList) else None

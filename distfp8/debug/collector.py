@@ -20,6 +20,8 @@ _POOL_ROWS = 1024
 # A what-if cast whose scales span ranks needs the amax of all shards. Copies wait, up to this many bytes,
 # to share one collective.
 _WAITING_BYTES = 2**28
+# All ranks must reach that limit together, so a part whose size may differ between them counts as this.
+_NOMINAL_BYTES = 2**23
 _NO_COPY = "FP8 statistics leave out the tensors that stay in high precision, and copies that no GEMM needs"
 
 
@@ -90,7 +92,8 @@ class Collector:
                 )
         if spanning:
             assert seen.tp_group is not None
-            self._wait(_Waiting(matrix.clone(), spanning), seen.tp_group)
+            size = matrix.nbytes if seen.has_equal_parts() else _NOMINAL_BYTES
+            self._wait(_Waiting(matrix.clone(), spanning), size, seen.tp_group)
 
     def _observe_values(self, seen: Sighting, matrix: Tensor, source: Source) -> int:
         row, counts = self._new_tally(matrix.device)
@@ -133,9 +136,9 @@ class Collector:
                 spanning.append((cast, counts))
         return rows[key]
 
-    def _wait(self, waiting: _Waiting, group: ProcessGroup) -> None:
+    def _wait(self, waiting: _Waiting, size: int, group: ProcessGroup) -> None:
         self._waiting.setdefault(group, []).append(waiting)
-        self._waiting_bytes[group] = self._waiting_bytes.get(group, 0) + waiting.matrix.nbytes
+        self._waiting_bytes[group] = self._waiting_bytes.get(group, 0) + size
         if self._waiting_bytes[group] >= _WAITING_BYTES:
             self._measure_waiting(group)
 

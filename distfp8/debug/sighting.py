@@ -66,6 +66,10 @@ class Sighting(NamedTuple):
     def copy(self, columnwise: bool) -> Copy:
         return self.columnwise if columnwise or self._columnwise_serves_both() else self.rowwise
 
+    def has_equal_parts(self) -> bool:
+        """Ranks may hold different numbers of tokens where nothing gathers them."""
+        return self.gathered or self.split_axis == 1 or (self.split_axis == 0 and self.name == "weight")
+
     def run_length(self, matrix: Tensor) -> int:
         assert self.split_axis is not None
         return matrix.shape[self.split_axis] // self.runs

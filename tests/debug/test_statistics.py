@@ -409,17 +409,19 @@ def test_a_reduction_group_cuts_no_tensor_and_hides_no_nan(ranks, tmp_path, whic
     )
 
 
-def _one_tp_rank_is_empty(log_dir):
+def _one_tp_rank_is_empty(log_dir, budget):
     layer, x = Sharding(None, True, grid(2)[0]).layer(torch.ones(4, 4), name="fc"), torch.randn(6, 4)
-    with debugging(log_dir, EVERYTHING):
+    with debugging(log_dir, EVERYTHING), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(collector, "_WAITING_BYTES", budget)
         part = x[: 6 * (1 - dist.get_rank())]
         step(layer, part, part, DelayedScaling())
         debug.step()
     return x
 
 
-def test_an_empty_rank_causes_no_hang(ranks, tmp_path):
-    x = ranks(2).run(_one_tp_rank_is_empty, tmp_path)[0]
+@pytest.mark.parametrize("budget", [2**28, 50])
+def test_an_empty_rank_causes_no_hang(ranks, tmp_path, budget):
+    x = ranks(2).run(_one_tp_rank_is_empty, tmp_path, budget)[0]
     expected = fp8_statistics(E4M3, (x, oracle.Current(E4M3).scale(x)))
     assert_logged(logged(tmp_path), (0, "fc", "activation"), expected, prefix=WHAT_IF)
 

@@ -1,6 +1,7 @@
 """Suggested configs: which remedy is chosen, and that real layers accept it and gain from it."""
 
 import math
+import re
 from pathlib import Path
 
 import pytest
@@ -118,8 +119,9 @@ def outlier_column(step):
         (recipe.DelayedScaling(margin=1), lambda step: 10.0**-step, CURRENT),
         (recipe.DelayedScaling(margin=1), outlier_column, EXACT),
         (recipe.Float8CurrentScaling(), outlier_column, EXACT),
+        (recipe.MixedScaling(activation=1e4), lambda step: 1.0, CURRENT),
     ],
-    ids=["growing", "shrinking", "outlier, delayed", "outlier, current"],
+    ids=["growing", "shrinking", "outlier, delayed", "outlier, current", "static"],
 )
 def test_a_suggestion_runs_and_lowers_the_error(tmp_path, fp8_recipe, size_at, expected):
     before = train(tmp_path, logging(), fp8_recipe, size_at)
@@ -127,6 +129,40 @@ def test_a_suggestion_runs_and_lowers_the_error(tmp_path, fp8_recipe, size_at, e
     after = train(tmp_path / "after", tmp_path / "fix.yaml", fp8_recipe, size_at)
     assert after < 0.05 and before > 0.5
     assert changes_in(suggest(tmp_path / "after")) == set()
+
+
+def test_one_tensors_overflows_say_nothing_of_anothers_scale(tmp_path):
+    # An inf counts as an overflow under any scale.
+    changes = {
+        (2, "a", "weight"): {"overflows%": 2.0},
+        (3, "a", "gradient"): {"overflows%": 2.0, "mse": math.nan},
+    }
+    config = suggest(write_log(tmp_path, healthy(changes=changes)))
+    assert changes_in(config) == {("a", "dgrad"), ("a", "wgrad"), ("a", "fprop", "weight")}
+
+
+def test_the_block_recipes_that_would_help_are_named(tmp_path):
+    def advice(config, size_at):
+        train(tmp_path, config, recipe.Float8CurrentScaling(), size_at)
+        assert changes_in(suggest(tmp_path)) == EXACT
+        text = (tmp_path / "fix.yaml").read_text()
+        return re.findall(
+            r"(\w+) would keep it in FP8 and under", text
+        ), "to see whether finer scales" in text
+
+    def outlier_row(step):
+        return torch.tensor([1e6] + [1.0] * 63)[:, None]
+
+    assert advice(logging(), outlier_row) == ([], True)
+    config = logging()
+    stats = config["log"]["transformer_engine"]["LogFp8TensorStats"]["stats"]
+    stats += [f"{prefix}_underflows%" for prefix in ("fp8_rowwise_scaling", "mxfp8")]
+    assert advice(config, outlier_row) == (["Float8RowwiseScaling", "MXFP8BlockScaling"], False)
+    assert "its other copy is not logged" in (tmp_path / "fix.yaml").read_text()
+    assert advice(config, outlier_column) == ([], False)
+    # In wgrad the outlier row shares a scale with all the others.
+    stats.append("fp8_rowwise_scaling_underflows%_columnwise")
+    assert advice(config, outlier_row) == (["MXFP8BlockScaling"], False)
 
 
 def test_a_healthy_run_repeats_exactly_under_its_suggestion(tmp_path):

@@ -99,7 +99,7 @@ def _block_recipes(log: TensorLog, casts: list[Cast]) -> list[str]:
         return []
     logged = {fp8: series for stat, series in log.series.items() if (fp8 := parse_fp8(stat)) and series.count}
     if not any(fp8.recipe in BLOCK_RECIPES for fp8 in logged):
-        stat = "mse" if flagged[0].stat.measure == ERROR else UNDERFLOW
+        stat = UNDERFLOW if any(cast.stat.measure == UNDERFLOW for cast in flagged) else "mse"
         names = ", ".join(f"{prefix}_{stat}" for prefix in BLOCK_RECIPES)
         return [f"to see whether finer scales would keep it in FP8, log {names}"]
     lines = []
