@@ -27,6 +27,9 @@ _UNWATCHED: hooks.Watchers = {}
 
 
 class LinearSite:
+    # Whether the debugger sees it.
+    is_watched = True
+
     def __init__(
         self,
         name: str | None,
@@ -57,7 +60,7 @@ class LinearSite:
         identity = self.identity
         sizes = (identity.in_features, identity.out_features)
         state = (stored_scales.encode(self.scales), self.own_scope, self.fp8_all_gather)
-        return LinearSite, (identity.given_name, *sizes, identity.layout, self.weight_name), state
+        return type(self), (identity.given_name, *sizes, identity.layout, self.weight_name), state
 
     def __setstate__(self, state: tuple[Tensor, ConvertedScope | None, bool]) -> None:
         scales, self.own_scope, self.fp8_all_gather = state
@@ -102,7 +105,7 @@ class LinearSite:
             if call.plan.is_delayed:
                 scope.enrol(self.scales, device, call.training)
                 call.row, call.epoch = self.scales.home, scope.epoch
-            if hooks.installed is not None:
+            if hooks.installed is not None and self.is_watched:
                 call.plan, call.watchers = hooks.installed(self.identity, call.plan, call.training, shape)
             if is_first_microbatch is not None:
                 self._begin_microbatch(call, is_first_microbatch)
