@@ -28,6 +28,7 @@ VARIANTS = {
     "rowwise, high-precision wgrad": "fp8.recipe=rowwise fp8.high_precision_wgrad=true",
     "blockwise": "fp8.recipe=blockwise",
     "mxfp8": "fp8.recipe=mxfp8",
+    "delayed, FP8 activation input": "fp8.recipe=delayed fp8.cache_quantized_input=true",
 }
 # 250 steps stay within the first epoch of the built-in text, and 18 batches cover its held-out part.
 COMMON = (

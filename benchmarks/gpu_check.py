@@ -19,7 +19,7 @@ from xml.etree import ElementTree
 
 from timing import ROOT, SOURCES, Row, machine, table, use_this_checkout
 
-# name: (paths, the tests among them that --toy runs)
+# name: (paths, the tests among them that --toy runs, if any)
 TESTS = {
     "kernels": (["tests/kernels/test_kernels.py"], "rounded_once"),
     "kernels, any shape and stride": (["tests/kernels/test_layouts.py"], "ragged"),
@@ -31,6 +31,9 @@ TESTS = {
         [f"tests/linear/test_{name}.py" for name in ("delayed", "recompute", "costs", "quantizers")],
         "synchronization",
     ),
+    "recipes, convert": (["tests/linear/test_recipes.py", "tests/convert/test_convert.py"], "quantizers"),
+    "torch.compile": (["tests/convert/test_compiled.py"], None),
+    "fused modules": (["tests/modules"], "test_norms"),
     "two ranks on one GPU": (["tests/linear/test_parallel.py"], "share_a_device"),
     "debugger": (["tests/debug"], "dumps"),
     "training": (["tests/test_short_training.py"], "training"),
@@ -146,7 +149,8 @@ def main() -> int:
     print(f"Testing; logs are in {out}", flush=True)
     deadline = time.monotonic() + TEST_SECONDS * (3 if toy else 1)
     with ThreadPoolExecutor(min(len(TESTS), os.cpu_count() or 1)) as pool:
-        tests = list(pool.map(lambda item: _test(*item, out, toy, deadline), enumerate(TESTS)))
+        names = [name for name, (_, toy_subset) in TESTS.items() if toy_subset or not toy]
+        tests = list(pool.map(lambda item: _test(*item, out, toy, deadline), enumerate(names)))
     print("Measuring", flush=True)
     benchmarks = {name: _benchmark(name, out, toy) for name in BENCHMARKS}
     results = {"machine": machine(device), "toy": toy, "tests": tests, "benchmarks": benchmarks}

@@ -9,6 +9,8 @@ from distfp8.nn.layernorm_linear import LayerNormLinear
 from distfp8.nn.layernorm_mlp import LayerNormMLP
 from distfp8.nn.linear import Linear
 from distfp8.nn.norms import LayerNorm, RMSNorm
+from distfp8.nn.rotary import RotaryPositionEmbedding
+from distfp8.nn.transformer_layer import TransformerLayer
 from distfp8.parallel.gradients import reduce_sequence_parallel_grads
 from distfp8.persistence import CheckpointError, load_checkpoint, save_checkpoint
 from distfp8.quantization.context import (
@@ -44,7 +46,9 @@ __all__ = [
     "MXFP8Quantizer",
     "RMSNorm",
     "RecipeState",
+    "RotaryPositionEmbedding",
     "RowwiseParallel",
+    "TransformerLayer",
     "autocast",
     "checkpoint",
     "convert",

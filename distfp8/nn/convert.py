@@ -29,6 +29,8 @@ def _obstacle(module: nn.Module) -> str | None:
         return "nn.MultiheadAttention never calls them"
     if type(module).forward is not nn.Linear.forward or "forward" in vars(module):
         return "they have a forward of their own"
+    if type(module).get_extra_state is not nn.Module.get_extra_state:
+        return "they have extra state of their own"
     weight = module._parameters.get("weight")
     if parametrize.is_parametrized(module) or weight is None:
         return "their weight is computed"

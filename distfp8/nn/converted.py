@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from distfp8.functional.fused import linear
 from distfp8.nn.module import Fp8Module
 from distfp8.parallel.distributed_tensors import is_dtensor
-from distfp8.quantization import stored_scales
 
 
 class ConvertedLinear(Fp8Module, nn.Linear):
@@ -29,14 +28,8 @@ class ConvertedLinear(Fp8Module, nn.Linear):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         site = self._site
         # Only delayed scaling adds a key to those of nn.Linear.
-        if site.scales.home is not None or (site.own_scope is not None and site.own_scope.plan.is_delayed):
-            destination[prefix + "_extra_state"] = stored_scales.encode(site.scales)
-
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
-    ) -> None:
-        stored_scales.decode(self._site.scales, state_dict.pop(prefix + "_extra_state", None))
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        if site.scales.home is None and not (site.own_scope is not None and site.own_scope.plan.is_delayed):
+            del destination[prefix + "_extra_state"]
 
     def extra_repr(self) -> str:
         scope = self._site.own_scope

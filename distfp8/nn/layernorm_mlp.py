@@ -63,7 +63,9 @@ class LayerNormMLP(PreNormModule):
         )
         super().__init__(
             [
-                GemmShape(hidden_size, {"fc1_": halves * ffn_hidden_size}, modes[0], halves),
+                GemmShape(
+                    hidden_size, {"fc1_": halves * ffn_hidden_size}, modes[0], (ffn_hidden_size,) * halves
+                ),
                 GemmShape(ffn_hidden_size, {"fc2_": hidden_size}, modes[1]),
             ],
             sequence_parallel=sequence_parallel,

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from distfp8.functional.site import LinearSite
 from distfp8.nn.fsdp import shard
+from distfp8.quantization import stored_scales
 from distfp8.quantization.identity import next_default_name
 from distfp8.quantization.joint_view import joint_slots
 
@@ -83,10 +84,20 @@ class Fp8Module(nn.Module):
         for site in self._sites:
             key = prefix + site.weight_name
             if site.fp8_all_gather and not keep_vars and key in destination:
-                destination[key] = shard.unwrapped(destination[key])
+                destination[key] = shard.unwrapped(site.parameter())
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
+    def get_extra_state(self) -> Tensor:
+        return stored_scales.encode_all([site.scales for site in self._sites])
+
+    def set_extra_state(self, state: Any) -> None:
+        stored_scales.decode_all([site.scales for site in self._sites], state)
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        # A high-precision checkpoint has no scales, and loads strictly all the same.
+        state_dict.setdefault(prefix + "_extra_state", None)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         self._weights_changed()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

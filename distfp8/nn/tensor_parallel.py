@@ -15,7 +15,6 @@ from distfp8.functional.steps import LinearStep
 from distfp8.nn.module import Fp8Module
 from distfp8.parallel.distributed_tensors import is_dtensor, spread_like
 from distfp8.parallel.layout import Layout, checked_group
-from distfp8.quantization import stored_scales
 from distfp8.quantization.identity import next_default_name
 
 InitMethod = Callable[[Tensor], Any]
@@ -34,8 +33,8 @@ class GemmShape(NamedTuple):
     # For each prefix, its rows in the whole layer.
     parts: dict[str, int]
     mode: str | None
-    # 2 for a gated weight, of whose two halves a rank has a part each.
-    stride: int = 1
+    # If given, the whole weight has runs of this many rows, such as a gate, and a rank has a part of each.
+    sections: tuple[int, ...] = ()
 
     @property
     def out_features(self) -> int:
@@ -107,12 +106,12 @@ class TensorParallelModule(Fp8Module):
             for prefix, rows in gemm.parts.items():
                 shape, dim = [rows, gemm.in_features], _PARTITION_DIM[gemm.mode]
                 if gemm.mode is not None:
-                    if shape[dim] // gemm.stride % self.tp_size:
-                        raise ValueError(
-                            f"{self.name}: {prefix}{('out_features', 'in_features')[dim]} "
-                            f"({shape[dim] // gemm.stride}) must be divisible by the tensor-parallel size "
-                            f"({self.tp_size})"
-                        )
+                    for size in gemm.sections or (shape[dim],):
+                        if size % self.tp_size:
+                            raise ValueError(
+                                f"{self.name}: {prefix}{('out_features', 'in_features')[dim]} ({size}) must "
+                                f"be divisible by the tensor-parallel size ({self.tp_size})"
+                            )
                     shape[dim] //= self.tp_size
                 weight = nn.Parameter(torch.empty(shape, dtype=dtype, device=device))
                 self.register_parameter(prefix + "weight", weight)
@@ -189,7 +188,8 @@ class TensorParallelModule(Fp8Module):
         guess = dist.get_rank() % self.tp_size if dist.is_initialized() else 0
         rank = self._initialized_shard = guess if self.tp_group is None else self.tp_group.rank()
         dim = _PARTITION_DIM[gemm.mode]
-        return torch.cat(whole.chunk(self.tp_size * gemm.stride, dim)[rank :: self.tp_size], dim)
+        sections = whole.split(list(gemm.sections)) if gemm.sections else [whole]
+        return torch.cat([section.chunk(self.tp_size, dim)[rank] for section in sections])
 
     def _initialization_rng(self) -> contextlib.AbstractContextManager[Any]:
         if self.get_rng_state_tracker is None:
@@ -199,18 +199,28 @@ class TensorParallelModule(Fp8Module):
 
     def _tag_parameters(self) -> None:
         """Sets Megatron's attributes, which torch drops when it replaces a Parameter. The user's stay."""
-        splits = {}
+        splits: dict[str, dict[str, Any]] = {}
         for gemm in self._gemms:
-            for prefix in gemm.parts if gemm.mode is not None else ():
-                splits[prefix + "weight"] = _PARTITION_DIM[gemm.mode], gemm.stride
-                splits[prefix + "bias"] = (0, gemm.stride) if gemm.mode == "column" else (-1, 1)
+            tags: dict[str, Any] = {"partition_dim": _PARTITION_DIM[gemm.mode]}
+            if len(set(gemm.sections)) == 1:
+                tags["partition_stride"] = len(gemm.sections)
+            elif gemm.sections:
+                tags["partition_sizes"] = [size // self.tp_size for size in gemm.sections]
+            kinds = {None: (), "row": ("weight",), "column": ("weight", "bias")}[gemm.mode]
+            splits |= {prefix + kind: tags for prefix in gemm.parts for kind in kinds}
         for name, parameter in self._parameters.items():
             if parameter is not None:
-                dim, stride = splits.get(name, (-1, 1))
-                tags = {"tensor_model_parallel": dim >= 0, "partition_dim": dim, "partition_stride": stride}
+                tags = {"tensor_model_parallel": name in splits, "partition_dim": -1, "partition_stride": 1}
                 # A parameter that is not split has seen only this rank's tokens.
-                tags["sequence_parallel"] = self.sequence_parallel and dim < 0
-                vars(parameter).update(tags | vars(parameter))
+                tags["sequence_parallel"] = self.sequence_parallel and name not in splits
+                vars(parameter).update(tags | splits.get(name, {}) | vars(parameter))
+
+    def _split_rows_in_sections(self, sections: tuple[int, ...]) -> None:
+        """For a layer that has just been built. It is drawn again, at any TP size."""
+        self._gemms = (self._gemms[0]._replace(sections=sections),)
+        for parameter in self.parameters():
+            vars(parameter).pop("partition_stride", None)
+        self.reset_parameters()
 
     def _bias(self, index: int) -> Tensor | None:
         parts = [getattr(self, name) for name in self._bias_names[index]]
@@ -225,19 +235,6 @@ class TensorParallelModule(Fp8Module):
             self._bias(index) if with_bias else None,
         )
         return LinearStep(site, weight, bias, is_first_microbatch, self.fuse_wgrad_accumulation)
-
-    def get_extra_state(self) -> Tensor:
-        return stored_scales.encode_all([site.scales for site in self._sites])
-
-    def set_extra_state(self, state: Any) -> None:
-        stored_scales.decode_all([site.scales for site in self._sites], state)
-
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
-    ) -> None:
-        # A high-precision checkpoint has no scales, and loads strictly all the same.
-        state_dict.setdefault(prefix + "_extra_state", None)
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def extra_repr(self) -> str:
         shapes = ", ".join(

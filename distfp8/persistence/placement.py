@@ -116,6 +116,13 @@ def placement_of(name: str, tensor: Tensor, tags: Any, tp_group: ProcessGroup | 
             )
         shape[dim] *= tp_group.size()
         runs[dim] = _share(Placement.whole(shape).runs[dim], tp_group.size(), tp_group.rank(), stride)
+        if sizes := getattr(tags, "partition_sizes", None):
+            # Sections of unequal length, such as queries, keys and values, given as this rank holds them.
+            starts = itertools.accumulate(sizes, initial=0)
+            runs[dim] = tuple(
+                (start * tp_group.size() + size * tp_group.rank(), size)
+                for start, size in zip(starts, sizes, strict=False)
+            )
     if isinstance(tensor, DTensor):
         for dim in range(len(shape)):
             for cut in _mesh_cuts(name, tensor, dim):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch._library.effects import EffectType
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.utils.checkpoint import CheckpointPolicy
 
 # The replay of a CUDA graph would leave out what an operator does in Python.
 TAGS = (torch.Tag.cudagraph_unsafe,)
@@ -22,12 +23,14 @@ def effect(name: str, function: Callable[..., Any], fake: Callable[..., Any]) ->
         mode: Any = get_proxy_mode()
         if mode is None:
             return operator(*args)
+        if torch._functorch.config.activation_memory_budget == 0:
+            raise ValueError("distfp8 layers need an activation_memory_budget above 0, or a checkpoint")
         before = next(iter(reversed(mode.tracer.graph.nodes)), None)
         result = operator(*args)
         for node in reversed(mode.tracer.graph.nodes):
             if node is before:
                 break
-            node.meta.pop("recompute", None)
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
         return result
 
     torch.library.define(f"distfp8::{name}", torch.library.infer_schema(function, mutates_args=()))

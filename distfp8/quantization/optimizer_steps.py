@@ -11,18 +11,21 @@ from typing import Protocol
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from distfp8.parallel.distributed_tensors import is_dtensor
+
 
 class Cache(Protocol):
     def clear(self) -> None: ...
 
 
 _filled: "weakref.WeakSet[Cache]" = weakref.WeakSet()
-_count = 0
+_count = _sharded_count = 0
 
 
-def _stepped(*_: object) -> None:
-    global _count
+def _stepped(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    global _count, _sharded_count
     _count += 1
+    _sharded_count += any(is_dtensor(p) for group in optimizer.param_groups for p in group["params"])
     while _filled:
         _filled.pop().clear()
 
@@ -36,6 +39,12 @@ def count() -> int:
     """The steps since this module was first asked."""
     _watch()
     return _count
+
+
+def sharded_count() -> int:
+    """Of those, the steps over DTensors, which all ranks take together."""
+    _watch()
+    return _sharded_count
 
 
 def clear_after_next(cache: Cache) -> None:

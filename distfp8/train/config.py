@@ -51,6 +51,7 @@ class Fp8Config:
     power_of_two_scales: bool | None = None
     high_precision_wgrad: bool = False
     all_gather: bool = False
+    cache_quantized_input: bool = False
     margin: Count = 0
     amax_history_len: Size = 1024
     amax_compute_algo: Literal["max", "most_recent"] = "max"

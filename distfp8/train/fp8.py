@@ -17,7 +17,7 @@ _RECIPES: dict[str, tuple[Callable[..., recipe.Recipe], tuple[str, ...]]] = {
     "blockwise": (recipe.Float8BlockScaling, ()),
     "mxfp8": (recipe.MXFP8BlockScaling, ()),
 }
-_READ_BY_ALL = ("format", "power_of_two_scales", "all_gather")
+_READ_BY_ALL = ("format", "power_of_two_scales", "all_gather", "cache_quantized_input")
 
 
 def _logging(layers: str, feature: str, stats: list[str]) -> dict[str, Any]:

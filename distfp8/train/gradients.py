@@ -6,6 +6,7 @@ from torch.distributed import ProcessGroup
 from torch.nn.utils import get_total_norm
 
 import distfp8
+from distfp8.functional.site import named_sites
 from distfp8.parallel.collectives import all_reduce
 
 # In elements. Vectorized kernels need each view to start on a 16-byte boundary, and GEMMs like more.
@@ -35,7 +36,7 @@ class GradientBuffer:
         self, model: nn.Module, tp_group: ProcessGroup | None, dp_group: ProcessGroup | None
     ) -> None:
         self.model, self.tp_group, self.dp_group = model, tp_group, dp_group
-        fused = {module.weight for module in model.modules() if isinstance(module, distfp8.Linear)}
+        fused = {site.parameter() for _, site in named_sites(model)}
         parameters = sorted(model.parameters(), key=lambda parameter: parameter in fused)
         sizes = [_padded_size(parameter) for parameter in parameters]
         self.flat = parameters[0].new_zeros(sum(sizes))

@@ -32,7 +32,7 @@ class Trainer:
         sequence_parallel = config.parallel.sequence_parallel and world.tp_group is not None
         sharding = Sharding(world.tp_group, sequence_parallel, config.parallel.fsdp, config.fp8.all_gather)
         with world.device:
-            self.model = GPT(config.model, config.train.seq_len, sharding)
+            self.model = GPT(config.model, config.train.seq_len, sharding, config.fp8.cache_quantized_input)
         if world.dp_group is not None:
             # One seed gives different numbers on GPUs of different sizes.
             for parameter in self.model.parameters():

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard, parallel
@@ -243,6 +244,9 @@ def _changed_outside_an_optimizer():
                 {k: 3 * v for k, v in model.state_dict().items()}, assign=True
             ),
             lambda model: model.to("cpu"),
+            lambda model: [value.mul_(2) for value in model.state_dict().values()],
+            lambda model: [value.to_local().mul_(2) for value in model.state_dict().values()],
+            lambda model: dist.get_rank() or torch.optim.SGD(nn.Linear(1, 1).parameters()).step(),
         ]
         with warnings.catch_warnings():
             warnings.simplefilter("error")
@@ -250,7 +254,7 @@ def _changed_outside_an_optimizer():
                 change(model)
                 outputs.append(model(x))
                 outputs[-1].sum().backward()
-    assert all(map(torch.equal, outputs[:5], outputs[5:]))
+    assert all(map(torch.equal, outputs[:8], outputs[8:]))
 
 
 def test_weights_that_change_outside_an_optimizer(ranks):
@@ -304,6 +308,45 @@ def _tied():
 
 def test_tied_weights(ranks):
     ranks(2).run(_tied)
+
+
+def _different_experts():
+    class Experts(nn.ModuleList):
+        def forward(self, x):
+            return self[dist.get_rank()](x)
+
+    model = Experts(nn.Linear(8, 8) for _ in range(2)).requires_grad_(False)
+    fully_shard(distfp8.convert(model, RECIPES["rowwise"], fp8_all_gather=True), mesh=mesh_of(1)["dp"])
+    with pytest.raises(RuntimeError, match=r"same layers, unlike ranks \[0\]: 0; ranks \[1\]: 1"):
+        model(torch.ones(2, 8, requires_grad=True)).sum().backward()
+
+
+def test_shards_of_different_weights_never_meet(ranks):
+    ranks(2).run(_different_experts)
+
+
+def _partial_resharding():
+    layer = distfp8.convert(nn.Linear(8, 8), fp8_all_gather=True)
+    with pytest.raises(ValueError, match="True or False, not 2"):
+        fully_shard(layer, mesh=mesh_of(1)["dp"], reshard_after_forward=2)(torch.ones(2, 8))
+
+
+def test_partial_resharding_is_refused(ranks):
+    ranks(4).run(_partial_resharding)
+
+
+def _broadcast_state(name):
+    whole, model = distfp8.convert(Stack(Setup(name), False), RECIPES[name]), build(Setup(name), True)
+    whole(torch.ones(4, 64)).sum().backward()
+    distfp8.update_scales(whole)
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_model_state_dict(model, {} if dist.get_rank() else whole.state_dict(), options=options)
+    assert torch.equal(model(torch.ones(4, 64)), whole(torch.ones(4, 64)))
+
+
+@pytest.mark.parametrize("name", ["delayed", "current"])
+def test_a_state_dict_from_rank_0(ranks, name):
+    ranks(2).run(_broadcast_state, name)
 
 
 def _misuse():

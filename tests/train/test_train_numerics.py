@@ -27,7 +27,7 @@ RECIPES = ["delayed", "current", "rowwise", "blockwise", "mxfp8"]
 
 def plain_llama_loss(weights, tokens):
     def norm(x, name):
-        return x / (x.square().mean(-1, keepdim=True) + 1e-5).sqrt() * weights[f"{name}.weight"]
+        return x / (x.square().mean(-1, keepdim=True) + 1e-5).sqrt() * weights[name]
 
     def heads(x, matrix):
         return (x @ matrix.reshape(-1, HIDDEN).T).view(batch, length, -1, HEAD).transpose(1, 2)
@@ -43,16 +43,15 @@ def plain_llama_loss(weights, tokens):
     x = weights["embedding.weight"][tokens[:, :-1]]
     for layer in range(LAYERS):
         attention, mlp = f"layers.{layer}.self_attention", f"layers.{layer}.layernorm_mlp"
-        fused = weights[f"{attention}.qkv.weight"].view(KV_HEADS, -1, HEAD, HIDDEN)
-        normed = norm(x, f"{attention}.norm")
+        fused = weights[f"{attention}.layernorm_qkv.weight"].view(KV_HEADS, -1, HEAD, HIDDEN)
+        normed = norm(x, f"{attention}.layernorm_qkv.layer_norm_weight")
         q, k, v = heads(normed, fused[:, :-2]), heads(normed, fused[:, -2]), heads(normed, fused[:, -1])
         k, v = (t.repeat_interleave(HEADS // KV_HEADS, 1) for t in (k, v))
         scores = (rotate(q) @ rotate(k).mT / math.sqrt(HEAD)).masked_fill(future, -math.inf)
         x = x + (scores.softmax(-1) @ v).transpose(1, 2).flatten(2) @ weights[f"{attention}.proj.weight"].T
-        fused = weights[f"{mlp}.fc1.weight"].view(KV_HEADS, 2, -1, HIDDEN)
-        gate, up = (norm(x, f"{mlp}.norm") @ fused[:, i].reshape(INNER, HIDDEN).T for i in (0, 1))
-        x = x + (gate * gate.sigmoid() * up) @ weights[f"{mlp}.fc2.weight"].T
-    logits = norm(x, "norm") @ weights["lm_head.weight"].T
+        gate, up = (norm(x, f"{mlp}.layer_norm_weight") @ weights[f"{mlp}.fc1_weight"].T).chunk(2, -1)
+        x = x + (gate * gate.sigmoid() * up) @ weights[f"{mlp}.fc2_weight"].T
+    logits = norm(x, "norm.weight") @ weights["lm_head.weight"].T
     return F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
 
 
@@ -74,6 +73,8 @@ def whole(trainer, pick):
         if group is not None and parameter.tensor_model_parallel:
             shards = [torch.empty_like(shard) for _ in range(group.size())]
             dist.all_gather(shards, shard, group=group)
+        halves = [shard.chunk(getattr(parameter, "partition_stride", 1)) for shard in shards]
+        shards = [half for same in zip(*halves, strict=True) for half in same]
         tensors[name] = torch.cat(shards, max(0, getattr(parameter, "partition_dim", 0))).double()
     return tensors
 
@@ -89,7 +90,7 @@ def check_against_plain_training(words, max_norm):
     optim = ["optim.eps=1e-3", "optim.weight_decay=0.5", f"optim.max_grad_norm={max_norm}"]
     trainer = new_trainer([*words, *shape, *optim, "fp8.recipe=none", "eval.batches=2"])
     weights = {name: w.requires_grad_() for name, w in whole(trainer, lambda p: p).items()}
-    groups = [{"params": [w], "weight_decay": 0.0 if "norm." in name else 0.5} for name, w in weights.items()]
+    groups = [{"params": [w], "weight_decay": 0.0 if w.dim() == 1 else 0.5} for name, w in weights.items()]
     optimizer = torch.optim.AdamW(groups, lr=0.01, betas=(0.9, 0.95), eps=1e-3)
     for step in range(3):
         optimizer.zero_grad()

@@ -4,9 +4,11 @@ FSDP2 gathers before the layer runs, so what it will ask for is a forecast. If t
 the weight by a gather of its own, and the next forecast is better. The numbers never depend on it.
 """
 
+import weakref
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
@@ -19,6 +21,7 @@ from distfp8.nn.fsdp.payload import Payload, Shard
 from distfp8.nn.fsdp.scaling import WeightScaling
 from distfp8.nn.fsdp.stand_in import GatheredWeight
 from distfp8.parallel.collectives import all_gather
+from distfp8.parallel.roll_call import gather_objects, ranks_by_value
 from distfp8.quantization import autograd_state, optimizer_steps
 from distfp8.quantization.caster import Caster, Operand
 from distfp8.quantization.compiler_state import ticket_for
@@ -34,6 +37,9 @@ _NEW_SCALE = "stays gathered while its delayed scale changes"
 _TWO_COPIES = "is needed in two FP8 copies after one gather (reshard_after_forward=False, or recompute)"
 
 
+_gathered_so_far: "weakref.WeakKeyDictionary[ProcessGroup, int]" = weakref.WeakKeyDictionary()
+
+
 class _Forecast(NamedTuple):
     backward: bool
     uses: Uses
@@ -43,6 +49,8 @@ class WeightGather:
     def __init__(self, site: LinearSite, group: ProcessGroup, shape: torch.Size) -> None:
         self.site, self.group, self.shape = site, group, shape
         self._scaling = WeightScaling(site, group, self._shard, self._stamp)
+        # The same on all ranks, which gather their weights in one order.
+        self._number = _gathered_so_far[group] = _gathered_so_far.get(group, 0) + 1
         self._sharded: Any = None
         self._dtype, self._device = torch.float32, torch.device("cpu")
         self._loads, self._last_stamp = 0, object()
@@ -70,10 +78,14 @@ class WeightGather:
         return getattr(self._sharded._local_tensor, "plain_shard", self._sharded._local_tensor)
 
     def _stamp(self) -> object:
-        return optimizer_steps.count(), self._loads, writes.last(self._local()), self._dtype
+        # The versions show writes through a `state_dict`, whose tensors are plain.
+        local = self._local()
+        versions = [tensor._version for tensor in (self._sharded, local) if not tensor.is_inference()]
+        return optimizer_steps.sharded_count(), self._loads, writes.last(local), versions, self._dtype
 
     def _shard(self, values: Tensor | None = None) -> Shard:
-        values = (self._local() if values is None else values).detach().to(self._device, self._dtype)
+        values = (self._local() if values is None else values).detach()
+        values = values.to(self._device, non_blocking=True).to(self._dtype)
         return Shard(values, self.shape, self.group.rank(), self.group.size())
 
     def send(self, values: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:
@@ -164,8 +176,18 @@ class WeightGather:
     def whole(self) -> Tensor:
         if self._plain is not None:
             return self._plain
+        self._check_company()
         shard = self._shard()
         return all_gather(shard.padded(shard.values), self.group).wait()[: self.shape[0]]
+
+    def _check_company(self) -> None:
+        """Shards of different weights would make a whole that looks sound. This waits for the device."""
+        numbers, names = zip(
+            *gather_objects((self._number, self.site.identity.name), self.group, self._device), strict=True
+        )
+        if len(set(numbers)) > 1:
+            found = ranks_by_value(dist.get_process_group_ranks(self.group), list(names))
+            raise RuntimeError(f"with fp8_all_gather, all ranks must run the same layers, unlike {found}")
 
     def operand(self, call: Call, caster: Caster, columnwise: bool) -> Operand | None:
         payload, self._payload = self._payload, None

@@ -1,5 +1,6 @@
 """A weight before the gather: a high-precision tensor that has the two methods FSDP2 looks for."""
 
+import sys
 from typing import Any
 
 import torch
@@ -79,6 +80,7 @@ class ShardableWeight(Tensor):
         for site in getattr(module, "_sites", ()):
             if site.weight_name == self.weight_name and site.fp8_all_gather:
                 if site.source is None:
+                    _refuse_partial_resharding(sys._getframe(1).f_locals.get("self"), mesh.size())
                     site.source = WeightGather(site, mesh.get_group(), outer_size)
                 return site.source.send(self.plain_shard, dtype), site.source
         # The weight was tied to another module, which FSDP2 met first.
@@ -110,9 +112,18 @@ def wrap_in_place(parameter: Any, weight_name: str) -> None:
     torch.utils.swap_tensors(parameter, replacement)
 
 
-def unwrapped(weight: Any) -> Tensor:
-    """The same memory as a plain tensor, or as a DTensor of one."""
-    if is_dtensor(weight) and isinstance(weight._local_tensor, ShardableWeight):
-        weight = weight.detach()
-        weight._local_tensor = weight._local_tensor.plain_shard.detach()
-    return weight.plain_shard.detach() if isinstance(weight, ShardableWeight) else weight
+def unwrapped(parameter: Any) -> Tensor:
+    """The same memory and version counter as a plain tensor, or as a DTensor of one."""
+    if isinstance(parameter, ShardableWeight):
+        return parameter.plain_shard.detach()
+    result = parameter.detach()
+    if is_dtensor(parameter) and isinstance(parameter._local_tensor, ShardableWeight):
+        result._local_tensor = parameter._local_tensor.plain_shard.detach()
+    return result
+
+
+def _refuse_partial_resharding(fsdp_parameter: Any, ranks: int) -> None:
+    """FSDP2 would cut the new shard from the gathered bytes. It tells its hooks nothing of this setting."""
+    smaller = getattr(getattr(fsdp_parameter, "post_forward_mesh_info", None), "shard_mesh_size", ranks)
+    if smaller != ranks:
+        raise ValueError(f"fp8_all_gather needs reshard_after_forward to be True or False, not {smaller}")

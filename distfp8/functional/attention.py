@@ -1,0 +1,103 @@
+"""Masks, rotary positions and attention, on tensors of [batch, heads, sequence, channels]."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from distfp8.functional.dropout import draw_seed, seeded
+
+MASK_TYPES = ("no_mask", "causal", "padding", "padding_causal", "arbitrary")
+
+
+def checked_mask_type(mask_type: str) -> str:
+    spelled = str(mask_type).replace(",", "_").replace("causal_padding", "padding_causal")
+    if spelled not in MASK_TYPES:
+        raise ValueError(f"self_attn_mask_type must be one of {', '.join(MASK_TYPES)}, not {mask_type!r}")
+    return spelled
+
+
+def visibility(
+    mask_type: str, hidden: Tensor | None, window: tuple[int, int] | None, query: Tensor
+) -> tuple[Tensor | None, bool]:
+    """The `attn_mask` and `is_causal` of `scaled_dot_product_attention`, which is fastest with no mask."""
+    causal, (batch, heads, length, _) = "causal" in mask_type, query.shape
+    before, after = (-1, -1) if window is None else window
+    if hidden is None and mask_type not in ("no_mask", "causal"):
+        raise ValueError(f"self_attn_mask_type {mask_type!r} needs an attention_mask")
+    if hidden is None and before < 0 and (causal or after < 0):
+        return None, causal
+    visible = None
+    if hidden is not None:
+        if hidden.dtype != torch.bool:
+            raise TypeError(
+                f"attention_mask must be boolean, with True for what is hidden, not {hidden.dtype}"
+            )
+        wanted = (batch, heads, length, length)
+        if hidden.dim() != 4 or not all(
+            size == 1 or size == full for size, full in zip(hidden.shape, wanted, strict=True)
+        ):
+            raise ValueError(
+                f"attention_mask must have 4 dimensions that broadcast to {wanted}, as "
+                f"(batch, 1, 1, sequence) does, not shape {tuple(hidden.shape)}"
+            )
+        visible = ~hidden
+    if causal or before >= 0 or after >= 0:
+        band = query.new_ones((length, length), dtype=torch.bool)
+        band = band.tril(0 if causal else after) if causal or after >= 0 else band
+        band = band.triu(-before) if before >= 0 else band
+        visible = band if visible is None else visible & band
+    return visible, False
+
+
+def turns(angles: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
+    """Cosines and signed sines for `like`, from angles of [positions, 1, 1, turned channels]."""
+    length, channels = like.shape[2:]
+    fits = angles.dim() == 4 and angles.shape[1] == angles.shape[2] == 1 and angles.shape[0] >= length
+    if not fits or angles.shape[3] > channels or angles.shape[3] % 2:
+        raise ValueError(
+            f"rotary_pos_emb must hold angles of shape (at least {length}, 1, 1, an even number up to "
+            f"{channels}), not {tuple(angles.shape)}"
+        )
+    angles = angles[:length, 0, 0]
+    left, right = angles.sin().chunk(2, -1)
+    return angles.cos().to(like.dtype), torch.cat((-left, right), -1).to(like.dtype)
+
+
+def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Of the n channels that turn, channel i turns with channel i + n / 2."""
+    count = cos.shape[-1]
+    if count < x.shape[-1]:
+        return torch.cat((rotated(x[..., :count], cos, sin), x[..., count:]), -1)
+    return torch.addcmul(x * cos, x.roll(count // 2, -1), sin)
+
+
+def plain_attention(
+    query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, causal: bool, probability: float
+) -> Tensor:
+    repeats = query.shape[1] // key.shape[1]
+    if repeats > 1 and query.is_cuda and (visible is not None or query.dtype == torch.float32):
+        # The one fused kernel that takes every mask and dtype does not take groups.
+        key, value, repeats = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1), 1
+    grouped = bool(repeats > 1)
+    return F.scaled_dot_product_attention(query, key, value, visible, probability, causal, enable_gqa=grouped)
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    visible: Tensor | None,
+    causal: bool,
+    probability: float,
+    heads_split_over: ProcessGroup | None,
+) -> Tensor:
+    if not probability or heads_split_over is None:
+        return plain_attention(query, key, value, visible, causal, probability)
+    seed = draw_seed(heads_split_over)
+    if torch.compiler.is_dynamo_compiling():
+        from distfp8.functional.compiled_attention import seeded_attention
+
+        return seeded_attention(query, key, value, visible, seed, causal, probability)
+    with seeded(query.device, seed):
+        return plain_attention(query, key, value, visible, causal, probability)

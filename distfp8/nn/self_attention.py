@@ -1,0 +1,132 @@
+"""The attention half of a `TransformerLayer`."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+
+from distfp8.functional import attention
+from distfp8.functional.recompute import checkpoint
+from distfp8.nn.layernorm_linear import LayerNormLinear
+from distfp8.nn.linear import Linear
+from distfp8.nn.norms import WithoutScales
+
+Angles = Tensor | tuple[Tensor, Tensor] | None
+
+
+class Heads(NamedTuple):
+    """Of the whole layer."""
+
+    queries: int
+    groups: int
+    channels: int
+
+
+class CoreAttention(WithoutScales):
+    """In high precision, on [batch, heads, sequence, channels]."""
+
+    def __init__(self, attention_dropout: float) -> None:
+        super().__init__()
+        self.attention_dropout = attention_dropout
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask_type: str,
+        mask: Tensor | None,
+        window: tuple[int, int] | None,
+        group: ProcessGroup | None,
+    ) -> Tensor:
+        visible, causal = attention.visibility(mask_type, mask, window, query)
+        probability = self.attention_dropout if self.training else 0.0
+        return attention.attention(query, key, value, visible, causal, probability, group)
+
+
+class SelfAttention(nn.Module):
+    """`norm` has the arguments of a norm in front, if there is one, and `shared` those of both GEMMs."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        heads: Heads,
+        *,
+        fused: bool,
+        interleaved: bool,
+        batch_first: bool,
+        parallel: bool,
+        attention_dropout: float,
+        init_methods: tuple[Any, Any],
+        norm: dict[str, Any] | None,
+        shared: dict[str, Any],
+    ) -> None:
+        super().__init__()
+        self.heads, self.interleaved, self.batch_first = heads, fused and interleaved, batch_first
+        queries, keys = heads.queries * heads.channels, heads.groups * heads.channels
+        sizes = {"query": queries, "key": keys, "value": keys}
+        options: dict[str, Any] = dict(shared, init_method=init_methods[0])
+        options["parallel_mode"] = "column" if parallel else None
+        options["parameters_split"] = None if fused else sizes
+        self.has_norm = norm is not None
+        if norm is None:
+            self.qkv = Linear(hidden_size, queries + 2 * keys, **options)
+        else:
+            self.layernorm_qkv = LayerNormLinear(hidden_size, queries + 2 * keys, **norm, **options)
+        if fused and not interleaved:
+            self.projection_in._split_rows_in_sections(tuple(sizes.values()))
+        self.core_attention = CoreAttention(attention_dropout)
+        self.proj = Linear(
+            queries,
+            hidden_size,
+            parallel_mode="row" if parallel else None,
+            init_method=init_methods[1],
+            **shared,
+        )
+
+    @property
+    def projection_in(self) -> Linear | LayerNormLinear:
+        return self.layernorm_qkv if self.has_norm else self.qkv
+
+    def _split(self, mixed: Tensor) -> list[Tensor]:
+        """Queries, keys and values, each [..., heads, channels]."""
+        per_group, channels = self.heads.queries // self.heads.groups, self.heads.channels
+        if self.interleaved:
+            parts = mixed.unflatten(-1, (-1, per_group + 2, channels)).split([per_group, 1, 1], dim=3)
+            return [part.flatten(2, 3) for part in parts]
+        groups = mixed.shape[-1] // (channels * (per_group + 2))
+        return list(mixed.unflatten(-1, (-1, channels)).split([per_group * groups, groups, groups], dim=2))
+
+    def forward(
+        self,
+        x: Tensor,
+        mask_type: str,
+        mask: Tensor | None,
+        window: tuple[int, int] | None,
+        angles: Angles,
+        is_first_microbatch: bool | None,
+        recomputes_core: bool,
+    ) -> tuple[Tensor, Tensor]:
+        """The result, and the residual that it is to be added to."""
+        projected = self.projection_in(x, is_first_microbatch)
+        mixed, residual = projected if isinstance(projected, tuple) else (projected, x)
+        query, key, value = self._split(mixed)
+        # Attention saves all three. Once one is a copy, a view would keep the whole of `mixed` for nothing.
+        if angles is not None or (self.interleaved and self.heads.queries > self.heads.groups):
+            key, value = key if angles is not None else key.contiguous(), value.contiguous()
+        order = (0, 2, 1, 3) if self.batch_first else (1, 2, 0, 3)
+        query, key, value = (part.permute(order) for part in (query, key, value))
+        if angles is not None:
+            for_query, for_key = angles if isinstance(angles, tuple | list) else (angles, None)
+            turns = attention.turns(for_query, query)
+            query = attention.rotated(query, *turns)
+            key = attention.rotated(key, *(turns if for_key is None else attention.turns(for_key, key)))
+        group = self.proj.tp_group if self.proj.parallel_mode is not None else None
+        arguments = (query, key, value, mask_type, mask, window, group)
+        if recomputes_core and torch.is_grad_enabled():
+            context = checkpoint(self.core_attention, *arguments)
+        else:
+            context = self.core_attention(*arguments)
+        context = context.permute(order if self.batch_first else (2, 0, 1, 3)).flatten(2)
+        return self.proj(context, is_first_microbatch), residual
