@@ -16,6 +16,7 @@ from distfp8.functional.call import Call
 from distfp8.functional.passes import Needs, Saved
 from distfp8.functional.site import LinearSite
 from distfp8.quantization.caster import Operand
+from distfp8.quantization.plan import E4M3
 from distfp8_kernels import Activated, ActivationGradient, Normalized, Source
 
 # Positions in the list of a chain's tensors. The first weight may be several Parameters, so it comes last.
@@ -95,16 +96,17 @@ def forward(chain: Chain, tensors: Sequence[Any], needs: Sequence[bool] | None) 
             first.call.memo = {} if first.call.memo is None else first.call.memo
         x, first_saved = passes.forward(*first, x, tensors[FIRST_WEIGHT:], tensors[FIRST_BIAS], wanted)
     if activation is not None:
-        x = kernels.materialize(x)
+        hidden = kernels.materialize(x)
+        x = Activated(hidden, activation.function, activation.gated)
         if second_needs and second_needs.input and activation.saves_fp8:
-            activation_input = kernels.cast_blocks(
-                x, torch.float8_e4m3fn, kernels.BLOCK_1X32, rule=kernels.MX_RULE
-            )[0]
-        elif second_needs and second_needs.input and x is not tensors[X]:
-            activation_input = x
-        x = Activated(x, activation.function, activation.gated)
+            activation_input = kernels.cast_blocks(hidden, E4M3, kernels.BLOCK_1X32, rule=kernels.MX_RULE)[0]
+        elif second_needs and second_needs.input and hidden is not tensors[X]:
+            activation_input = hidden
     if second is not None:
-        wanted = second_needs or passes.needs_without_graph(second.call)
+        wanted, plan = second_needs or passes.needs_without_graph(second.call), second.call.plan
+        if isinstance(activation_input, Tensor) and plan.fprop.fp8 and plan.wgrad.right is None:
+            # Only wgrad would need the activation's output in high precision, so backward computes it.
+            wanted = wanted._replace(weight=wanted.weight and not second.call.can_cast_again("activation"))
         x, second_saved = passes.forward(*second, x, [tensors[SECOND_WEIGHT]], tensors[SECOND_BIAS], wanted)
     y = kernels.materialize(x)
     statistics = (None, None) if norm is None else (norm.mean, norm.rstd)
@@ -132,17 +134,21 @@ def backward(
     first_needs, second_needs = _layer_needs(needs)
     found: list[Any] = [None] * (FIRST_WEIGHT + 1)
     gradient: Any = dy
-    leads = chain.norm is None and first is None
+    hidden = tensors[X] if kept.activation_input is None else kept.activation_input
     if second is not None:
+        assert activation is not None
         saved, weight = Saved(kept.second_input, kept.second_weight), [tensors[SECOND_WEIGHT]]
+        again = Activated(hidden, *activation[:2]) if isinstance(hidden, Tensor) else None
+        x_dtype = dtypes[X] if chain.norm is None and first is None else dtype
         gradient, found[SECOND_WEIGHT], found[SECOND_BIAS] = passes.backward(
-            *second, gradient, saved, weight, second_needs, dtypes[X] if leads else dtype, dtypes[SECOND_BIAS]
+            *second, gradient, saved, weight, second_needs, x_dtype, dtypes[SECOND_BIAS], again
         )
     if gradient is None:
         return found
     if activation is not None:
-        x = tensors[X] if kept.activation_input is None else kept.activation_input
-        gradient = ActivationGradient(gradient, x, activation.function, activation.gated, first_needs.bias)
+        gradient = ActivationGradient(
+            gradient, hidden, activation.function, activation.gated, first_needs.bias
+        )
     norm = None if chain.norm is None else _normalized(chain, tensors, kept)
     if first is not None:
         saved, x_dtype = Saved(kept.first_input, kept.first_weight), dtypes[X] if norm is None else dtype
