@@ -25,6 +25,8 @@ TESTS = {
     "kernels, any shape and stride": (["tests/kernels/test_layouts.py"], "ragged"),
     "block casts": (["tests/kernels/test_block_casts.py"], "given_amax"),
     "block GEMMs": (["tests/kernels/test_block_gemms.py"], "a_nan_reaches"),
+    "norms": (["tests/kernels/test_norms.py"], "given_statistics"),
+    "activations": ([f"tests/kernels/test_{name}.py" for name in ("activations", "producers")], "first_use"),
     "statistics kernels": (["tests/kernels/test_tally.py"], "broadcast"),
     "linear": (["tests/linear/test_linear.py", "tests/linear/test_microbatches.py"], "frozen"),
     "scales, recompute, no host synchronization": (
@@ -35,6 +37,7 @@ TESTS = {
     "torch.compile": (["tests/convert/test_compiled.py"], None),
     "fused modules": (["tests/modules"], "test_norms"),
     "two ranks on one GPU": (["tests/linear/test_parallel.py"], "share_a_device"),
+    "ops and offload": (["tests/ops"], "main_grad"),
     "debugger": (["tests/debug"], "dumps"),
     "training": (["tests/test_short_training.py"], "training"),
 }

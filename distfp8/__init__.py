@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from distfp8 import debug, recipe
+from distfp8 import debug, ops, recipe
+from distfp8.functional.offload import offload_activations
 from distfp8.functional.recompute import checkpoint
 from distfp8.nn.convert import convert, update_scales
 from distfp8.nn.layernorm_linear import LayerNormLinear
@@ -58,6 +59,8 @@ __all__ = [
     "is_fp8_block_scaling_available",
     "is_mxfp8_available",
     "load_checkpoint",
+    "offload_activations",
+    "ops",
     "recipe",
     "reduce_sequence_parallel_grads",
     "save_checkpoint",

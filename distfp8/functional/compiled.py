@@ -14,6 +14,7 @@ from torch import Tensor
 
 from distfp8.functional import chain
 from distfp8.functional.chain import FIRST_WEIGHT, SECOND_WEIGHT, Activation, Chain, Kept, Layer, Norm, X
+from distfp8.functional.offload import note_compiled_layer
 from distfp8.functional.site import LinearSite, update_sites
 from distfp8.functional.steps import LinearStep
 from distfp8.quantization import traced_context
@@ -119,6 +120,8 @@ def _forward(
     layers = [None if begun is None else _redeemed(begun).next_run() for begun in (first, second)]
     steps, tensors = Chain(norm, layers[0], activation, layers[1], dtype), _spread(given, present)
     _restore_weights(steps, tensors, in_backward=False)
+    if any(needs):
+        note_compiled_layer()
     with torch.no_grad():
         y, kept = chain.forward(steps, tensors, needs if any(needs) else None)
         ran = (steps.for_backward(), _unshared(kept, given)) if any(needs) else ()

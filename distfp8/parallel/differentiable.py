@@ -32,5 +32,38 @@ class _AllGather(torch.autograd.Function):
         return _scatter(gradient, *ctx.ranks), None, None
 
 
+class _ReduceScatter(torch.autograd.Function):
+    """Forward sums over the ranks and hands each its part. Backward gathers."""
+
+    @staticmethod
+    def forward(ctx: Any, partial: Tensor, size: int, group: str) -> Tensor:
+        ctx.ranks = size, group
+        return _scatter(partial, size, group)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _gather(gradient, *ctx.ranks), None, None
+
+
+class _AllReduce(torch.autograd.Function):
+    """Forward sums over the ranks. Backward passes on the gradient, which all ranks have alike."""
+
+    @staticmethod
+    def forward(ctx: Any, partial: Tensor, group: str) -> Tensor:
+        return _functional.wait_tensor(_functional.all_reduce(partial.contiguous(), "sum", group))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
 def all_gather(shard: Tensor, group: ProcessGroup) -> Tensor:
     return _AllGather.apply(shard, group.size(), group.group_name)
+
+
+def reduce_scatter(partial: Tensor, group: ProcessGroup) -> Tensor:
+    return _ReduceScatter.apply(partial, group.size(), group.group_name)
+
+
+def all_reduce(partial: Tensor, group: ProcessGroup) -> Tensor:
+    return _AllReduce.apply(partial, group.group_name)
