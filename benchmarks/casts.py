@@ -18,14 +18,55 @@ BLOCKS = {
     "1x32": (kernels.BLOCK_1X32, kernels.MX_RULE),
     "32x32": (kernels.BLOCK_32X32, kernels.MX_RULE),
 }
+# name: (bytes read and written for each element of the input, the call)
+Work = dict[str, tuple[float, Callable[[], object]]]
 PAIRS = [("tensor", "tensor"), ("row", "row"), ("1x128", "128x128"), ("1x128", "1x128"), ("1x32", "1x32")]
 
 
-def _cast_blocks(x: torch.Tensor, name: str, columnwise: bool = False) -> kernels.Fp8Matrix:
+def _cast_blocks(x: kernels.Source, name: str, columnwise: bool = False) -> kernels.Fp8Matrix:
     block, rule = BLOCKS[name]
     copy = kernels.cast_blocks(x, E4M3, block, rule=rule, columnwise=columnwise)[0]
     assert copy is not None
     return copy
+
+
+def _producers(x: torch.Tensor) -> Work:
+    """Each call makes its producer anew, because a producer keeps what it has computed."""
+    gain, rstd = torch.ones_like(x[0]), torch.ones(len(x), device=x.device)
+    dy, half_dy = torch.randn_like(x), torch.randn_like(x[:, ::2])
+    scale, amax = torch.ones(1, device=x.device), torch.zeros(1, device=x.device)
+    saved = _cast_blocks(x, "1x32")
+
+    def norm(rms: bool = True, rstd: torch.Tensor | None = None) -> kernels.Normalized:
+        return kernels.Normalized(x, gain, None if rms else gain, 1e-5, rms, False, x.dtype, None, rstd)
+
+    def delayed(source: kernels.Source, rowwise: bool = True, columnwise: bool = True) -> object:
+        return kernels.cast(
+            source, E4M3, scale=scale, rowwise=rowwise, columnwise=columnwise, record_amax=amax
+        )
+
+    def current(source: kernels.Source) -> object:
+        return kernels.cast(source, E4M3, amax=kernels.amax(source))
+
+    gelu, swiglu = partial(kernels.Activated, x, "gelu", False), partial(kernels.Activated, x, "silu", True)
+    dgelu = partial(kernels.ActivationGradient, dy, x, "gelu", False, sums_columns=True)
+    dswiglu = partial(kernels.ActivationGradient, half_dy, function="silu", gated=True)
+    return {
+        "RMSNorm": (4, lambda: kernels.materialize(norm())),
+        "RMSNorm + cast": (3, lambda: delayed(norm(), columnwise=False)),
+        "LayerNorm + cast": (3, lambda: delayed(norm(rms=False), columnwise=False)),
+        "RMSNorm + amax, then cast": (5, lambda: current(norm())),
+        "RMSNorm + 1x128 cast": (3, lambda: _cast_blocks(norm(), "1x128")),
+        "RMSNorm again + transposed cast": (3, lambda: delayed(norm(rstd=rstd), rowwise=False)),
+        "RMSNorm backward": (6, lambda: kernels.norm_backward(dy, norm(rstd=rstd))),
+        "GELU + cast + transpose": (4, lambda: delayed(gelu())),
+        "GELU backward + bias + cast + transpose": (6, lambda: delayed(dgelu())),
+        "SwiGLU + cast + transpose": (3, lambda: delayed(swiglu())),
+        "SwiGLU + 1x128 cast, both copies": (3, lambda: _cast_blocks(swiglu(), "1x128", True)),
+        "SwiGLU backward + cast + transpose": (5, lambda: delayed(dswiglu(x))),
+        "SwiGLU backward from FP8 + cast + transpose": (4, lambda: delayed(dswiglu(saved))),
+        "SwiGLU backward + 1x128 cast, both copies": (5, lambda: _cast_blocks(dswiglu(x), "1x128", True)),
+    }
 
 
 def _one_shape(shape: tuple[int, int], device: str, calls: int, rounds: int) -> Iterator[Row]:
@@ -34,8 +75,7 @@ def _one_shape(shape: tuple[int, int], device: str, calls: int, rounds: int) -> 
     scale, amax = torch.ones(1, device=device), torch.zeros(1, device=device)
     copy = kernels.cast(x, E4M3, scale=scale)[0]
     assert copy is not None
-    # name: (bytes read and written for each element, the call)
-    work = {
+    work: Work = {
         "device copy": (4, lambda: target.copy_(x)),
         "amax": (2, lambda: kernels.amax(x)),
         "cast + amax": (3, lambda: kernels.cast(x, E4M3, scale=scale, record_amax=amax)),
@@ -57,6 +97,7 @@ def _one_shape(shape: tuple[int, int], device: str, calls: int, rounds: int) -> 
         },
         "statistics": (2, lambda: kernels.statistics(x, counts)),
         "FP8 statistics": (3, lambda: kernels.fp8_statistics(x, copy, counts)),
+        **_producers(x),
     }
     seconds = race({name: call for name, (_, call) in work.items()}, device, calls, rounds)
     speeds = {name: traffic * x.numel() / seconds[name] / 1e9 for name, (traffic, _) in work.items()}

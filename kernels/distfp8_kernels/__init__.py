@@ -9,7 +9,13 @@ import torch
 from torch import Tensor
 
 from distfp8_kernels import reference_producers
-from distfp8_kernels.backend import backend_for, block_scaling_support, fp8_support, mxfp8_support
+from distfp8_kernels.backend import (
+    backend_for,
+    block_scaling_support,
+    fp8_support,
+    mxfp8_support,
+    producer_backend,
+)
 from distfp8_kernels.formats import (
     AMAX_PARTS,
     BLOCK_1X32,
@@ -27,7 +33,14 @@ from distfp8_kernels.formats import (
     ScaleRule,
     aligned,
 )
-from distfp8_kernels.producers import Activated, ActivationGradient, Normalized, Producer, Source
+from distfp8_kernels.producers import (
+    Activated,
+    ActivationGradient,
+    Normalized,
+    Producer,
+    Source,
+    check_operand,
+)
 
 __all__ = [
     "AMAX_PARTS",
@@ -77,7 +90,7 @@ def _check_block(block: Block) -> None:
         raise ValueError(f"each side of a block must divide 128 or be a whole axis, unlike {block}")
 
 
-def _check_amax(amax: Tensor | None, block: Block, x: Tensor) -> None:
+def _check_amax(amax: Tensor | None, block: Block, x: Source) -> None:
     grid = block.grid(*x.shape)
     if None in block if amax is None else (amax.shape != grid or amax.dtype != torch.float32):
         raise ValueError(f"the amax of {block} must be a float32 tensor of shape {grid}")
@@ -88,12 +101,15 @@ def materialize(x: Source) -> Tensor:
     if isinstance(x, Tensor):
         return x
     if x.value is None:
-        x.value = reference_producers.materialize(x)
+        x.value = producer_backend(x).materialize(x)
     return x.value
 
 
-def _readable(x: Source) -> Tensor:
+def _readable(x: Source) -> Source:
+    """`x` as its back end casts it. Only the Triton kernels compute a producer on the way."""
     _check_input(x)
+    if isinstance(x, Tensor) or (x.value is None and producer_backend(x) is not reference_producers):
+        return x
     return materialize(x)
 
 
@@ -103,7 +119,8 @@ def column_sums(x: Source, dtype: torch.dtype | None) -> Tensor:
         if x.partial_sums is None:
             materialize(x)
         assert x.partial_sums is not None
-        return x.partial_sums.sum(0).to(dtype or x.dtype)
+        dtype = dtype or x.dtype
+        return producer_backend(x, dtype).add_up(x.partial_sums, dtype)
     return materialize(x).sum(0, dtype=dtype)
 
 
@@ -111,7 +128,8 @@ def norm_backward(
     dy: Tensor, norm: Normalized, for_parameters: bool = True
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The gradients of `x`, `weight` and `bias`, each in its own dtype. `norm` has its statistics."""
-    return reference_producers.norm_backward(dy, norm, for_parameters)
+    check_operand("dy", dy, norm.shape, norm.device)
+    return producer_backend(norm, dy.dtype).norm_backward(dy, norm, for_parameters)
 
 
 def amax(x: Source, out: Tensor | None = None) -> Tensor:

@@ -7,9 +7,9 @@ from types import ModuleType
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from distfp8_kernels import reference
+from distfp8_kernels import reference, reference_producers
+from distfp8_kernels.producers import Producer, Source
 
 
 class Platform(NamedTuple):
@@ -60,8 +60,20 @@ def mxfp8_support(device: torch.device | None = None) -> tuple[bool, str]:
     return True, ""
 
 
-def backend_for(tensor: Tensor) -> ModuleType:
+def backend_for(tensor: Source) -> ModuleType:
     return _backend(os.environ.get("DISTFP8_BACKEND", ""), tensor.device)
+
+
+def producer_backend(producer: Producer, *more: torch.dtype) -> ModuleType:
+    """What computes a producer, with operands of `more` dtypes. Only the reference has float64."""
+    backend = backend_for(producer)
+    if backend is reference:
+        return reference_producers
+    if not (producer.has_float64 or torch.float64 in more):
+        return backend
+    if producer.device.type != "cpu":
+        raise TypeError("On a GPU, norms and activations take float32, bfloat16 or float16, not float64")
+    return reference_producers
 
 
 @functools.cache

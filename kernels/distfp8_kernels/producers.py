@@ -9,10 +9,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distfp8_kernels.formats import Fp8Matrix
+from distfp8_kernels.formats import BLOCK_1X32, HIGH_PRECISION_DTYPES, Fp8Matrix
 
 # "gelu" is the tanh form, "qgelu" x * sigmoid(1.702 x), and "srelu" the square of "relu".
 FUNCTIONS = ("gelu", "qgelu", "relu", "srelu", "silu", "sigmoid")
+
+
+def _check_dtype(name: str, dtype: torch.dtype) -> None:
+    if dtype not in HIGH_PRECISION_DTYPES and dtype != torch.float64:
+        raise TypeError(f"{name} must be float32, bfloat16, float16 or float64, not {dtype}")
+
+
+def _check_place(name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.device) -> None:
+    if tensor.shape != shape or tensor.device != device:
+        raise ValueError(
+            f"{name} must be {tuple(shape)} on {device}, not {tuple(tensor.shape)} on {tensor.device}"
+        )
+
+
+def check_operand(name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.device) -> None:
+    """A misfit raises, before a kernel reads past it."""
+    _check_dtype(name, tensor.dtype)
+    _check_place(name, tensor, shape, device)
+
+
+def _check_function(function: str) -> None:
+    if function not in FUNCTIONS:
+        raise ValueError(f"the activation must be one of {FUNCTIONS}, not {function!r}")
 
 
 @dataclass(eq=False)
@@ -22,11 +45,19 @@ class Producer:
     shape: torch.Size = field(init=False)
     dtype: torch.dtype = field(init=False)
     device: torch.device = field(init=False)
+    # Whether it or any of its operands is float64.
+    has_float64: bool = field(init=False)
     # Set once it is materialized. Later casts read that.
     value: Tensor | None = field(init=False, default=None)
 
     def _describe(self, rows: int, cols: int, dtype: torch.dtype, device: torch.device) -> None:
         self.shape, self.dtype, self.device = torch.Size((rows, cols)), dtype, device
+        self.has_float64 = dtype == torch.float64
+
+    def _take(self, name: str, tensor: Tensor | None, *shape: int) -> None:
+        if tensor is not None:
+            check_operand(name, tensor, shape, self.device)
+            self.has_float64 |= tensor.dtype == torch.float64
 
     def numel(self) -> int:
         return self.shape.numel()
@@ -39,7 +70,7 @@ class Producer:
 class Normalized(Producer):
     """LayerNorm of the rows of `x`, or with `rms` RMSNorm. With `zero_centered` the gain is 1 + `weight`.
 
-    The first use sets the fp32 `rstd` and, unless `rms`, `mean`: one value a row. If given, they are used.
+    The first use sets the fp32 `rstd` and, unless `rms`, `mean`: one value a row. Give all or none.
     """
 
     x: Tensor
@@ -54,6 +85,15 @@ class Normalized(Producer):
 
     def __post_init__(self) -> None:
         self._describe(len(self.x), self.x.shape[1], self.result_dtype, self.x.device)
+        rows, cols = self.shape
+        self._take("a norm's input", self.x, rows, cols)
+        self._take("a norm's weight", self.weight, cols)
+        self._take("a norm's bias", self.bias, cols)
+        self._take("a norm's mean", self.mean, rows)
+        self._take("a norm's rstd", self.rstd, rows)
+        _check_dtype("a norm's result", self.dtype)
+        if not self.rms and (self.mean is None) != (self.rstd is None):
+            raise ValueError("a LayerNorm takes both of mean and rstd, or neither")
 
 
 @dataclass(eq=False)
@@ -66,6 +106,10 @@ class Activated(Producer):
 
     def __post_init__(self) -> None:
         self._describe(len(self.x), self.x.shape[1] // (1 + self.gated), self.x.dtype, self.x.device)
+        _check_function(self.function)
+        if self.gated and self.x.shape[1] % 2:
+            raise ValueError(f"a gated activation needs an even number of columns, not {self.x.shape[1]}")
+        self._take("an activation's input", self.x, len(self.x), self.x.shape[1])
 
 
 @dataclass(eq=False)
@@ -84,6 +128,14 @@ class ActivationGradient(Producer):
 
     def __post_init__(self) -> None:
         self._describe(len(self.dy), self.dy.shape[1] * (1 + self.gated), self.dy.dtype, self.dy.device)
+        _check_function(self.function)
+        self._take("an activation's gradient", self.dy, len(self.dy), self.dy.shape[1])
+        if not isinstance(self.x, Fp8Matrix):
+            self._take("an activation's input", self.x, *self.shape)
+        elif self.x.block == BLOCK_1X32 and self.x.is_mx():
+            _check_place("an activation's input", self.x.data, self.shape, self.device)
+        else:
+            raise ValueError("an activation's FP8 input must have 1x32 blocks with E8M0 scales")
 
 
 # What a cast takes.

@@ -20,7 +20,7 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
     ),
     "qgelu": (lambda x: x * torch.sigmoid(_QUICK * x), lambda dy, x: aten.silu_backward(dy, _QUICK * x)),
     "relu": (torch.relu, lambda dy, x: aten.threshold_backward(dy, x, 0)),
-    "srelu": (lambda x: x.relu().square(), lambda dy, x: 2 * x.relu() * dy),
+    "srelu": (lambda x: x.relu().square(), lambda dy, x: aten.threshold_backward(2 * x * dy, x, 0)),
     "silu": (F.silu, aten.silu_backward),
     "sigmoid": (torch.sigmoid, lambda dy, x: aten.sigmoid_backward(dy, x.sigmoid())),
 }
@@ -55,7 +55,7 @@ def _activation_gradient(source: ActivationGradient) -> Tensor:
     a, b = x[:, : dy.shape[1]], x[:, dy.shape[1] :]
     dx = torch.cat([derivative(dy * b, a), dy * function(a)], dim=1) if source.gated else derivative(dy, x)
     dx = dx.to(source.dtype)
-    if source.sums_columns:
+    if source.sums_columns and source.partial_sums is None:
         source.partial_sums = _wide(dx).sum(0, keepdim=True)
     return dx
 
@@ -70,6 +70,10 @@ def materialize(source: Producer) -> Tensor:
         assert isinstance(source, ActivationGradient)
         result = _activation_gradient(source)
     return result.to(source.dtype).contiguous()
+
+
+def add_up(parts: Tensor, dtype: torch.dtype) -> Tensor:
+    return parts.sum(0).to(dtype)
 
 
 def norm_backward(

@@ -1,6 +1,7 @@
 """Compiles the kernels for one GPU architecture, with no GPU, and prints what the compiler made.
 
 The real launchers run on CPU tensors, so Triton specializes the arguments as it would on a device.
+Every variant is compiled for the H100, and for other GPUs one or two of each kernel.
 Usage: python compile_report.py 90
 """
 
@@ -20,8 +21,9 @@ import distfp8_kernels as kernels
 from distfp8_kernels import AMAX_PARTS, Fp8Matrix, ScaleRule, gpu, reference, tally
 from distfp8_kernels.gpu.matmul import matmul
 from distfp8_kernels.gpu.operands import decoded, swizzled_scales
+from distfp8_kernels.gpu.sources import ensure_statistics
 
-E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+E4M3, E5M2, BF16 = torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16
 BLOCKS = {
     "row": (kernels.PER_ROW, ScaleRule(power_of_two=True)),
     "1x128": (kernels.BLOCK_1X128, ScaleRule(power_of_two=True)),
@@ -30,82 +32,114 @@ BLOCKS = {
     "32x32": (kernels.BLOCK_32X32, kernels.MX_RULE),
 }
 
+# The two approximate instructions of an activation.
+SIGMOID = re.compile(r"(?:ex2|rcp)\.approx\.ftz\.f32")
+
 
 def operand(name, shape=(256, 512), dtype=E4M3):
     block, rule = BLOCKS.get(name, (kernels.PER_TENSOR, ScaleRule()))
     return gpu.block_cast.empty_copy(torch.empty(0), shape, dtype, block, rule)
 
 
-def block_launches(inputs):
-    def cast(name, x, columnwise=True, transposed=True, given=False):
-        block, rule = BLOCKS[name]
-        amax = reference.block_amax(x, block, True, True) if given or None in block else (None, None)
-        return gpu.cast_blocks, (x, E4M3, block, rule, True, columnwise, transposed, *amax)
+def empty(cols, dtype=BF16, rows=256):
+    return torch.empty(rows, cols, dtype=dtype)
 
-    for layout in ("aligned bf16", "stepped fp32"):
-        yield f"block amax row {layout}", gpu.block_amax, (inputs[layout], kernels.PER_ROW, True, True)
-        for name in BLOCKS:
-            yield f"block cast {name} {layout}", *cast(name, inputs[layout])
-    x = inputs["aligned bf16"]
-    yield "block amax 1x32 aligned", gpu.block_amax, (x, kernels.BLOCK_1X32, True, True)
-    yield "block cast 1x128 ragged bf16", *cast("1x128", inputs["ragged bf16"])
-    yield "block cast 1x128 aligned fp32", *cast("1x128", inputs["aligned fp32"])
-    yield "block cast 1x128 aligned, one copy", *cast("1x128", x, columnwise=False)
-    yield "block cast 1x128 aligned, for a gather", *cast("1x128", x, transposed=False)
-    yield "block cast 1x32 single, given amax", *cast("1x32", inputs["single fp32"], given=True)
-    counts = tally.blank(1, "cpu")[0]
-    yield "block statistics 1x32 aligned", gpu.fp8_statistics, (x, operand("1x32"), counts)
-    columns = operand("1x128", (512, 256)).untransposed(256)
-    yield "block statistics 128x1 aligned", gpu.fp8_statistics, (x, columns, counts)
-    yield "block decode aligned", decoded, (operand("1x32"), torch.bfloat16, 512)
-    yield "block decode ragged", decoded, (operand("32x32", (17, 35)), torch.float32, 48)
+
+ALIGNED, RAGGED, STEPPED = empty(512), empty(35, rows=17), torch.empty(34, 105)[::2, ::3]
+ONE, PARTS, COUNTS = torch.ones(1), torch.ones(AMAX_PARTS), tally.blank(1, "cpu")[0]
+
+
+def delayed(x, columnwise=True):
+    return gpu.cast, (x, E4M3, ONE, None, ScaleRule(), True, columnwise, ONE, None)
+
+
+def current(x):
+    return gpu.cast, (x, E5M2, None, PARTS, ScaleRule(1, 1e-9, True), True, True, ONE, ONE)
+
+
+def in_blocks(name, x, columnwise=True):
+    block, rule = BLOCKS[name]
+    amax = reference.block_amax(x, block, True, True) if None in block else (None, None)
+    return gpu.cast_blocks, (x, E4M3, block, rule, True, columnwise, True, *amax)
+
+
+def norm(cols, rms=False, measured=False, dtype=BF16):
+    weight, statistics = torch.empty(cols, dtype=dtype), [torch.empty(256)] * 2 * measured
+    bias = None if rms else weight
+    return kernels.Normalized(empty(cols, dtype), weight, bias, 1e-5, rms, rms, dtype, *statistics)
+
+
+def norm_backward(cols, **options):
+    made = norm(cols, measured=True, **options)
+    return gpu.norm_backward, (made.x, made, True)
+
+
+def gradient(width=512, function="silu", gated=True, fp8=False):
+    cols = width * (1 + gated)
+    x = operand("1x32", (256, cols)) if fp8 else empty(cols)
+    return kernels.ActivationGradient(empty(width), x, function, gated, sums_columns=True)
+
+
+def everywhere():
+    """Each kernel, and each instruction that differs between GPUs."""
+    bf16, bias = empty(256), torch.empty(256)
+    yield "amax aligned", gpu.amax, (ALIGNED, PARTS)
+    yield "delayed cast aligned", *delayed(ALIGNED)
+    yield "current cast single", *current(torch.empty(1, 1))
+    yield "transpose aligned", gpu.transpose, (empty(512, E4M3),)
+    history = torch.empty(1024, 96)
+    yield "update aligned", gpu.update_scales, (history, history[0], 448.0, ScaleRule(1), False)
+    yield "statistics aligned", gpu.statistics, (ALIGNED, COUNTS)
+    yield "block statistics 1x32 aligned", gpu.fp8_statistics, (ALIGNED, operand("1x32"), COUNTS)
+    yield "block amax row aligned", gpu.block_amax, (ALIGNED, kernels.PER_ROW, True, True)
+    yield "block cast 1x32 aligned", *in_blocks("1x32", ALIGNED)
+    yield "block decode aligned", decoded, (operand("1x32"), BF16, 512)
     yield "block swizzle", swizzled_scales, (operand("1x32"),)
-
-
-def gemm_launches():
-    bf16, fp32, bias = torch.empty(256, 256, dtype=torch.bfloat16), torch.empty(256, 256), torch.empty(256)
-    gradient = operand("1x128", dtype=E5M2)
     yield "fp8 gemm fprop aligned", matmul, (operand("1x128"), operand("128x128"), bias, bf16)
-    yield "fp8 gemm wgrad aligned", matmul, (gradient, operand("1x128"), None, fp32, True)
-    yield "fp8 gemm rows aligned", matmul, (operand("row"), operand("row"), None, fp32)
-    ragged = operand("1x128", (17, 35)), operand("1x128", (19, 35))
-    yield "fp8 gemm ragged", matmul, (*ragged, bias[:19], torch.empty(17, 19), True)
-    yield "fp8 gemm mixed", matmul, (operand("1x32"), operand("128x128"), None, bf16)
     yield "bf16 gemm aligned", matmul, (operand("1x32"), operand("32x32"), bias, bf16)
-    fine = Fp8Matrix(gradient.data, torch.empty(256, 128), kernels.Block(1, 4))
+    yield "norm statistics aligned", ensure_statistics, (norm(4096),)
+    yield "norm cast aligned", *delayed(norm(4096), columnwise=False)
+    yield "norm backward aligned", *norm_backward(4096)
+    yield "norm backward aligned, long rows", *norm_backward(16384)
+    yield "activation aligned", gpu.materialize, (kernels.Activated(ALIGNED, "gelu", False),)
+    yield "activation gradient cast aligned", *delayed(gradient())
+    yield "partial sums", gpu.add_up, (empty(512, torch.float32), BF16)
+
+
+def on_hopper():
+    """The tiles with the most registers, and the unaligned paths, which need more still."""
+    yield "amax stepped", gpu.amax, (STEPPED, PARTS)
+    yield "delayed cast stepped", *delayed(STEPPED)
+    yield "current cast aligned fp32", *current(empty(512, torch.float32))
+    yield "statistics stepped", gpu.statistics, (STEPPED, COUNTS)
+    copy = Fp8Matrix(empty(35, E4M3, 17), ONE)
+    yield "statistics of fp8 ragged", gpu.fp8_statistics, (RAGGED, copy, COUNTS)
+    for name in ("row", "1x128", "128x128"):
+        yield f"block cast {name} aligned", *in_blocks(name, ALIGNED)
+    yield "block cast 1x128 ragged", *in_blocks("1x128", RAGGED)
+    fp32, e5m2 = empty(256, torch.float32), operand("1x128", dtype=E5M2)
+    yield "fp8 gemm wgrad aligned", matmul, (e5m2, operand("1x128"), None, fp32, True)
+    ragged = operand("1x128", (17, 35)), operand("1x128", (19, 35))
+    yield "fp8 gemm ragged", matmul, (*ragged, torch.empty(19), torch.empty(17, 19), True)
+    fine = Fp8Matrix(e5m2.data, torch.empty(256, 128), kernels.Block(1, 4))
     yield "fp32 gemm", matmul, (fine, operand("tensor"), None, fp32)
+    yield "norm cast aligned, long rows", *delayed(norm(16384), columnwise=False)
+    yield "norm cast ragged", *delayed(norm(5001), columnwise=False)
+    yield "norm cast 1x128 aligned", *in_blocks("1x128", norm(4096, rms=True), columnwise=False)
+    yield "norm cast aligned, measured", *delayed(norm(4096, measured=True))
+    yield "norm backward aligned, one row a tile", *norm_backward(8192)
+    yield "norm backward ragged", *norm_backward(5001)
+    yield "activation cast 1x128 aligned", *in_blocks("1x128", kernels.Activated(ALIGNED, "silu", True))
+    yield "activation gradient amax aligned", gpu.amax, (gradient(function="srelu", gated=False), PARTS)
+    yield "activation gradient cast 1x128 aligned", *in_blocks("1x128", gradient(function="gelu"))
+    yield "activation gradient cast 1x32 aligned, from fp8", *in_blocks("1x32", gradient(fp8=True))
+    yield "activation gradient cast ragged, from fp8", *delayed(gradient(21, "qgelu", fp8=True))
 
 
-def launches():
-    one, parts, rule = torch.ones(1), torch.ones(AMAX_PARTS), ScaleRule()
-    inputs = {
-        "aligned bf16": torch.empty(256, 512, dtype=torch.bfloat16),
-        "aligned fp16": torch.empty(256, 512, dtype=torch.float16),
-        "aligned fp32": torch.empty(256, 512),
-        "ragged bf16": torch.empty(17, 35, dtype=torch.bfloat16),
-        "stepped fp32": torch.empty(34, 105)[::2, ::3],
-        "single fp32": torch.empty(1, 1),
-    }
-    for name, x in inputs.items():
-        yield f"amax {name}", gpu.amax, (x, parts)
-        yield f"delayed cast {name}", gpu.cast, (x, E4M3, one, None, rule, True, True, one, None)
-        yield f"current cast {name}", gpu.cast, (x, E5M2, None, parts, rule, True, True, None, one)
-        counts, copy = tally.blank(1, "cpu")[0], Fp8Matrix(torch.empty(x.shape, dtype=E4M3), one)
-        yield f"statistics {name}", gpu.statistics, (x, counts)
-        yield f"statistics of fp8 {name}", gpu.fp8_statistics, (x, copy, counts)
-    x = inputs["aligned bf16"]
-    yield "rowwise cast aligned", gpu.cast, (x, E4M3, None, parts, ScaleRule(1, 1e-9, True), 1, 0, one, one)
-    yield "columnwise cast aligned", gpu.cast, (x, E5M2, one, None, rule, False, True, None, None)
-    yield "transpose aligned", gpu.transpose, (torch.empty(256, 512, dtype=E4M3),)
-    yield "transpose ragged", gpu.transpose, (torch.empty(17, 35, dtype=E5M2),)
-    yield (
-        "update aligned",
-        gpu.update_scales,
-        (torch.empty(1024, 96), torch.empty(96), 448.0, ScaleRule(1), False),
-    )
-    yield "update ragged", gpu.update_scales, (torch.empty(1, 3), torch.empty(3), 448.0, rule, True)
-    yield from block_launches(inputs)
-    yield from gemm_launches()
+def launches(arch):
+    yield from everywhere()
+    if arch == 90:
+        yield from on_hopper()
 
 
 def describe(compiled):
@@ -127,11 +161,12 @@ def describe(compiled):
         "shared_bytes": compiled.metadata.shared,
         "tensor_core_ops": sorted(set(re.findall(r"\b(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync)\S*", ptx))),
         "async_copies": [int(size, 0) for size in re.findall(r"cp\.async\.c[ag]\S*.*?\], (\w+)[,;]", ptx)],
-        "flushes_subnormals": ".ftz" in ptx,
+        "flushes_subnormals": ".ftz" in SIGMOID.sub("", ptx),
         "loads": widths("ld"),
         "stores": widths("st"),
         "fp8_conversions": sorted(set(re.findall(r"cvt\.\S*e[45]m[23]x2\S*", ptx))),
-        "approximate_divisions": len(re.findall(r"div\.(full|approx)|rcp\.approx", ptx)),
+        "approximate_divisions": len(re.findall(r"div\.(full|approx)|rcp\.approx", SIGMOID.sub("", ptx))),
+        "sigmoids": len(SIGMOID.findall(ptx)),
     }
 
 
@@ -152,8 +187,9 @@ def main(arch):
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch("torch.cuda.current_device", lambda: -1),
         mock.patch.object(gpu.cast_transpose, "converts_via_fp16", lambda device: arch < 90),
+        mock.patch.object(gpu.norm_gradients, "add_up_into"),
     ):
-        for name, launcher, args in launches():
+        for name, launcher, args in launches(arch):
             launcher(*args)
             report[name] = describe(compiled.pop())
     print(json.dumps(report))

@@ -11,6 +11,7 @@ import pytest
 import distfp8_kernels
 
 GPU_SOURCES = Path(distfp8_kernels.__file__).parent / "gpu"
+PRODUCERS = ("norm", "activation")
 
 
 @pytest.fixture(scope="module", params=[89, 90, 100], ids="sm_{}".format)
@@ -36,7 +37,7 @@ def test_nothing_spills(report):
 
 def test_aligned_tensors_move_16_bytes_at_a_time(report):
     for name, launch in report.items():
-        if "aligned" in name and not name.startswith("block") and "gemm" not in name:
+        if "aligned" in name and not name.startswith(("block", *PRODUCERS)) and "gemm" not in name:
             # All that may be narrower are the scales and the amax.
             assert 16 in launch["loads"] and sum(width < 16 for width in launch["loads"]) <= 2, name
             assert sum(width < 16 for width in launch["stores"]) <= 3, name
@@ -50,6 +51,20 @@ def test_aligned_blocks_move_16_bytes_at_a_time(report):
             assert 16 in launch["loads"] and sum(width < 16 for width in launch["loads"]) <= 8, name
             assert sum(width < 16 for width in launch["stores"]) <= 2, name
             assert 16 in launch["stores"] or name.startswith(("block amax", "block statistics")), name
+
+
+def test_aligned_producers_move_16_bytes_at_a_time(report):
+    for name, launch in report.items():
+        if "aligned" in name and name.startswith(PRODUCERS):
+            # Only statistics, scales and sums may be narrower. A thread has 16 or more elements of a matrix.
+            assert 16 in launch["loads"] and sum(width < 16 for width in launch["loads"]) <= 8, name
+            assert sum(width < 16 for width in launch["stores"]) <= 6, name
+            assert 16 in launch["stores"] or "amax" in name or "statistics" in name, name
+
+
+def test_only_activations_approximate(report):
+    for name, launch in report.items():
+        assert not launch["sigmoids"] or name.startswith("activation"), name
 
 
 def test_gemms_are_pipelined_and_use_the_newest_tensor_cores(report, arch):

@@ -5,48 +5,48 @@ import triton.language as tl
 from torch import Tensor
 
 from distfp8_kernels.formats import AMAX_PARTS
-from distfp8_kernels.gpu.launcher import ceil_div, launch
-from distfp8_kernels.gpu.tiles import finite_magnitude, load_tile, tile_indices
+from distfp8_kernels.gpu.launcher import launch
+from distfp8_kernels.gpu.sources import reading, source_tiles
+from distfp8_kernels.gpu.tiles import finite_magnitude
+from distfp8_kernels.producers import Source
 
-TILE_ROWS, TILE_COLS, WARPS = 32, 256, 8
+TILE = 32, 256
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["shares", "rows"])
 def _amax_kernel(
     x_ptr: tl.tensor,
-    parts_ptr: tl.tensor,
-    tiles: tl.tensor,
-    rows: tl.tensor,
-    cols: tl.tensor,
     row_stride: tl.tensor,
     col_stride: tl.tensor,
+    operands: tl.tuple,
+    parts_ptr: tl.tensor,
+    shares: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
     PARTS: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
-    TILE_COLS: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> None:
     program = tl.program_id(0)
-    largest = tl.zeros((TILE_ROWS,), tl.float32)
-    tile = program
-    while tile < tiles:
-        row, col = tile_indices(tile, cols, TILE_ROWS, TILE_COLS)
-        x = load_tile(x_ptr, row, col, rows, cols, row_stride, col_stride).to(tl.float32)
-        largest = tl.maximum(largest, tl.max(finite_magnitude(x), axis=1))
-        tile += tl.num_programs(0)
+    largest = tl.full((FORM.rows,), 0.0, tl.float32)
+    share = program
+    while share < shares:
+        for step in range(FORM.steps):
+            tiles = source_tiles(x_ptr, row_stride, col_stride, operands, share, step, rows, cols, FORM)
+            for side in tl.static_range(len(tiles)):
+                largest = tl.maximum(largest, tl.max(finite_magnitude(tiles[side][0]), axis=1))
+        share += tl.num_programs(0)
     tl.store(parts_ptr + program, tl.max(largest))
     if program == 0:
         part = tl.arange(0, PARTS)
         tl.store(parts_ptr + part, 0.0, mask=part >= tl.num_programs(0))
 
 
-def amax(x: Tensor, out: Tensor) -> None:
-    rows, cols = x.shape
-    tiles = ceil_div(rows, TILE_ROWS) * ceil_div(cols, TILE_COLS)
+def amax(x: Source, out: Tensor) -> None:
+    source = reading(x, TILE)
     launch(
         _amax_kernel,
-        min(max(tiles, 1), AMAX_PARTS),
-        (x, out, tiles, rows, cols, *x.stride()),
+        min(source.shares, AMAX_PARTS),
+        (*source.args, out, source.shares, *x.shape),
         PARTS=AMAX_PARTS,
-        TILE_ROWS=TILE_ROWS,
-        TILE_COLS=TILE_COLS,
-        num_warps=WARPS,
+        **source.constants(),
     )

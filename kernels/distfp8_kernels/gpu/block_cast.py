@@ -1,7 +1,5 @@
 """The amax of blocks, and the cast that makes a row copy and a column copy from one read."""
 
-import functools
-
 import torch
 import triton
 import triton.language as tl
@@ -11,11 +9,12 @@ from distfp8_kernels.formats import FP8_MAX, Block, Fp8Matrix, ScaleRule, aligne
 from distfp8_kernels.gpu import cast_transpose
 from distfp8_kernels.gpu.block_quantize import quantize_and_store
 from distfp8_kernels.gpu.blocks import WHOLE, addressable, cell_amax, cells, extents
-from distfp8_kernels.gpu.launcher import ceil_div, launch
-from distfp8_kernels.gpu.tiles import tile_corner, window
+from distfp8_kernels.gpu.launcher import launch
+from distfp8_kernels.gpu.sources import Reading, reading, source_tiles
+from distfp8_kernels.producers import Source
 
 # A tile is as low as its blocks allow. On 128 rows, 16 warps spend more instructions on scales, and spill.
-LEAST_TILE_ROWS, TILE_COLS, WARPS = 64, 128, 8
+LEAST_TILE_ROWS, TILE_COLS = 64, 128
 
 
 @triton.jit
@@ -45,24 +44,27 @@ def _store_amax(
 @triton.jit(do_not_specialize=["rows"])
 def _block_amax_kernel(
     x_ptr: tl.tensor,
+    row_stride: tl.tensor,
+    col_stride: tl.tensor,
+    operands: tl.tuple,
     first_amax_ptr: tl.tensor,
     second_amax_ptr: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
-    row_stride: tl.tensor,
-    col_stride: tl.tensor,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
-    TILE_COLS: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> None:
-    top, left = tile_corner(tl.program_id(0), cols, TILE_ROWS, TILE_COLS)
-    addresses, inside = window(x_ptr, top, left, rows, cols, row_stride, col_stride, TILE_ROWS, TILE_COLS)
-    x = tl.load(addresses, mask=inside, other=0.0).to(tl.float32)
-    if first_amax_ptr is not None:
-        _store_amax(first_amax_ptr, x, top, left, rows, cols, BLOCK_ROWS, BLOCK_COLS)
-    if second_amax_ptr is not None:
-        _store_amax(second_amax_ptr, x, top, left, rows, cols, BLOCK_COLS, BLOCK_ROWS)
+    for step in range(FORM.steps):
+        tiles = source_tiles(
+            x_ptr, row_stride, col_stride, operands, tl.program_id(0), step, rows, cols, FORM
+        )
+        for side in tl.static_range(len(tiles)):
+            x, top, left = tiles[side]
+            if first_amax_ptr is not None:
+                _store_amax(first_amax_ptr, x, top, left, rows, cols, BLOCK_ROWS, BLOCK_COLS)
+            if second_amax_ptr is not None:
+                _store_amax(second_amax_ptr, x, top, left, rows, cols, BLOCK_COLS, BLOCK_ROWS)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -70,6 +72,7 @@ def _block_cast_kernel(
     x_ptr: tl.tensor,
     row_stride: tl.tensor,
     col_stride: tl.tensor,
+    operands: tl.tuple,
     rows: tl.tensor,
     cols: tl.tensor,
     padded_rows: tl.tensor,
@@ -91,60 +94,62 @@ def _block_cast_kernel(
     EPSILON: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
     VIA_FP16: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
-    TILE_COLS: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> None:
-    top, left = tile_corner(tl.program_id(0), cols, TILE_ROWS, TILE_COLS)
-    addresses, inside = window(x_ptr, top, left, rows, cols, row_stride, col_stride, TILE_ROWS, TILE_COLS)
-    x = tl.load(addresses, mask=inside, other=0.0).to(tl.float32)
-    quantize_and_store(
-        x, top, left, rows, cols, padded_rows,
-        first_ptr, first_amax_ptr, first_scale_ptr, first_row_stride, first_col_stride,
-        second_ptr, second_amax_ptr, second_scale_ptr, second_row_stride, second_col_stride,
-        BLOCK_ROWS, BLOCK_COLS, TRANSPOSED, FP8_MAX, HEADROOM, EPSILON, POWER_OF_TWO, VIA_FP16,
-    )  # fmt: skip
+    for step in range(FORM.steps):
+        tiles = source_tiles(
+            x_ptr, row_stride, col_stride, operands, tl.program_id(0), step, rows, cols, FORM
+        )
+        for side in tl.static_range(len(tiles)):
+            x, top, left = tiles[side]
+            quantize_and_store(
+                x, top, left, rows, cols, padded_rows,
+                first_ptr, first_amax_ptr, first_scale_ptr, first_row_stride, first_col_stride,
+                second_ptr, second_amax_ptr, second_scale_ptr, second_row_stride, second_col_stride,
+                BLOCK_ROWS, BLOCK_COLS, TRANSPOSED, FP8_MAX, HEADROOM, EPSILON, POWER_OF_TWO, VIA_FP16,
+            )  # fmt: skip
 
 
-@functools.cache
-def _tiling(block: Block, columnwise: bool) -> dict[str, int]:
-    tile_rows = max(LEAST_TILE_ROWS, block.rows or 0, (block.cols or 0) * columnwise)
-    block_rows, block_cols = extents(block)
-    return {
-        "BLOCK_ROWS": block_rows,
-        "BLOCK_COLS": block_cols,
-        "TILE_ROWS": tile_rows,
-        "TILE_COLS": TILE_COLS,
-        "num_warps": WARPS,
-    }
-
-
-def _tiles(rows: int, cols: int, tiling: dict[str, int]) -> int:
-    # An axis of length 0 still has a block if that covers it whole, and so a scale to write.
-    return max(ceil_div(rows, tiling["TILE_ROWS"]), 1) * max(ceil_div(cols, TILE_COLS), 1)
+def _reading(x: Source, block: Block, columnwise: bool) -> Reading:
+    unit = block.rows or 1, block.cols or 1
+    if columnwise:
+        unit = max(unit), max(unit)
+    tile = max(LEAST_TILE_ROWS, unit[0]), TILE_COLS
+    if tile[0] > LEAST_TILE_ROWS and isinstance(x, Tensor) and 1 not in x.stride():
+        # Without a contiguous axis, a tall tile spills under Triton 3.6.
+        x = x.contiguous()
+    return reading(x, tile, unit, by_rows=block.rows == 1 and not columnwise)
 
 
 def block_amax(
-    x: Tensor, block: Block, rowwise: bool, columnwise: bool
+    x: Source, block: Block, rowwise: bool, columnwise: bool
 ) -> tuple[Tensor | None, Tensor | None]:
-    rows, cols = x.shape
-    # Blocks that span tiles are raised from 0 by atomics.
-    allocate = x.new_zeros if None in block else x.new_empty
-    first = allocate(block.grid(rows, cols), dtype=torch.float32) if rowwise else None
-    second = allocate(block.transposed().grid(rows, cols), dtype=torch.float32) if columnwise else None
-    tiling = _tiling(block, columnwise)
+    def grid(of: Block) -> Tensor:
+        amax = x.new_empty(of.grid(*x.shape), dtype=torch.float32)
+        # Blocks that span tiles are raised from 0 by atomics.
+        return amax.zero_() if None in block else amax
+
+    first, second = grid(block) if rowwise else None, grid(block.transposed()) if columnwise else None
+    source, (block_rows, block_cols) = _reading(x, block, columnwise), extents(block)
     launch(
-        _block_amax_kernel, _tiles(rows, cols, tiling), (x, first, second, rows, cols, *x.stride()), **tiling
+        _block_amax_kernel,
+        source.shares,
+        (*source.args, first, second, *x.shape),
+        BLOCK_ROWS=block_rows,
+        BLOCK_COLS=block_cols,
+        **source.constants(),
     )
     return first, second
 
 
 def empty_copy(
-    x: Tensor, shape: tuple[int, int], dtype: torch.dtype, block: Block, rule: ScaleRule
+    x: Source, shape: tuple[int, int], dtype: torch.dtype, block: Block, rule: ScaleRule
 ) -> Fp8Matrix:
     """Its scales lie as cuBLAS reads them: those of one-row blocks column by column, others row by row."""
     grid = block.grid(*shape)
     strides = (1, max(grid[0], 1)) if block.rows == 1 and grid[1] > 1 else (max(grid[1], 1), 1)
-    scale_inv = x.new_empty_strided(grid, strides, dtype=torch.float8_e8m0fnu if rule.e8m0 else torch.float32)
+    scale_dtype = torch.float8_e8m0fnu if rule.e8m0 else torch.float32
+    scale_inv = torch.empty_strided(grid, strides, dtype=scale_dtype, device=x.device)
     return Fp8Matrix(x.new_empty(shape, dtype=dtype), scale_inv, block)
 
 
@@ -157,7 +162,7 @@ def _destination(copy: Fp8Matrix | None, amax: Tensor | None, transposed: bool) 
 
 
 def cast_blocks(
-    x: Tensor,
+    x: Source,
     dtype: torch.dtype,
     block: Block,
     rule: ScaleRule,
@@ -175,24 +180,23 @@ def cast_blocks(
         second = empty_copy(x, (cols, aligned(rows)), dtype, block, rule)
     elif columnwise and not shared:
         second = empty_copy(x, (rows, cols), dtype, block.transposed(), rule)
-    tiling = _tiling(block, columnwise)
-    if tiling["TILE_ROWS"] > LEAST_TILE_ROWS and 1 not in x.stride():
-        # Without a contiguous axis, a tall tile spills under Triton 3.6.
-        x = x.contiguous()
+    source, (block_rows, block_cols) = _reading(x, block, columnwise), extents(block)
     launch(
         _block_cast_kernel,
-        _tiles(rows, cols, tiling),
+        source.shares,
         (
-            *(x, *x.stride(), rows, cols, aligned(rows)),
+            *(*source.args, rows, cols, aligned(rows)),
             *_destination(first, row_amax, False),
             *_destination(second, row_amax if shared else column_amax, transposed),
         ),
+        BLOCK_ROWS=block_rows,
+        BLOCK_COLS=block_cols,
         TRANSPOSED=transposed,
         FP8_MAX=FP8_MAX[dtype],
         HEADROOM=2.0**rule.margin,
         EPSILON=rule.epsilon,
         POWER_OF_TWO=rule.power_of_two,
         VIA_FP16=cast_transpose.converts_via_fp16(x.device),
-        **tiling,
+        **source.constants(),
     )
     return first, first if columnwise and second is None else second

@@ -9,14 +9,17 @@ from torch import Tensor
 
 from distfp8_kernels.formats import AMAX_PARTS, FP8_MAX, ScaleRule, aligned
 from distfp8_kernels.gpu.launcher import ceil_div, launch
+from distfp8_kernels.gpu.sources import reading, source_tiles
 from distfp8_kernels.gpu.tiles import (
     finite_magnitude,
     load_tile,
     scale_from_amax,
     store_tile,
+    store_window,
     tile_indices,
     to_fp8,
 )
+from distfp8_kernels.producers import Source
 
 # 32 elements a thread: twice that spills registers on the unaligned path.
 TILE_ROWS, TILE_COLS, WARPS = 64, 128, 8
@@ -27,6 +30,9 @@ TILE_ROWS, TILE_COLS, WARPS = 64, 128, 8
 @triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["scale_ptr", "record_amax_ptr"])
 def _cast_kernel(
     x_ptr: tl.tensor,
+    row_stride: tl.tensor,
+    col_stride: tl.tensor,
+    operands: tl.tuple,
     data_ptr: tl.tensor,
     transposed_ptr: tl.tensor,
     scale_inv_ptr: tl.tensor,
@@ -37,41 +43,40 @@ def _cast_kernel(
     rows: tl.tensor,
     cols: tl.tensor,
     padded_rows: tl.tensor,
-    row_stride: tl.tensor,
-    col_stride: tl.tensor,
     AMAX_PARTS: tl.constexpr,
     FP8_MAX: tl.constexpr,
     HEADROOM: tl.constexpr,
     EPSILON: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
     VIA_FP16: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
-    TILE_COLS: tl.constexpr,
+    FORM: tl.constexpr,
 ) -> None:
-    tile = tl.program_id(0)
-    row, col = tile_indices(tile, cols, TILE_ROWS, TILE_COLS)
-    x = load_tile(x_ptr, row, col, rows, cols, row_stride, col_stride).to(tl.float32)
-    if amax_ptr is not None:
-        amax = tl.max(tl.load(amax_ptr + tl.arange(0, AMAX_PARTS)))
-        scale = scale_from_amax(amax, FP8_MAX, HEADROOM, EPSILON, POWER_OF_TWO)
-    else:
-        scale = tl.load(scale_ptr)
+    share = tl.program_id(0)
+    for step in range(FORM.steps):
+        tiles = source_tiles(x_ptr, row_stride, col_stride, operands, share, step, rows, cols, FORM)
+        if amax_ptr is not None:
+            amax = tl.max(tl.load(amax_ptr + tl.arange(0, AMAX_PARTS)))
+            scale = scale_from_amax(amax, FP8_MAX, HEADROOM, EPSILON, POWER_OF_TWO)
+        else:
+            amax, scale = tl.zeros((), tl.float32), tl.load(scale_ptr)
 
-    data = to_fp8(x, scale, FP8_MAX, VIA_FP16)
-    if data_ptr is not None:
-        store_tile(data_ptr, data, row, col, rows, cols)
-    if transposed_ptr is not None:
-        store_tile(transposed_ptr, tl.trans(data), col, row, cols, padded_rows)
-    if record_amax_ptr is not None:
-        if amax_ptr is None:
-            amax = tl.max(finite_magnitude(x))
-        # Magnitudes order as their bits do, and an integer maximum is one atomic, not two.
-        bits = amax.to(tl.int32, bitcast=True)
-        tl.atomic_max(record_amax_ptr.to(tl.pointer_type(tl.int32)), bits, sem="relaxed")
-    if tile == 0:
-        tl.store(scale_inv_ptr, tl.div_rn(tl.full((), 1.0, tl.float32), scale))
-        if record_scale_ptr is not None:
-            tl.store(record_scale_ptr, scale)
+        for side in tl.static_range(len(tiles)):
+            x, top, left = tiles[side]
+            data = to_fp8(x, scale, FP8_MAX, VIA_FP16)
+            if data_ptr is not None:
+                store_window(data_ptr, data, top, left, rows, cols)
+            if transposed_ptr is not None:
+                store_window(transposed_ptr, tl.trans(data), left, top, cols, padded_rows)
+            if record_amax_ptr is not None and amax_ptr is None:
+                amax = tl.maximum(amax, tl.max(finite_magnitude(x)))
+        if record_amax_ptr is not None:
+            # Magnitudes order as their bits do, and an integer maximum is one atomic, not two.
+            bits = amax.to(tl.int32, bitcast=True)
+            tl.atomic_max(record_amax_ptr.to(tl.pointer_type(tl.int32)), bits, sem="relaxed")
+        if share == 0 and step == FORM.steps - 1:
+            tl.store(scale_inv_ptr, tl.div_rn(tl.full((), 1.0, tl.float32), scale))
+            if record_scale_ptr is not None:
+                tl.store(record_scale_ptr, scale)
 
 
 @triton.jit
@@ -97,13 +102,8 @@ def converts_via_fp16(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) < (9, 0)
 
 
-def _tiles(rows: int, cols: int) -> int:
-    # An empty tensor still gets one program, which writes its scale.
-    return max(ceil_div(rows, TILE_ROWS) * ceil_div(cols, TILE_COLS), 1)
-
-
 def cast(
-    x: Tensor,
+    x: Source,
     dtype: torch.dtype,
     scale: Tensor | None,
     amax: Tensor | None,
@@ -118,20 +118,19 @@ def cast(
     data = x.new_empty((rows, cols), dtype=dtype) if rowwise else None
     transposed = x.new_empty((cols, padded_rows), dtype=dtype) if columnwise else None
     scale_inv = x.new_empty(1, dtype=torch.float32)
-    pointers = x, data, transposed, scale_inv, scale, amax, record_amax, record_scale
+    pointers = data, transposed, scale_inv, scale, amax, record_amax, record_scale
+    source = reading(x, (TILE_ROWS, TILE_COLS), by_rows=not columnwise)
     launch(
         _cast_kernel,
-        _tiles(rows, cols),
-        (*pointers, rows, cols, padded_rows, *x.stride()),
+        source.shares,
+        (*source.args, *pointers, rows, cols, padded_rows),
         AMAX_PARTS=AMAX_PARTS,
         FP8_MAX=FP8_MAX[dtype],
         HEADROOM=2.0**rule.margin,
         EPSILON=rule.epsilon,
         POWER_OF_TWO=rule.power_of_two,
         VIA_FP16=converts_via_fp16(x.device),
-        TILE_ROWS=TILE_ROWS,
-        TILE_COLS=TILE_COLS,
-        num_warps=WARPS,
+        **source.constants(),
     )
     return data, transposed, scale_inv
 
@@ -141,7 +140,7 @@ def transpose(data: Tensor) -> Tensor:
     transposed = data.new_empty((cols, aligned(rows)), dtype=torch.uint8)
     launch(
         _transpose_kernel,
-        _tiles(rows, cols),
+        max(ceil_div(rows, TILE_ROWS) * ceil_div(cols, TILE_COLS), 1),
         (data.view(torch.uint8), transposed, rows, cols, aligned(rows), *data.stride()),
         TILE_ROWS=TILE_ROWS,
         TILE_COLS=TILE_COLS,

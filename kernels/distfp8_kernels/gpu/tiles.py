@@ -52,6 +52,20 @@ def store_tile(
 
 
 @triton.jit
+def window_mask(
+    top: tl.tensor,
+    left: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLS: tl.constexpr,
+) -> tl.tensor:
+    height = tl.minimum(rows - top, TILE_ROWS).to(tl.int32)
+    width = tl.minimum(cols - left, TILE_COLS).to(tl.int32)
+    return (tl.arange(0, TILE_ROWS)[:, None] < height) & (tl.arange(0, TILE_COLS)[None, :] < width)
+
+
+@triton.jit
 def window(
     pointer: tl.tensor,
     top: tl.tensor,
@@ -65,12 +79,25 @@ def window(
 ) -> tuple[tl.tensor, tl.tensor]:
     """A tile's addresses and its mask. Counting from its corner in 32 bits leaves more registers free."""
     row, col = tl.arange(0, TILE_ROWS)[:, None], tl.arange(0, TILE_COLS)[None, :]
-    height = tl.minimum(rows - top, TILE_ROWS).to(tl.int32)
-    width = tl.minimum(cols - left, TILE_COLS).to(tl.int32)
     corner = pointer + top * row_stride + left * col_stride
-    return corner + row.to(tl.int64) * row_stride + col.to(tl.int64) * col_stride, (row < height) & (
-        col < width
-    )
+    addresses = corner + row.to(tl.int64) * row_stride + col.to(tl.int64) * col_stride
+    return addresses, window_mask(top, left, rows, cols, TILE_ROWS, TILE_COLS)
+
+
+@triton.jit
+def load_window(
+    pointer: tl.tensor,
+    top: tl.tensor,
+    left: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    row_stride: tl.tensor,
+    col_stride: tl.tensor,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLS: tl.constexpr,
+) -> tl.tensor:
+    addresses, inside = window(pointer, top, left, rows, cols, row_stride, col_stride, TILE_ROWS, TILE_COLS)
+    return tl.load(addresses, mask=inside, other=0.0)
 
 
 @triton.jit
@@ -79,6 +106,21 @@ def store_window(
 ) -> None:
     addresses, inside = window(pointer, top, left, rows, cols, cols, 1, values.shape[0], values.shape[1])
     tl.store(addresses, values, mask=inside)
+
+
+@triton.jit
+def load_line(pointer: tl.tensor, start: tl.tensor, length: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """SIZE elements of a contiguous vector, in fp32."""
+    index = tl.arange(0, SIZE)
+    inside = index < tl.minimum(length - start, SIZE).to(tl.int32)
+    return tl.load(pointer + start + index, mask=inside, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def store_line(pointer: tl.tensor, values: tl.tensor, start: tl.tensor, length: tl.tensor) -> None:
+    index = tl.arange(0, values.shape[0])
+    inside = index < tl.minimum(length - start, values.shape[0]).to(tl.int32)
+    tl.store(pointer + start + index, values, mask=inside)
 
 
 @triton.jit
@@ -114,7 +156,7 @@ def scale_from_amax(
 def to_fp8(x: tl.tensor, scale: tl.tensor, FP8_MAX: tl.constexpr, VIA_FP16: tl.constexpr) -> tl.tensor:
     # x * 0 is NaN where x is not finite, and otherwise changes nothing, not even the sign of a zero.
     # The conversion saturates by itself.
-    scaled = (x + x * 0.0) * scale
+    scaled = tl.fma(x, 0.0, x) * scale
     if VIA_FP16:
         # Rounding to odd at 6 mantissa bits makes the step through fp16 exact and keeps the final rounding.
         bits = scaled.to(tl.int32, bitcast=True)

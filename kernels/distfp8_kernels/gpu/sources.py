@@ -1,0 +1,232 @@
+"""How a kernel reads a tensor or a producer: `reading` on the host, and `source_tiles` on the device."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from distfp8_kernels.formats import Fp8Matrix
+from distfp8_kernels.gpu.activations import activated_tile, gradient_tiles
+from distfp8_kernels.gpu.blocks import scale_grid
+from distfp8_kernels.gpu.launcher import ceil_div, launch
+from distfp8_kernels.gpu.norms import measure_rows, normalized_tile
+from distfp8_kernels.gpu.tiles import load_window, tile_corner
+from distfp8_kernels.producers import Activated, ActivationGradient, Normalized, Source
+
+WARPS = 8
+# Elements in the tile of a norm that finds its own statistics: 32 a thread, as in the casts.
+NORM_TILE = 8192
+_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+
+
+class Form(NamedTuple):
+    """What the compiler knows of a source. `rows` and `cols` are those of a tile."""
+
+    rows: int
+    cols: int
+    kind: str = "tensor"
+    # What a producer is rounded to.
+    dtype: Any = None
+    zero_centered: bool = False
+    # A program finds the statistics of its rows, and then walks along them in `steps` tiles.
+    measures: bool = False
+    steps: int = 1
+    function: str = ""
+    gated: bool = False
+    # A program makes a tile of each half of a gated gradient from one read.
+    paired: bool = False
+    # This many neighbours in a tile of an FP8 input are sure to share a scale.
+    scale_run: int = 32
+
+
+class NormOperands(NamedTuple):
+    weight_ptr: Tensor
+    bias_ptr: Tensor | None
+    mean_ptr: Tensor | None
+    rstd_ptr: Tensor
+    eps: float
+
+
+class GradientOperands(NamedTuple):
+    dy_ptr: Tensor
+    dy_row_stride: int
+    dy_col_stride: int
+    width: int
+    sums_ptr: Tensor | None
+    scales_ptr: Tensor | None = None
+    scale_row_stride: int = 0
+    scale_col_stride: int = 0
+
+
+class Reading(NamedTuple):
+    # x_ptr, row_stride, col_stride and operands: the first arguments of each kernel that takes a source.
+    args: tuple[Any, ...]
+    # Shares of the work. An axis of length 0 has one too, because there are still scales and sums to write.
+    shares: int
+    form: Form
+
+    def constants(self) -> dict[str, Any]:
+        # Left to itself, the compiler might fuse a producer's products and sums differently in each kernel.
+        constants = {"FORM": self.form, "num_warps": WARPS, "enable_fp_fusion": self.form.kind == "tensor"}
+        if self.form.steps > 1:
+            # With no limit given, ptxas spills this loop to stay at 80 registers.
+            constants["maxnreg"] = 255
+        return constants
+
+
+@triton.jit
+def source_tiles(
+    x_ptr: tl.tensor,
+    row_stride: tl.tensor,
+    col_stride: tl.tensor,
+    operands: tl.tuple,
+    share: tl.tensor,
+    step: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    FORM: tl.constexpr,
+) -> tl.tuple:
+    """One or two (values, top, left) for each of a share's steps. Values are fp32, and 0 outside."""
+    if FORM.measures:
+        top, left = share.to(tl.int64) * FORM.rows, tl.cast(step, tl.int64) * FORM.cols
+        if step == 0:
+            measure_rows(x_ptr, row_stride, col_stride, operands, top, rows, cols, FORM)
+            # Other threads read the statistics back. The second read of the rows comes from the cache.
+            tl.debug_barrier()
+    elif FORM.paired:
+        top, left = tile_corner(share, operands.width, FORM.rows, FORM.cols)
+        # The last tile backs up to end with its half. Where it overlaps, it writes the same values again.
+        left = tl.minimum(left, operands.width - FORM.cols)
+    else:
+        top, left = tile_corner(share, cols, FORM.rows, FORM.cols)
+
+    if FORM.kind == "gradient":
+        return gradient_tiles(x_ptr, row_stride, col_stride, operands, top, left, rows, cols, FORM)
+    else:
+        if FORM.kind == "norm":
+            x = normalized_tile(x_ptr, row_stride, col_stride, operands, top, left, rows, cols, FORM)
+        elif FORM.kind == "activation":
+            x = activated_tile(x_ptr, row_stride, col_stride, top, left, rows, cols, FORM)
+        else:
+            x = load_window(x_ptr, top, left, rows, cols, row_stride, col_stride, FORM.rows, FORM.cols)
+        return ((x.to(tl.float32), top, left),)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _norm_statistics_kernel(
+    x_ptr: tl.tensor,
+    row_stride: tl.tensor,
+    col_stride: tl.tensor,
+    operands: tl.tuple,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    FORM: tl.constexpr,
+) -> None:
+    top = tl.program_id(0).to(tl.int64) * FORM.rows
+    measure_rows(x_ptr, row_stride, col_stride, operands, top, rows, cols, FORM)
+
+
+def _count(length: int, step: int) -> int:
+    return ceil_div(length, step) or 1
+
+
+def _shares(rows: int, cols: int, form: Form) -> int:
+    return _count(rows, form.rows) * _count(cols, form.cols)
+
+
+def row_tile(cols: int, widest: int) -> int:
+    """The width of a tile that holds whole blocks and, if it can, a whole row."""
+    return min(max(1 << (cols - 1).bit_length(), 128), widest)
+
+
+def norm_args(norm: Normalized) -> tuple[Any, ...]:
+    assert norm.rstd is not None
+    bias = None if norm.bias is None else norm.bias.contiguous()
+    mean = None if norm.rms or norm.mean is None else norm.mean.contiguous()
+    operands = NormOperands(norm.weight.contiguous(), bias, mean, norm.rstd.contiguous(), float(norm.eps))
+    return norm.x, *norm.x.stride(), operands
+
+
+def _measuring(norm: Normalized) -> Reading:
+    rows, cols = norm.shape
+    norm.rstd = norm.new_empty(rows, dtype=torch.float32)
+    norm.mean = None if norm.rms else norm.new_empty(rows, dtype=torch.float32)
+    width = row_tile(cols, NORM_TILE)
+    form = Form(
+        NORM_TILE // width, width, "norm", _DTYPES[norm.dtype], norm.zero_centered, True, _count(cols, width)
+    )
+    return Reading(norm_args(norm), _count(rows, form.rows), form)
+
+
+def ensure_statistics(norm: Normalized) -> None:
+    if norm.rstd is None:
+        source = _measuring(norm)
+        launch(_norm_statistics_kernel, source.shares, (*source.args, *norm.shape), **source.constants())
+
+
+def _paired_tile(width: int, tile: tuple[int, int], unit: tuple[int, int]) -> tuple[int, int] | None:
+    """Half of `tile`, so that a pair needs no more registers. None if the blocks do not allow a pair."""
+    rows, cols = tile
+    if cols > unit[1]:
+        cols //= 2
+    elif rows > unit[0]:
+        rows //= 2
+    else:
+        # A pair of 128x128 tiles spills. The halves run side by side instead, and meet in the cache.
+        return None
+    return (rows, cols) if width >= cols and width % unit[1] == 0 else None
+
+
+def _gradient(source: ActivationGradient, tile: tuple[int, int], unit: tuple[int, int]) -> Reading:
+    (rows, cols), dy, width = source.shape, source.dy, source.dy.shape[1]
+    pair = _paired_tile(width, tile, unit) if source.gated else None
+    x, scales, scale_run = source.x, (), 32
+    if isinstance(x, Fp8Matrix):
+        grid = scale_grid(x)
+        x, scales, scale_run = x.data, (grid, *grid.stride()), 1 if width % 32 else 32  # type: ignore[assignment]
+    form = Form(
+        *(pair or tile),
+        "gradient",
+        _DTYPES[source.dtype],
+        function=source.function,
+        gated=source.gated,
+        paired=pair is not None,
+        scale_run=scale_run,
+    )
+    sums = None
+    if source.sums_columns and source.partial_sums is None:
+        sums = source.partial_sums = source.new_empty((_count(rows, form.rows), cols), dtype=torch.float32)
+    operands = GradientOperands(dy, dy.stride(0), dy.stride(1), width, sums, *scales)
+    return Reading((x, *x.stride(), operands), _shares(rows, width if pair else cols, form), form)
+
+
+@functools.cache
+def _plain(tile: tuple[int, int]) -> Form:
+    return Form(*tile)
+
+
+def reading(
+    x: Source, tile: tuple[int, int], unit: tuple[int, int] = (1, 1), by_rows: bool = True
+) -> Reading:
+    """Plans a launch, which must follow: it is what fills the statistics and the sums that this allocates.
+
+    The kernel would like tiles of the shape `tile`, and can work with any multiple of `unit`. `by_rows` says
+    that a tile of a few long rows is as good.
+    """
+    if isinstance(x, Tensor):
+        args, form = (x, *x.stride(), None), _plain(tile)
+    elif isinstance(x, Normalized):
+        if x.rstd is None and by_rows:
+            return _measuring(x)
+        ensure_statistics(x)
+        args, form = norm_args(x), Form(*tile, "norm", _DTYPES[x.dtype], x.zero_centered)
+    elif isinstance(x, Activated):
+        args = x.x, *x.x.stride(), None
+        form = Form(*tile, "activation", _DTYPES[x.dtype], function=x.function, gated=x.gated)
+    else:
+        assert isinstance(x, ActivationGradient)
+        return _gradient(x, tile, unit)
+    return Reading(args, _shares(x.shape[0], x.shape[1], form), form)
