@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from distfp8.nn.norms import WithoutScales
+from distfp8.parallel.differentiable import own_result
 from distfp8.quantization.tensor import plain
 
 _BEHAVIOUR = ("__call__", "forward", "_run", "op_forward", "op_backward")
@@ -89,7 +90,8 @@ class _Custom(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, op: BasicOperation, x: Tensor, *parameters: Tensor) -> Tensor:
         ctx._distfp8_op, ctx._distfp8_parameters = op, len(parameters)
-        return op.op_forward(ctx, x, prev_op_grad_output_quantizer=None, next_op_input_quantizer=None)
+        y = op.op_forward(ctx, x, prev_op_grad_output_quantizer=None, next_op_input_quantizer=None)
+        return own_result(y)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:

@@ -9,6 +9,14 @@ from torch.distributed import ProcessGroup
 _functional = torch.ops._c10d_functional
 
 
+def own_result(y: Tensor) -> Tensor:
+    """What the `forward` of an autograd function returns if the compiler may trace it.
+
+    In torch 2.11 its gradient is zero if two traced calls returned the same object, as `to` and `wait` may.
+    """
+    return y.clone() if torch.compiler.is_dynamo_compiling() else y
+
+
 def _gather(shard: Tensor, size: int, group: str) -> Tensor:
     return _functional.wait_tensor(_functional.all_gather_into_tensor(shard.contiguous(), size, group))
 
@@ -25,7 +33,7 @@ class _AllGather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, shard: Tensor, size: int, group: str) -> Tensor:
         ctx.ranks = size, group
-        return _gather(shard, size, group)
+        return own_result(_gather(shard, size, group))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
@@ -38,7 +46,7 @@ class _ReduceScatter(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, partial: Tensor, size: int, group: str) -> Tensor:
         ctx.ranks = size, group
-        return _scatter(partial, size, group)
+        return own_result(_scatter(partial, size, group))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
@@ -50,7 +58,7 @@ class _AllReduce(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, partial: Tensor, group: str) -> Tensor:
-        return _functional.wait_tensor(_functional.all_reduce(partial.contiguous(), "sum", group))
+        return own_result(_functional.wait_tensor(_functional.all_reduce(partial.contiguous(), "sum", group)))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:

@@ -60,7 +60,7 @@ class Scale(ops.BasicOperation):
 
     def op_forward(self, ctx, input_, *, prev_op_grad_output_quantizer, next_op_input_quantizer):
         ctx.save_for_backward(input_, self.factor)
-        return input_ * self.factor
+        return (input_ * self.factor).to(input_.dtype)
 
     def op_backward(self, ctx, grad_output):
         x, factor = ctx.saved_tensors

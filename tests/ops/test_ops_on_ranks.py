@@ -15,7 +15,8 @@ from op_checks import same
 from recipes import MAIN
 
 
-def _collectives(compiled):
+def _collectives(backend):
+    torch._dynamo.reset()
     rank, xs, dys = dist.get_rank(), torch.randn(2, 3, 4).mT, torch.randn(2, 8, 3)
     cases = [
         (ops.AllGather(), dys[rank], torch.cat(list(xs)), dys.sum(0).chunk(2)[rank]),
@@ -24,7 +25,7 @@ def _collectives(compiled):
     ]
     for op, dy, y, dx in cases:
         op, x = copy.deepcopy(op), xs[rank].clone().requires_grad_()
-        found = (torch.compile(op, backend="aot_eager", fullgraph=True) if compiled else op)(x)
+        found = (torch.compile(op, backend=backend, fullgraph=True) if backend else op)(x)
         found.backward(dy)
         same([found, x.grad, x], [y, dx, xs[rank]])
     with pytest.raises(ValueError, match="over 2 ranks"):
@@ -33,9 +34,9 @@ def _collectives(compiled):
     assert all(kind(alone)(xs) is xs for kind in (ops.AllGather, ops.ReduceScatter, ops.AllReduce))
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-def test_collectives(ranks, compiled):
-    ranks(2).run(_collectives, compiled)
+@pytest.mark.parametrize("backend", [None, "eager", "aot_eager"])
+def test_collectives(ranks, backend):
+    ranks(2).run(_collectives, backend)
 
 
 def _linear(mode, sequence_parallel, fuses):

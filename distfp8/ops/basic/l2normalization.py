@@ -9,6 +9,7 @@ from torch import Tensor
 from distfp8.functional.offload import is_cpu_offload_enabled, mark_activation_offload
 from distfp8.nn.norms import checked_eps
 from distfp8.ops.operation import BasicOperation, check_floating, refuse_second_derivative
+from distfp8.parallel.differentiable import own_result
 from distfp8.quantization.tensor import plain
 
 
@@ -30,7 +31,7 @@ class _Normalize(torch.autograd.Function):
         if is_cpu_offload_enabled():
             mark_activation_offload(x, r)
         ctx.save_for_backward(x, r)
-        return y
+        return own_result(y)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
