@@ -164,7 +164,7 @@ def describe(compiled):
         "flushes_subnormals": ".ftz" in SIGMOID.sub("", ptx),
         "loads": widths("ld"),
         "stores": widths("st"),
-        "fp8_conversions": sorted(set(re.findall(r"cvt\.\S*e[45]m[23]x2\S*", ptx))),
+        "fp8_conversions": sorted(set(re.findall(r"cvt\.\S*e[45]m[23]x2\.f\S*", ptx))),
         "approximate_divisions": len(re.findall(r"div\.(full|approx)|rcp\.approx", SIGMOID.sub("", ptx))),
         "sigmoids": len(SIGMOID.findall(ptx)),
     }

@@ -78,13 +78,15 @@ def activated_tile(
     cols: tl.tensor,
     FORM: tl.constexpr,
 ) -> tl.tensor:
+    # Triton 3.6 cannot pass a bare string on.
+    FUNCTION: tl.constexpr = FORM.function
     x = load_window(x_ptr, top, left, rows, cols, row_stride, col_stride, FORM.rows, FORM.cols)
-    y = _function(x.to(tl.float32), FORM.function)
+    y = _function(x.to(tl.float32), FUNCTION)
     if FORM.gated:
         b_ptr = x_ptr + tl.cast(cols, tl.int64) * col_stride
         b = load_window(b_ptr, top, left, rows, cols, row_stride, col_stride, FORM.rows, FORM.cols)
         y *= b.to(tl.float32)
-    elif FORM.function == "sigmoid":
+    elif FUNCTION == "sigmoid":
         # Everything else is 0 where its inputs are.
         y = tl.where(window_mask(top, left, rows, cols, FORM.rows, FORM.cols), y, 0.0)
     return y.to(FORM.dtype).to(tl.float32)
@@ -151,6 +153,7 @@ def gradient_tiles(
     FORM: tl.constexpr,
 ) -> tl.tuple:
     """The tile at `left` and, if paired, the one at the same place in the right half."""
+    FUNCTION: tl.constexpr = FORM.function
     width = operands.width
     row, col = top + tl.arange(0, FORM.rows), _input_columns(left, width, 1, FORM)
     dy = load_tile(operands.dy_ptr, row, col, rows, width, operands.dy_row_stride, operands.dy_col_stride)
@@ -158,11 +161,11 @@ def gradient_tiles(
     a = _load_input(x_ptr, row_stride, col_stride, operands, row, left, rows, 0, FORM)
     if FORM.gated:
         b = _load_input(x_ptr, row_stride, col_stride, operands, row, left, rows, width, FORM)
-        da, db = _backward(dy * b, a, FORM.function), dy * _function(a, FORM.function)
+        da, db = _backward(dy * b, a, FUNCTION), dy * _function(a, FUNCTION)
         if not FORM.paired:
             da = tl.where((left + tl.arange(0, FORM.cols) < width)[None, :], da, db)
     else:
-        da = _backward(dy, a, FORM.function)
+        da = _backward(dy, a, FUNCTION)
     first = _finished(da, operands.sums_ptr, top, left, cols, FORM)
     if FORM.paired:
         return first, _finished(db, operands.sums_ptr, top, left + width, cols, FORM)
