@@ -49,12 +49,7 @@ def test_keeps_what_the_user_holds(fp8_all_gather):
         warnings.simplefilter("always")
         distfp8.convert(model, filter_fn=lambda _, path: path != "body.2", fp8_all_gather=fp8_all_gather)
         model.body(torch.randn(3, 16)).sum().backward()
-    assert (
-        ["tied" in str(caught[0].message), "no effect" in str(caught[1].message)] == [True] * 2
-        if caught
-        else True
-    )
-    assert bool(caught) == fp8_all_gather
+    assert [" tied " in str(warning.message) for warning in caught] == [True, False] * fp8_all_gather
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
     assert model.head.weight is model.embed.weight and calls == [1] and first.weight.mine
     assert (first.name, model.head.name, type(model.body[2])) == ("body.0", "head", nn.Linear)

@@ -17,12 +17,17 @@ from torch.utils.checkpoint import checkpoint
 
 import distfp8
 from distfp8 import debug
-from distfp8.recipe import DelayedScaling
+from distfp8.recipe import DelayedScaling, Float8BlockScaling, Float8RowwiseScaling
 from layers import uneven
 from probes import Trace, saved_tensors
 from recipes import EVERY, MAIN
 
-RECIPES = {name: recipe for name, (recipe, _) in EVERY.items()} | {"warm": DelayedScaling(warm_start=True)}
+RECIPES = {name: recipe for name, (recipe, _) in EVERY.items()} | {
+    "warm": DelayedScaling(warm_start=True),
+    # A power of two rounds alike in any block until values underflow, and would hide a wrong amax.
+    "rowwise": Float8RowwiseScaling(use_power_2_scales=False),
+    "blockwise": Float8BlockScaling(use_f32_scales=True),
+}
 
 
 @functools.cache
@@ -43,6 +48,7 @@ class Setup(NamedTuple):
     keep_gathered: bool = False
     backend: str | None = None
     evaluates: bool = False
+    steps: int = 3
 
 
 class Stack(nn.Module):
@@ -105,13 +111,13 @@ class Run(NamedTuple):
     notices: set
 
 
-def train(setup, fp8, steps=3):
+def train(setup, fp8):
     model, results = build(setup, fp8), []
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     torch.manual_seed(1 + dist.get_rank())
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        for _ in range(steps):
+        for _ in range(setup.steps):
             if setup.evaluates:
                 with torch.no_grad():
                     results.append(model(uneven(128, setup.widths[0])))
@@ -198,7 +204,9 @@ def test_evaluation_in_either_precision(ranks, name):
 @pytest.mark.parametrize("ours", [False, True], ids=["converted", "ours"])
 @pytest.mark.parametrize("name", ["delayed", "current", "rowwise", "blockwise"])
 def test_with_tensor_parallelism(ranks, name, ours):
-    ratio, reductions, notices = ranks(4).run(compare, Setup(name, (128, 256, 128), ours, tp=2))[0]
+    # The weights of earlier tests take five steps to leave the shared message.
+    setup = Setup(name, (128, 256, 128), ours, tp=2, steps=7 if name == "blockwise" else 3)
+    ratio, reductions, notices = ranks(4).run(compare, setup)[0]
     assert ratio < 0.8 and reductions <= 1 and not notices
 
 

@@ -10,13 +10,15 @@ import distfp8
 import oracle
 from layers import uneven
 from probes import Trace
-from recipes import MAIN
+from recipes import EVERY
 
 
 def _pair(name, ours, dim, backend=None):
     styles, tokens = distfp8 if ours else parallel, Replicate() if dim is None else Shard(dim)
     mesh, shape = init_device_mesh("cpu", (2,)), (256, 2, 128) if dim == 0 else (2, 256, 128)
-    whole = distfp8.convert(nn.Sequential(nn.Linear(128, 256), nn.ReLU(), nn.Linear(256, 128)), MAIN[name][0])
+    whole = distfp8.convert(
+        nn.Sequential(nn.Linear(128, 256), nn.ReLU(), nn.Linear(256, 128)), EVERY[name][0]
+    )
     plan = {
         "0": styles.ColwiseParallel(input_layouts=tokens),
         "2": styles.RowwiseParallel(output_layouts=tokens),
@@ -46,7 +48,9 @@ def _pair(name, ours, dim, backend=None):
 
 
 @pytest.mark.parametrize("dim", [None, 0, 1])
-@pytest.mark.parametrize("name", ["delayed", "current", "rowwise", "blockwise", "mxfp8"])
+@pytest.mark.parametrize(
+    "name", ["delayed", "current", "rowwise, hybrid, any scale", "blockwise, tiled activation", "mxfp8"]
+)
 def test_our_styles_gather_bytes(ranks, name, dim):
     assert ranks(2).run(_pair, name, True, dim)[0] == (set() if dim is None else {torch.uint8})
 

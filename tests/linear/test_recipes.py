@@ -16,6 +16,8 @@ from ranks import grid
 from recipes import BLOCKED, EVERY, MAIN, MIXES, VARIANTS
 
 WHOLE = Sharding(None, False, None)
+# A power of two rounds alike in any block until values underflow, so only these show a wrong amax at once.
+ANY_SCALE = ["rowwise, hybrid, any scale", "blockwise, tiled activation"]
 
 
 def _follows_the_oracle(name, sharding, tokens, features, outputs, device="cpu", steps=2):
@@ -55,15 +57,13 @@ def _sharded(name, tp, mode, sp):
 
 
 @pytest.mark.parametrize(("mode", "sp"), MODES)
-@pytest.mark.parametrize(
-    "name", [*BLOCKED, "mixed", "blockwise, tiled activation", "blockwise, tiled gradient"]
-)
+@pytest.mark.parametrize("name", [*BLOCKED, "mixed", *ANY_SCALE, "blockwise, tiled gradient"])
 def test_sharding_changes_nothing(ranks, name, mode, sp):
     ranks(2).run(_sharded, name, 2, mode, sp)
 
 
 @pytest.mark.parametrize("mode", ["column", "row"])
-@pytest.mark.parametrize("name", ["rowwise", "mxfp8"])
+@pytest.mark.parametrize("name", [ANY_SCALE[0], "mxfp8"])
 def test_four_ranks(ranks, name, mode):
     ranks(4).run(_sharded, name, 4, mode, True)
 
