@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from distfp8.functional.dropout import draw_seed, seeded
+from distfp8.quantization.compiler_state import warn
 
 MASK_TYPES = ("no_mask", "causal", "padding", "padding_causal", "arbitrary")
 
@@ -59,6 +60,11 @@ def turns(angles: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
             f"rotary_pos_emb must hold angles of shape (at least {length}, 1, 1, an even number up to "
             f"{channels}), not {tuple(angles.shape)}"
         )
+    if angles.dtype in (torch.bfloat16, torch.float16):
+        warn(
+            "rotary_pos_emb is in 16 bits, which blurs positions. Keep it in float32; under FSDP2, with "
+            "MixedPrecisionPolicy(cast_forward_inputs=False)."
+        )
     angles = angles[:length, 0, 0]
     left, right = angles.sin().chunk(2, -1)
     return angles.cos().to(like.dtype), torch.cat((-left, right), -1).to(like.dtype)
@@ -98,6 +104,6 @@ def attention(
     if torch.compiler.is_dynamo_compiling():
         from distfp8.functional.compiled_attention import seeded_attention
 
-        return seeded_attention(query, key, value, visible, seed, causal, probability)
+        return seeded_attention(query, key, value, visible, seed, causal, probability)[0]
     with seeded(query.device, seed):
         return plain_attention(query, key, value, visible, causal, probability)

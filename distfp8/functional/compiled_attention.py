@@ -3,14 +3,33 @@
 Backward runs the attention again from the same seed.
 """
 
+import contextlib
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from distfp8.functional.attention import plain_attention
 from distfp8.functional.dropout import seeded
 from distfp8.quantization.effects import TAGS
+
+_BACKENDS = {
+    SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled,
+    SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled,
+    SDPBackend.CUDNN_ATTENTION: torch.backends.cuda.cudnn_sdp_enabled,
+    SDPBackend.MATH: torch.backends.cuda.math_sdp_enabled,
+}
+
+
+@contextlib.contextmanager
+def _recorded(seed: Tensor, *heads: Tensor) -> Iterator[list[Tensor]]:
+    """Both runs need gradients, since each kernel draws another mask, and that need helps to choose it."""
+    # An operator runs below autograd, and leaving inference mode is the public way back up.
+    with torch.inference_mode(False), torch.enable_grad(), seeded(heads[0].device, seed):
+        yield [(part.clone() if part.is_inference() else part).detach().requires_grad_() for part in heads]
 
 
 @torch.library.custom_op("distfp8::seeded_attention", mutates_args=(), tags=TAGS)
@@ -22,14 +41,19 @@ def seeded_attention(
     seed: Tensor,
     causal: bool,
     probability: float,
-) -> Tensor:
-    with seeded(query.device, seed):
-        return plain_attention(query, key, value, visible, causal, probability).contiguous()
+) -> tuple[Tensor, Tensor]:
+    """The result, and which kernels were allowed."""
+    with _recorded(seed, query, key, value) as (query, key, value):
+        context = plain_attention(query, key, value, visible, causal, probability)
+    return context.detach().contiguous(), torch.tensor(
+        [allowed() for allowed in _BACKENDS.values()], device="cpu"
+    )
 
 
 @torch.library.custom_op("distfp8::seeded_attention_backward", mutates_args=(), tags=TAGS)
 def _backward(
     gradient: Tensor,
+    allowed: Tensor,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -38,22 +62,26 @@ def _backward(
     causal: bool,
     probability: float,
 ) -> list[Tensor]:
-    # An operator runs below autograd, and leaving inference mode is the public way back up.
-    with torch.inference_mode(False), torch.enable_grad(), seeded(query.device, seed):
-        query, key, value = (tensor.detach().requires_grad_() for tensor in (query, key, value))
+    backends = list(itertools.compress(_BACKENDS, allowed.tolist()))
+    with _recorded(seed, query, key, value) as (query, key, value), sdpa_kernel(backends):
         context = plain_attention(query, key, value, visible, causal, probability)
         return [found.contiguous() for found in torch.autograd.grad(context, (query, key, value), gradient)]
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:5])
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(output[1], *inputs[:5])
     ctx.options = inputs[5:]
 
 
-def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, gradient: Tensor, _: Any) -> tuple[Tensor | None, ...]:
     return *_backward(gradient, *ctx.saved_tensors, *ctx.options), None, None, None, None
 
 
-seeded_attention.register_fake(lambda query, *_: query.new_empty(query.shape))
-_backward.register_fake(lambda _, *given: [tensor.new_empty(tensor.shape) for tensor in given[:3]])
+seeded_attention.register_fake(
+    lambda query, *_: (
+        query.new_empty(query.shape),
+        torch.empty(len(_BACKENDS), dtype=torch.bool, device="cpu"),
+    )
+)
+_backward.register_fake(lambda *given: [tensor.new_empty(tensor.shape) for tensor in given[2:5]])
 seeded_attention.register_autograd(_differentiate, setup_context=_remember)

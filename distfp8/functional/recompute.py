@@ -31,6 +31,10 @@ def _replaying_tracker(function: Callable[..., Any], tracker: Any) -> Callable[.
     return run
 
 
+def _with_keywords(function: Callable[..., Any], names: tuple[str, ...], *values: Any) -> Any:
+    return function(*values[: -len(names)], **dict(zip(names, values[-len(names) :], strict=True)))
+
+
 def checkpoint(
     function: Callable[..., Any],
     *args: Any,
@@ -47,7 +51,8 @@ def checkpoint(
     if distribute_saved_activations:
         raise ValueError("distribute_saved_activations is not supported; sequence parallelism saves as much")
     if kwargs:
-        function = functools.partial(function, **kwargs)
+        # torch looks only at positional arguments for gradients, and for the device whose RNG it replays.
+        function, args = functools.partial(_with_keywords, function, tuple(kwargs)), (*args, *kwargs.values())
     if get_rng_state_tracker is not None:
         function = _replaying_tracker(function, get_rng_state_tracker())
     return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=use_reentrant)

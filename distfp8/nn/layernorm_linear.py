@@ -68,4 +68,6 @@ class LayerNormLinear(PreNormModule):
 
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
         """Returns the output, followed by the bias and the norm's output if those were asked for."""
-        return self._run(inp, self._step(0, not self.return_bias, is_first_microbatch), None, None)
+        return self._run(
+            inp, self._norm_step(), self._step(0, not self.return_bias, is_first_microbatch), None, None
+        )

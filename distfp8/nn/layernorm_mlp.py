@@ -89,20 +89,19 @@ class LayerNormMLP(PreNormModule):
     def _init_methods(self) -> Sequence[InitMethod]:
         return [self.init_method, self.output_layer_init_method]
 
-    def _block(self, inp: Tensor, is_first_microbatch: bool | None) -> Any:
-        function, gated, _ = ACTIVATIONS[self.activation]
-        activation = Activation(function, gated, self.cache_quantized_input)
-        fc1, fc2 = (
-            self._step(0, True, is_first_microbatch),
-            self._step(1, not self.return_bias, is_first_microbatch),
-        )
-        return self._run(inp, fc1, activation, fc2)
-
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
         """Returns the output, followed by `fc2_bias` and the norm's output if those were asked for."""
+        function, gated, _ = ACTIVATIONS[self.activation]
+        steps = (
+            self._norm_step(),
+            self._step(0, True, is_first_microbatch),
+            Activation(function, gated, self.cache_quantized_input),
+            self._step(1, not self.return_bias, is_first_microbatch),
+        )
         if self.checkpoint and torch.is_grad_enabled():
-            return recomputed(self._block, inp, is_first_microbatch)
-        return self._block(inp, is_first_microbatch)
+            # The steps hold this call's parameters, which may be others by the time of backward.
+            return recomputed(lambda x: self._run(x, *steps), inp)
+        return self._run(inp, *steps)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, activation={self.activation!r}"

@@ -75,4 +75,4 @@ class Linear(TensorParallelModule):
         Returns the output, or with `return_bias` (the output without the bias, the bias or None).
         """
         output = fused(inp, first=self._step(0, not self.return_bias, is_first_microbatch))
-        return (output, self._bias(0)) if self.return_bias else output
+        return (output, self._returned_bias()) if self.return_bias else output

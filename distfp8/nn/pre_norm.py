@@ -47,12 +47,19 @@ class PreNormModule(TensorParallelModule):
         super().reset_parameters()
         reset_norm(self.layer_norm_weight, self.layer_norm_bias, self.zero_centered_gamma)
 
-    def _run(
-        self, x: Tensor, first: LinearStep, activation: Activation | None, second: LinearStep | None
-    ) -> Any:
+    def _norm_step(self) -> NormStep:
         settings = Norm(self.eps, self.normalization == "RMSNorm", self.zero_centered_gamma)
-        norm = NormStep(settings, self.layer_norm_weight, self.layer_norm_bias)
-        extras = [self._bias(len(self._sites) - 1)] if self.return_bias else []
+        return NormStep(settings, self.layer_norm_weight, self.layer_norm_bias)
+
+    def _run(
+        self,
+        x: Tensor,
+        norm: NormStep,
+        first: LinearStep,
+        activation: Activation | None,
+        second: LinearStep | None,
+    ) -> Any:
+        extras = [self._returned_bias()] if self.return_bias else []
         if not self.return_layernorm_output:
             y = fused(x, norm, first, activation, second)
             return (y, *extras) if extras else y

@@ -11,8 +11,13 @@ from distfp8.functional.recompute import checkpoint
 from distfp8.nn.layernorm_linear import LayerNormLinear
 from distfp8.nn.linear import Linear
 from distfp8.nn.norms import WithoutScales
+from distfp8.nn.tensor_parallel import default_init
 
 Angles = Tensor | tuple[Tensor, Tensor] | None
+
+
+def _leave(weight: Tensor) -> None:
+    """Draws no random numbers for a weight that is about to be drawn."""
 
 
 class Heads(NamedTuple):
@@ -66,7 +71,8 @@ class SelfAttention(nn.Module):
         self.heads, self.interleaved, self.batch_first = heads, fused and interleaved, batch_first
         queries, keys = heads.queries * heads.channels, heads.groups * heads.channels
         sizes = {"query": queries, "key": keys, "value": keys}
-        options: dict[str, Any] = dict(shared, init_method=init_methods[0])
+        in_sections = fused and not interleaved
+        options: dict[str, Any] = dict(shared, init_method=_leave if in_sections else init_methods[0])
         options["parallel_mode"] = "column" if parallel else None
         options["parameters_split"] = None if fused else sizes
         self.has_norm = norm is not None
@@ -74,8 +80,10 @@ class SelfAttention(nn.Module):
             self.qkv = Linear(hidden_size, queries + 2 * keys, **options)
         else:
             self.layernorm_qkv = LayerNormLinear(hidden_size, queries + 2 * keys, **norm, **options)
-        if fused and not interleaved:
+        if in_sections:
             self.projection_in._split_rows_in_sections(tuple(sizes.values()))
+            self.projection_in.init_method = init_methods[0] or default_init
+            self.projection_in.reset_parameters()
         self.core_attention = CoreAttention(attention_dropout)
         self.proj = Linear(
             queries,

@@ -216,15 +216,19 @@ class TensorParallelModule(Fp8Module):
                 vars(parameter).update(tags | splits.get(name, {}) | vars(parameter))
 
     def _split_rows_in_sections(self, sections: tuple[int, ...]) -> None:
-        """For a layer that has just been built. It is drawn again, at any TP size."""
+        """For a layer that has just been built. `reset_parameters` must follow."""
         self._gemms = (self._gemms[0]._replace(sections=sections),)
         for parameter in self.parameters():
             vars(parameter).pop("partition_stride", None)
-        self.reset_parameters()
 
     def _bias(self, index: int) -> Tensor | None:
         parts = [getattr(self, name) for name in self._bias_names[index]]
         return parts[0] if len(parts) == 1 or parts[0] is None else torch.cat(parts)
+
+    def _returned_bias(self) -> Tensor | None:
+        bias = self._bias(len(self._sites) - 1)
+        # FSDP2 frees a gathered parameter when this module returns.
+        return bias.clone() if bias is not None and getattr(self, "_is_fsdp_managed_module", False) else bias
 
     def _step(self, index: int, with_bias: bool, is_first_microbatch: bool | None) -> LinearStep:
         site = self._sites[index]

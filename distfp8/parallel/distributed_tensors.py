@@ -28,7 +28,11 @@ def layout_of_weight(weight: Any, known: Layout) -> Layout:
     mode, group = mode_of_weight(weight), checked_group(weight.device_mesh.get_group(), "device_mesh")
     if mode is None or group is None:
         mode = group = None
-    return known if (known.mode, known.group) == (mode, group) else Layout(mode, False, group)
+    if (known.mode, known.group) == (mode, group):
+        return known
+    layout = Layout(mode, False, group)
+    layout.inferred = True
+    return layout
 
 
 def spread_like(whole: Tensor, like: Any) -> Tensor:

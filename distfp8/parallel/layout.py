@@ -54,6 +54,8 @@ class Layout:
         # The operand that is all-gathered before its GEMMs, and the result that is summed after its own.
         self.gathered = _GATHERED[self.mode] if self.sequence_parallel else None
         self.partial = _PARTIAL[self.mode]
+        # Whether a forward pass read it from a DTensor weight.
+        self.inferred = False
         self._within: dict[ProcessGroup, bool] = {}
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Layout":

@@ -9,6 +9,8 @@ from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
 from distfp8.functional.site import named_sites
+from distfp8.nn.module import Fp8Module
+from distfp8.nn.norms import WithoutScales
 from distfp8.parallel.layout import checked_group
 from distfp8.persistence.errors import CheckpointError, world
 from distfp8.persistence.placement import Placement, local_part, placement_of
@@ -68,7 +70,7 @@ def _tp_group(name: str, paths: list[list[nn.Module]]) -> ProcessGroup | None:
 
 def _is_scaling_state(module: nn.Module, value: Any) -> bool:
     is_bytes = isinstance(value, Tensor) and value.dtype == torch.uint8
-    return is_bytes and bool(getattr(module, "_sites", ()))
+    return is_bytes and isinstance(module, Fp8Module | WithoutScales)
 
 
 class Inventory:
@@ -105,7 +107,8 @@ class Inventory:
     def layout(self) -> dict[str, Any]:
         """Equal in two runs if this rank has the same part to play in both."""
         shards = {name: held.placement.runs for name, held in self.tensors.items() if held.placement.is_split}
-        layouts = [site.identity.layout for site in self.sites.values()]
+        # A model that has not run yet lacks the inferred ones, which say no more than the shards do.
+        layouts = [site.identity.layout for site in self.sites.values() if not site.identity.layout.inferred]
         groups = {(layout.group, layout.sequence_parallel) for layout in layouts if layout.group is not None}
         return {
             "shards": shards,

@@ -178,6 +178,9 @@ def is_complete(folder: Path) -> bool:
 
 def remove(folder: Path) -> None:
     """The manifest goes first, so that a kill leaves nothing that looks like a checkpoint."""
+    if folder.is_symlink():
+        folder.unlink()  # What it points to may be another run's.
+        return
     (folder / MANIFEST).unlink(missing_ok=True)
     shutil.rmtree(folder)
 

@@ -95,6 +95,7 @@ class StagedOptimizer:
             if member in members and (stored := source.find(STATE + path)) is not None:
                 self.state[member][key] = self._stage(source, STATE + path, stored, inventory.tensors[member])
         self._previous = optimizer.state, optimizer.param_groups
+        self._overwritten: list[tuple[Tensor, Tensor]] = []
 
     def _stage(self, source: Source, name: str, stored: str, held: Held) -> Any:
         entry, placement = source.manifest.entries[stored], source.placed(name, stored, held.placement)
@@ -129,6 +130,12 @@ class StagedOptimizer:
         other = self.settings["other"]
         state = other["state"] | {index_of[member]: values for member, values in self.state.items()}
         self.optimizer.load_state_dict(other | {"state": state, "param_groups": groups})
+        for before, group in zip(self._previous[1], self.optimizer.param_groups, strict=True):
+            # A scheduler or a CUDA graph may hold a setting that is a tensor, such as `lr`.
+            for key, held in before.items():
+                if isinstance(held, Tensor) and torch.as_tensor(group[key]).numel() == held.numel():
+                    self._overwritten.append((held, held.clone()))
+                    group[key] = held.copy_(torch.as_tensor(group[key], dtype=held.dtype).view(held.shape))
         # torch has rounded all state to its parameter's dtype, such as fp32 moments to bf16.
         parameters = (parameter for group in self.optimizer.param_groups for parameter in group["params"])
         for member, parameter in zip(members, parameters, strict=True):
@@ -140,3 +147,5 @@ class StagedOptimizer:
 
     def undo(self) -> None:
         self.optimizer.state, self.optimizer.param_groups = self._previous
+        for held, value in reversed(self._overwritten):
+            held.copy_(value)

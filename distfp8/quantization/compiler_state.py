@@ -1,5 +1,6 @@
 """What eager code must know of torch.compile, without the second that importing it takes."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -16,6 +17,16 @@ def never_compile_alone(function: F) -> F:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+def warn(text: str) -> None:
+    """Also while a graph is traced, which a plain warning would break."""
+    if torch.compiler.is_dynamo_compiling():
+        from distfp8.quantization.traced_context import warn_now
+
+        warn_now(text)
+    else:
+        warnings.warn(text, stacklevel=2)
 
 
 def ticket_for(payload: object, device: torch.device | str, dtype: torch.dtype = torch.uint8) -> Tensor:

@@ -6,6 +6,7 @@ told the block's settings, and an operator at its end updates the scales.
 
 import dataclasses
 import threading
+import warnings
 from typing import Any
 
 import torch
@@ -62,6 +63,12 @@ def _pop() -> int:
 @torch.compiler.assume_constant_result
 def innermost() -> int:
     return _open_blocks()[-1] if _open_blocks() else OUTSIDE
+
+
+@torch.compiler.assume_constant_result
+def warn_now(text: str) -> bool:
+    warnings.warn(text, stacklevel=1)
+    return True
 
 
 def enter(enabled: bool, recipe: recipes.Recipe | None, group: ProcessGroup | None) -> None:

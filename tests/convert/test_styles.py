@@ -66,6 +66,24 @@ def test_compiled(ranks, ours):
     ranks(2).run(_pair, "delayed", ours, 1, "aot_eager")
 
 
+def _resumed(folder):
+    def build():
+        layer = distfp8.convert(nn.Linear(4, 4))
+        return parallel.parallelize_module(layer, init_device_mesh("cpu", (2,)), parallel.ColwiseParallel())
+
+    saved, loaded = build(), build()
+    saved(torch.ones(2, 4))
+    torch.manual_seed(torch.distributed.get_rank())
+    distfp8.save_checkpoint(folder, saved)
+    expected = torch.rand(3)
+    distfp8.load_checkpoint(folder, loaded)
+    assert torch.equal(torch.rand(3), expected)
+
+
+def test_a_model_that_has_not_run_resumes_in_the_same_layout(ranks, tmp_path):
+    ranks(2).run(_resumed, tmp_path / "saved")
+
+
 def _mistakes():
     mesh, style = init_device_mesh("cpu", (2,)), distfp8.RowwiseParallel(output_layouts=Shard(1))
     with pytest.raises(TypeError, match="convert the model first"):

@@ -143,6 +143,19 @@ def test_recompute(name, how):
         same([p.grad for p in other.parameters()], [p.grad for p in module.parameters()])
 
 
+def test_checkpoint_shows_torch_a_tensor_that_is_given_by_keyword():
+    module, x = LayerNormMLP(16, 32), uneven(9, 16).requires_grad_()
+    distfp8.checkpoint(module, inp=x, use_reentrant=True).sum().backward()
+    assert torch.equal(x.grad, torch.autograd.grad(module(x).sum(), x)[0])
+
+
+def test_the_checkpoint_option_recomputes_with_the_parameters_of_its_call():
+    other, x = shaken(LayerNormMLP(16, 32)), uneven(9, 16)
+    module, given = LayerNormMLP(16, 32, checkpoint=True), dict(other.named_parameters())
+    ours = results(lambda x: torch.func.functional_call(module, given, x), x, given.values())
+    same(ours, results(other, x, given.values()))
+
+
 def test_checkpoint_replays_an_rng_tracker():
     class Tracker:
         def __init__(self):

@@ -98,6 +98,21 @@ def test_rotary_angles():
     oracle.assert_close(angles.cos(), exact.cos().view(2, 1, 1, 4), 1e-6)
 
 
+@pytest.mark.parametrize("backend", [None, "eager"])
+def test_rounded_angles_are_reported(backend):
+    layer = build() if backend is None else torch.compile(build(), backend=backend, fullgraph=True)
+    with pytest.warns(UserWarning, match="cast_forward_inputs"):
+        layer(torch.ones(3, 1, 32), rotary_pos_emb=torch.ones(3, 1, 1, 8).bfloat16())
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_meta_device_gives_the_same_start(layout):
+    expected, layer = build(**LAYOUTS[layout]), build(device="meta", **LAYOUTS[layout]).to_empty(device="cpu")
+    torch.manual_seed(0)
+    layer.reset_parameters()
+    assert all(map(torch.equal, layer.parameters(), expected.parameters()))
+
+
 def test_keys_and_names():
     layer = build(name="block", bias=False)
     split = [f"layernorm_qkv.{name}_weight" for name in ("layer_norm", "query", "key", "value")]
@@ -310,6 +325,8 @@ def _fsdp(name):
             flag or optimizer.step()
         found.append((y, layer.layernorm_mlp.fc1_weight.grad.to_local()))
     assert all(map(torch.equal, *found)) and {call.dtype for call in trace.gathers()} == {torch.uint8}
+    module = fully_shard(distfp8.LayerNormMLP(8, 8, return_bias=True), mesh=mesh, reshard_after_forward=True)
+    assert module(torch.ones(2, 8))[1].untyped_storage().nbytes() == 32
     with pytest.warns(UserWarning, match="fuse_qkv_params=True"):
         build(fp8_all_gather=True)
 

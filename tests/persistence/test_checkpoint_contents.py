@@ -1,5 +1,6 @@
 """What a checkpoint keeps, in one process with no process group."""
 
+import itertools
 import math
 from pathlib import Path
 
@@ -206,3 +207,30 @@ def test_a_checkpoint_of_format_1_still_loads():
     assert (optimizer.param_groups[0]["lr"], optimizer.param_groups[0]["momentum"]) == (0.5, 0.9)
     assert layer.fp8_meta["scaling_fwd"].scale.tolist() == [448 / 2, 448 / 7, 1]
     assert layer.fp8_meta["scaling_bwd"].scale.tolist() == [57344, 1]
+
+
+def test_torchs_norms_and_ours_read_each_other(tmp_path):
+    for saved, loaded in itertools.permutations([torch.nn.LayerNorm(4), distfp8.LayerNorm(4)]):
+        torch.nn.init.normal_(saved.weight)
+        distfp8.save_checkpoint(tmp_path / "norm", saved)
+        distfp8.load_checkpoint(tmp_path / "norm", loaded)
+        assert torch.equal(loaded.weight, saved.weight)
+
+
+def test_a_learning_rate_that_is_a_tensor_stays_that_tensor(tmp_path):
+    model, rate = torch.nn.Linear(2, 2), torch.tensor(0.5)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=rate)
+    distfp8.save_checkpoint(tmp_path / "saved", model, optimizer)
+    rate.fill_(0.25)
+    distfp8.load_checkpoint(tmp_path / "saved", model, optimizer)
+    assert optimizer.param_groups[0]["lr"] is rate and rate == 0.5
+
+
+def test_removing_a_link_leaves_the_checkpoint_behind_it(tmp_path):
+    model = torch.nn.Linear(2, 2)
+    distfp8.save_checkpoint(tmp_path / "saved", model, extra={"step": 1})
+    (tmp_path / "link").symlink_to(tmp_path / "saved")
+    distfp8.persistence.manifest.remove(tmp_path / "link")
+    assert (
+        distfp8.load_checkpoint(tmp_path / "saved", model) == {"step": 1} and not (tmp_path / "link").exists()
+    )
