@@ -38,6 +38,7 @@ TESTS = {
     "fused modules": (["tests/modules"], "test_norms"),
     "two ranks on one GPU": (["tests/linear/test_parallel.py"], "share_a_device"),
     "ops and offload": (["tests/ops"], "main_grad"),
+    "checkpoints": (["tests/persistence"], None),
     "debugger": (["tests/debug"], "dumps"),
     "training": (["tests/test_short_training.py"], "training"),
 }

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from distfp8 import debug, ops, recipe
 from distfp8.functional.offload import offload_activations
 from distfp8.functional.recompute import checkpoint
+from distfp8.nn.classic import ColumnParallelLinear, RowParallelLinear
 from distfp8.nn.convert import convert, update_scales
 from distfp8.nn.layernorm_linear import LayerNormLinear
 from distfp8.nn.layernorm_mlp import LayerNormMLP
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CheckpointError",
+    "ColumnParallelLinear",
     "ColwiseParallel",
     "Float8BlockQuantizer",
     "Float8CurrentScalingQuantizer",
@@ -48,6 +50,7 @@ __all__ = [
     "RMSNorm",
     "RecipeState",
     "RotaryPositionEmbedding",
+    "RowParallelLinear",
     "RowwiseParallel",
     "TransformerLayer",
     "autocast",

@@ -43,9 +43,11 @@ class LinearSite:
         self.weight_cache = WeightCache()
         self.weight_name = weight_name
         self.module: Callable[[], nn.Module | None] = lambda: None
-        # What `convert` gave it to follow outside `autocast`.
-        self.own_scope: ConvertedScope | None = None
+        # What it follows outside `autocast`.
+        self.own_scope: Scope | None = None
         self.fp8_all_gather = False
+        # Whether a first microbatch replaces `main_grad`. Not if someone else zeroes it.
+        self.overwrites_main_grad = True
         self.source: WeightSource | None = None
         # Those of the last FP8 forward.
         self.recipe: Recipe | None = None
@@ -62,7 +64,7 @@ class LinearSite:
         state = (stored_scales.encode(self.scales), self.own_scope, self.fp8_all_gather)
         return type(self), (identity.given_name, *sizes, identity.layout, self.weight_name), state
 
-    def __setstate__(self, state: tuple[Tensor, ConvertedScope | None, bool]) -> None:
+    def __setstate__(self, state: tuple[Tensor, Scope | None, bool]) -> None:
         scales, self.own_scope, self.fp8_all_gather = state
         self.identity.is_copy = True
         stored_scales.decode(self.scales, scales)
@@ -120,7 +122,7 @@ class LinearSite:
     def await_gradient_update(self, call: Call) -> None:
         """Has the gradient's scale renewed when this backward pass ends, or by `update_scales`."""
         table = None if call.row is None else call.row.table
-        if table is not None and table.manual:
+        if table is not None and table.updated_by == "update_scales":
             table.waiting[BACKWARD].add(self.scales)
         elif table is not None:
             backward_update().add(table, self.scales)
@@ -130,7 +132,7 @@ class LinearSite:
             call.is_first_microbatch = bool(is_first)
         if is_first:
             self.weight_cache.discard(call.training)
-            if call.fuses_wgrad and call.training:
+            if call.fuses_wgrad and call.training and self.overwrites_main_grad:
                 main_grad.start_step(self.parameter())
 
     def _repeat(self, scope: Scope, original: Call | None, ordinary: Call) -> Call:
@@ -157,7 +159,7 @@ def named_sites(model: nn.Module) -> Iterator[tuple[str, LinearSite]]:
 def update_sites(sites: list[LinearSite]) -> None:
     by_scope: dict[ConvertedScope, list[LayerScales]] = {}
     for site in sites:
-        if site.own_scope is not None:
+        if isinstance(site.own_scope, ConvertedScope):
             by_scope.setdefault(site.own_scope, []).append(site.scales)
     for scope, layers in by_scope.items():
         scope.update_scales(layers)

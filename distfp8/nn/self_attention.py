@@ -11,13 +11,9 @@ from distfp8.functional.recompute import checkpoint
 from distfp8.nn.layernorm_linear import LayerNormLinear
 from distfp8.nn.linear import Linear
 from distfp8.nn.norms import WithoutScales
-from distfp8.nn.tensor_parallel import default_init
+from distfp8.nn.tensor_parallel import skip_init
 
 Angles = Tensor | tuple[Tensor, Tensor] | None
-
-
-def _leave(weight: Tensor) -> None:
-    """Draws no random numbers for a weight that is about to be drawn."""
 
 
 class Heads(NamedTuple):
@@ -72,7 +68,7 @@ class SelfAttention(nn.Module):
         queries, keys = heads.queries * heads.channels, heads.groups * heads.channels
         sizes = {"query": queries, "key": keys, "value": keys}
         in_sections = fused and not interleaved
-        options: dict[str, Any] = dict(shared, init_method=_leave if in_sections else init_methods[0])
+        options: dict[str, Any] = dict(shared, init_method=skip_init if in_sections else init_methods[0])
         options["parallel_mode"] = "column" if parallel else None
         options["parameters_split"] = None if fused else sizes
         self.has_norm = norm is not None
@@ -81,9 +77,7 @@ class SelfAttention(nn.Module):
         else:
             self.layernorm_qkv = LayerNormLinear(hidden_size, queries + 2 * keys, **norm, **options)
         if in_sections:
-            self.projection_in._split_rows_in_sections(tuple(sizes.values()))
-            self.projection_in.init_method = init_methods[0] or default_init
-            self.projection_in.reset_parameters()
+            self.projection_in._start_again(init_methods[0], tuple(sizes.values()))
         self.core_attention = CoreAttention(attention_dropout)
         self.proj = Linear(
             queries,

@@ -26,6 +26,10 @@ def default_init(weight: Tensor) -> None:
     nn.init.normal_(weight, std=0.023)
 
 
+def skip_init(weight: Tensor) -> None:
+    """Draws no random numbers."""
+
+
 class GemmShape(NamedTuple):
     """One GEMM of a module. Its weight is the rows of the Parameters `<prefix>weight`, one after another."""
 
@@ -168,18 +172,18 @@ class TensorParallelModule(Fp8Module):
             like = site.parameter()
             if like.is_meta:
                 continue
-            whole = torch.empty(gemm.out_features, gemm.in_features, dtype=like.dtype, device=like.device)
-            with self._initialization_rng():
-                init_method(whole)
-            for prefix, part in zip(gemm.parts, whole.split(list(gemm.parts.values())), strict=True):
-                weight, bias, ours = (
-                    getattr(self, prefix + "weight"),
-                    getattr(self, prefix + "bias"),
-                    self._ours(part, gemm),
-                )
+            for prefix, ours in zip(gemm.parts, self._draw(gemm, init_method, like), strict=True):
+                weight, bias = getattr(self, prefix + "weight"), getattr(self, prefix + "bias")
                 weight.copy_(spread_like(ours, weight) if is_dtensor(weight) else ours)
                 if bias is not None:
                     bias.zero_()
+
+    def _draw(self, gemm: GemmShape, init_method: InitMethod, like: Tensor) -> list[Tensor]:
+        """This rank's first values for each part of a weight."""
+        whole = torch.empty(gemm.out_features, gemm.in_features, dtype=like.dtype, device=like.device)
+        with self._initialization_rng():
+            init_method(whole)
+        return [self._ours(part, gemm) for part in whole.split(list(gemm.parts.values()))]
 
     def _ours(self, whole: Tensor, gemm: GemmShape) -> Tensor:
         if gemm.mode is None or self.tp_size == 1:
@@ -215,11 +219,17 @@ class TensorParallelModule(Fp8Module):
                 tags["sequence_parallel"] = self.sequence_parallel and name not in splits
                 vars(parameter).update(tags | splits.get(name, {}) | vars(parameter))
 
-    def _split_rows_in_sections(self, sections: tuple[int, ...]) -> None:
-        """For a layer that has just been built. `reset_parameters` must follow."""
-        self._gemms = (self._gemms[0]._replace(sections=sections),)
+    def _start_again(self, init_method: InitMethod | None, sections: tuple[int, ...] = ()) -> None:
+        """Finishes a layer of one GEMM that was built with `skip_init`, and gives its rows `sections`."""
+        if any(size % self.tp_size for size in sections):
+            raise ValueError(f"{self.name}: {sections} rows cannot each be split over {self.tp_size} ranks")
+        self._gemms, self.init_method = (
+            (self._gemms[0]._replace(sections=sections),),
+            init_method or default_init,
+        )
         for parameter in self.parameters():
             vars(parameter).pop("partition_stride", None)
+        self.reset_parameters()
 
     def _bias(self, index: int) -> Tensor | None:
         parts = [getattr(self, name) for name in self._bias_names[index]]

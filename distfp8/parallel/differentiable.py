@@ -75,3 +75,47 @@ def reduce_scatter(partial: Tensor, group: ProcessGroup) -> Tensor:
 
 def all_reduce(partial: Tensor, group: ProcessGroup) -> Tensor:
     return _AllReduce.apply(partial, group.group_name)
+
+
+def _gather_features(shard: Tensor, size: int, group: str) -> Tensor:
+    return torch.cat(_gather(shard[None], size, group).unbind(), dim=-1)
+
+
+class _JoinFeatures(torch.autograd.Function):
+    """Forward gathers along the last dimension. Every rank gets the same gradient, and keeps its part."""
+
+    @staticmethod
+    def forward(ctx: Any, shard: Tensor, size: int, group: str, rank: int) -> Tensor:
+        ctx.place = size, rank
+        return _gather_features(shard, size, group)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return gradient.chunk(ctx.place[0], -1)[ctx.place[1]], None, None, None
+
+
+class _SplitFeatures(torch.autograd.Function):
+    """Forward keeps this rank's part of the last dimension. Backward gathers."""
+
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, size: int, group: str, rank: int) -> Tensor:
+        ctx.ranks = size, group
+        return whole.chunk(size, -1)[rank].clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return _gather_features(gradient, *ctx.ranks), None, None, None
+
+
+def join_features(shard: Tensor, group: ProcessGroup | None) -> Tensor:
+    return (
+        shard if group is None else _JoinFeatures.apply(shard, group.size(), group.group_name, group.rank())
+    )
+
+
+def split_features(whole: Tensor, group: ProcessGroup | None) -> Tensor:
+    if group is not None and whole.shape[-1] % group.size():
+        raise ValueError(f"{whole.shape[-1]} input features cannot be split over {group.size()} ranks")
+    return (
+        whole if group is None else _SplitFeatures.apply(whole, group.size(), group.group_name, group.rank())
+    )

@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import weakref
+from typing import Literal
 
 import torch
 from torch.distributed import ProcessGroup
@@ -119,11 +120,14 @@ class ScaleTable:
     """All layers that train under one recipe and amax group on one device."""
 
     def __init__(
-        self, recipe: Stateful, device: torch.device, group: ProcessGroup | None, manual: bool = False
+        self,
+        recipe: Stateful,
+        device: torch.device,
+        group: ProcessGroup | None,
+        updated_by: Literal["autocast", "update_scales", "layers"] = "autocast",
     ) -> None:
         self.recipe, self.device, self.group = recipe, device, group
-        # Belongs to one converted model, and waits for `update_scales`.
-        self.manual = manual
+        self.updated_by = updated_by
         self.banks = [ScaleBank(recipe, direction, device) for direction in (FORWARD, BACKWARD)]
         self.waiting: tuple[set[LayerScales], set[LayerScales]] = (set(), set())
         self._rows: list[weakref.ref[Row] | None] = []
@@ -163,7 +167,9 @@ class ScaleTable:
     def _grow(self) -> None:
         # Room for every layer built so far, so that the buffers move only if more are built later.
         # Multiples of 16 keep the update kernel on its aligned path.
-        size = -(-max(2 * len(self._rows), 1 if self.manual else len(_layers)) // 16) * 16
+        # A model that is converted block by block has a table for each.
+        expected = 1 if self.updated_by == "update_scales" else len(_layers)
+        size = -(-max(2 * len(self._rows), expected) // 16) * 16
         rows = [row for held in self._rows if held and (row := held())]
         self._rows += [None] * (size - len(self._rows))
         for direction, bank in enumerate(self.banks):

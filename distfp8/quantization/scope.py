@@ -1,5 +1,6 @@
 """The recipe that a layer follows, and who updates its delayed scales."""
 
+import dataclasses
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -9,7 +10,7 @@ from torch.distributed import ProcessGroup
 
 from distfp8.quantization import optimizer_steps
 from distfp8.quantization.delayed import LayerScales, ScaleTable
-from distfp8.quantization.plan import HIGH_PRECISION, plan_for
+from distfp8.quantization.plan import HIGH_PRECISION, Gemm, plan_for
 from distfp8.quantization.scale_bank import BACKWARD, FORWARD
 from distfp8.quantization.updates import PendingUpdate
 from distfp8.recipe import Recipe, Stateful
@@ -36,7 +37,7 @@ class Scope:
         self._tables: dict[torch.device, ScaleTable] = {}
         self._with_own_recipe: dict[Scope, Scope] = {}
 
-    def for_layer(self, own: "ConvertedScope | None") -> "Scope":
+    def for_layer(self, own: "Scope | None") -> "Scope":
         """A converted layer keeps its own recipe, unless an `autocast` names one or switches FP8 off."""
         if own is None or self.names_recipe:
             return self
@@ -44,6 +45,7 @@ class Scope:
             return own
         if own not in self._with_own_recipe:
             self._with_own_recipe[own] = Scope(own.recipe, self.group, self.update)
+            self._with_own_recipe[own].plan = own.plan
         return self._with_own_recipe[own]
 
     def enrol(self, layer: LayerScales, device: torch.device, training: bool) -> None:
@@ -78,7 +80,7 @@ class ConvertedScope(Scope):
         return ConvertedScope, (self.recipe,)
 
     def _table(self, recipe: Stateful, device: torch.device) -> ScaleTable:
-        return ScaleTable(recipe, device, None, manual=True)
+        return ScaleTable(recipe, device, None, "update_scales")
 
     def _await_update(self, table: ScaleTable, layer: LayerScales) -> None:
         table.waiting[FORWARD].add(layer)
@@ -95,10 +97,34 @@ class ConvertedScope(Scope):
         """Does the same work whether or not `layers` ran, so that a CUDA graph may replay it."""
         for layer in layers:
             table = None if layer.home is None else layer.home.table
-            if table is not None and table.manual:
+            if table is not None and table.updated_by == "update_scales":
                 for waiting in table.waiting:
                     waiting.add(layer)
         for table in self._tables.values():
             table.update(FORWARD)
             table.update(BACKWARD)
         self.epoch, self._steps_seen = object(), set()
+
+
+class SelfUpdatingScope(Scope):
+    """For a framework whose schedule tells no layer where a forward pass ends.
+
+    Forward scales are updated when a layer comes round again, or when a backward pass ends. Either is before
+    their next use, so the numbers are those of an `autocast` around each forward pass.
+    """
+
+    def __init__(self, recipe: Recipe, group: ProcessGroup | None, fp8_wgrad: bool) -> None:
+        super().__init__(recipe, group, None)
+        if not fp8_wgrad:
+            self.plan = dataclasses.replace(self.plan, wgrad=Gemm())
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "SelfUpdatingScope":
+        return self
+
+    def _table(self, recipe: Stateful, device: torch.device) -> ScaleTable:
+        return ScaleTable(recipe, device, self.group, "layers")
+
+    def _await_update(self, table: ScaleTable, layer: LayerScales) -> None:
+        if layer in table.waiting[FORWARD]:
+            table.update(FORWARD)
+        table.waiting[FORWARD].add(layer)

@@ -4,7 +4,7 @@ import weakref
 
 from distfp8.quantization import autograd_state
 from distfp8.quantization.delayed import LayerScales, ScaleTable
-from distfp8.quantization.scale_bank import BACKWARD
+from distfp8.quantization.scale_bank import BACKWARD, FORWARD
 
 
 class PendingUpdate:
@@ -23,6 +23,8 @@ class PendingUpdate:
         self.done = True
         # Not in order of use, which differs between ranks that skip layers.
         for table in sorted(self.tables, key=lambda t: (t.description, t.group.size() if t.group else 0)):
+            if table.updated_by == "layers" and table.waiting[FORWARD]:
+                table.update(FORWARD)
             table.update(self.direction)
 
 

@@ -62,7 +62,7 @@ class GPT(nn.Module):
     rope: Tensor
 
     def __init__(
-        self, config: ModelConfig, seq_len: int, sharding: Sharding, cache_quantized_input: bool
+        self, config: ModelConfig, seq_len: int, sharding: Sharding, cache_quantized_input: bool = False
     ) -> None:
         super().__init__()
         self.group = sharding.group

@@ -183,14 +183,14 @@ def test_the_same_command_resumes_after_a_kill(start, tmp_path, ranks):
 
 
 def test_the_convergence_benchmark_pairs_seeds_and_keeps_its_runs(start, tmp_path):
-    toy = ["--seeds", "2", *BRIEF, "model.num_layers=1", "train.seq_len=8"]
+    toy = ["--seeds", "2", *BRIEF, "model.num_layers=1", "train.seq_len=8", "optim.lr=0.1"]
     command = [sys.executable, ROOT / "benchmarks/convergence.py", "--out", "out", *toy]
     finish(start(*command, "--variant", "current"))
     logs = {file: file.read_bytes() for file in tmp_path.glob("out/*/metrics.jsonl")}
     finish(start(*command))
     assert len(logs) == 4 and all(file.read_bytes() == content for file, content in logs.items())
     results = json.loads((tmp_path / "out/convergence.json").read_text())["results"]
-    assert len({result["val_loss"] for result in results}) == len(results) >= 7
+    assert len({tuple(result["val_loss_by_seed"]) for result in results}) == len(results) >= 8
     base, ours = (
         [records(tmp_path / f"out/{name}-seed{seed}/metrics.jsonl")[-1]["val_loss"] for seed in (0, 1)]
         for name in ("high-precision", "current")

@@ -1,0 +1,65 @@
+"""Lets megatron-core run on CPU ranks, by pointing its CUDA calls at the CPU."""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from megatron.core.tensor_parallel import random
+
+_FACTORIES = ("arange", "empty", "full", "ones", "tensor", "zeros")
+
+
+def _on_cpu(factory: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(factory)
+    def make(*args: Any, **options: Any) -> Any:
+        if str(options.get("device")).startswith("cuda"):
+            options["device"] = "cpu"
+        return factory(*args, **options)
+
+    return make
+
+
+def _as_cuda_type(original: Callable[..., Any]) -> Callable[..., Any]:
+    def type_of(tensor: torch.Tensor, *args: Any, **options: Any) -> Any:
+        found = original(tensor, *args, **options)
+        return found.replace("torch.", "torch.cuda.") if isinstance(found, str) else found
+
+    return type_of
+
+
+@functools.cache
+def run_on_cpu() -> None:
+    """Call it once in each rank, before any call to Megatron. It patches torch for the rest of the process.
+
+    The config then needs `use_cpu_initialization=True`, and the model an explicit `attention_mask`.
+    """
+    if torch.cuda.is_available():
+        raise RuntimeError(
+            "run_on_cpu is for a process that sees no GPU: set CUDA_VISIBLE_DEVICES to nothing"
+        )
+    cpu, generator = torch.device("cpu"), torch.default_generator
+    patches: dict[Any, dict[str, Any]] = {
+        torch: {name: _on_cpu(getattr(torch, name)) for name in _FACTORIES},
+        torch.cuda: {
+            "current_device": lambda: cpu,
+            "current_stream": torch.cpu.current_stream,
+            "synchronize": lambda device=None: None,
+            "manual_seed": generator.manual_seed,
+            "get_rng_state": lambda *_, **__: generator.get_state(),
+        },
+        # Megatron's optimizer sorts parameters by the names of their CUDA types.
+        torch.Tensor: {"type": _as_cuda_type(torch.Tensor.type), "cuda": lambda tensor, *_, **__: tensor},
+        random: {
+            "_get_cuda_rng_state": lambda *_, **__: generator.get_state(),
+            "_set_cuda_rng_state": lambda state, *_, **__: generator.set_state(state),
+        },
+    }
+    for owner, replacements in patches.items():
+        for name, replacement in replacements.items():
+            setattr(owner, name, replacement)
+    # One generator now plays both parts, which Megatron would report at every dropout.
+    logging.getLogger(random.__name__).addFilter(
+        lambda record: "CPU RNG state changed" not in record.getMessage()
+    )

@@ -1,0 +1,172 @@
+"""Our linear layers with Megatron's constructors, returns and checkpoints."""
+
+from typing import Any
+
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
+from megatron.core.utils import get_tensor_model_parallel_group_if_none
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from distfp8.functional.steps import LinearStep
+from distfp8.megatron.norm import device_of
+from distfp8.megatron.place import find_place
+from distfp8.megatron.recompute import provide_checkpoint
+from distfp8.megatron.settings import check_supported, scope_of
+from distfp8.nn.classic import row_sections
+from distfp8.nn.layernorm_linear import LayerNormLinear
+from distfp8.nn.linear import Linear
+from distfp8.nn.tensor_parallel import GemmShape, InitMethod, TensorParallelModule, skip_init
+from distfp8.parallel.differentiable import join_features, split_features
+
+
+class _Adapter(TensorParallelModule):
+    """Comes before `Linear` or `LayerNormLinear` among a class's bases, and passes `own` on to that."""
+
+    # The schedule sets this to True before each step. Without one it stays None, and nothing is cached.
+    is_first_microbatch: bool | None = None
+    # Megatron sets this where it recomputes a norm. The FP8 copy that we save is the smaller anyway.
+    save_original_input = False
+
+    def __init__(
+        self,
+        mode: str,
+        input_size: int,
+        output_size: int,
+        own: dict[str, Any],
+        *,
+        config: Any,
+        init_method: InitMethod,
+        bias: bool = True,
+        skip_bias_add: bool = False,
+        stride: int = 1,
+        is_expert: bool = False,
+        skip_weight_param_allocation: bool = False,
+        tp_comm_buffer_name: str | None = None,
+        tp_group: ProcessGroup | None = None,
+        name: str | None = None,
+    ) -> None:
+        check_supported(config)
+        if is_expert or skip_weight_param_allocation:
+            raise ValueError(
+                f"distfp8 does not support {'is_expert' if is_expert else 'skip_weight_param_allocation'}"
+            )
+        place, group = find_place(tp_comm_buffer_name), get_tensor_model_parallel_group_if_none(tp_group)
+        scope = scope_of(config, place.layer_index)
+        base: Any = super()
+        base.__init__(
+            input_size,
+            output_size,
+            parallel_mode=mode,
+            sequence_parallel=config.sequence_parallel,
+            tp_group=group,
+            init_method=skip_init,
+            bias=bias,
+            return_bias=skip_bias_add,
+            params_dtype=config.params_dtype,
+            device=device_of(config),
+            name=place.name or name,
+            **own,
+        )
+        self.config, self._group = config, group
+        self.input_size, self.output_size, self.skip_bias_add = input_size, output_size, skip_bias_add
+        # Megatron zeroes `main_grad`, and may run its schedule twice before a step.
+        self._site.own_scope, self._site.overwrites_main_grad = scope, False
+        sections = row_sections(mode, output_size, stride)
+        self._start_again(init_method if config.perform_initialization else skip_init, sections)
+        provide_checkpoint(config)
+
+    def _draw(self, gemm: GemmShape, init_method: InitMethod, like: Tensor) -> list[Tensor]:
+        """The numbers that Megatron's own layers draw."""
+        if init_method is skip_init:
+            return [like]
+        if self.config.use_cpu_initialization:
+            return super()._draw(gemm, init_method, torch.empty(0, dtype=torch.float32, device="cpu"))
+        shard = torch.empty_like(like)
+        with tensor_parallel.get_cuda_rng_tracker().fork():
+            init_method(shard)
+        return [shard]
+
+    def _step(self, index: int, with_bias: bool, is_first_microbatch: bool | None) -> LinearStep:
+        step = super()._step(index, with_bias, is_first_microbatch)
+        # Under Megatron's DDP, whatever the config says: its LM head refuses that option without Apex.
+        weight = step.weight[0]
+        fuses = hasattr(weight, "main_grad") and hasattr(weight, "grad_added_to_main_grad")
+        return LinearStep(step.site, step.weight, step.bias, is_first_microbatch, fuses)
+
+    def _pair(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        caches = not getattr(self.config, "disable_parameter_transpose_cache", False)
+        if getattr(self.config, "fp32_residual_connection", False):
+            x = x.to(self._site.parameter().dtype)
+        result = super().forward(x, self.is_first_microbatch if caches else None)
+        if self.is_first_microbatch:
+            self.is_first_microbatch = False
+        return result if self.skip_bias_add else (result, None)
+
+    def backward_dw(self) -> None:
+        """Megatron's call for a delayed wgrad. Ours is never delayed."""
+
+    def sharded_state_dict(
+        self, prefix: str = "", sharded_offsets: tuple[Any, ...] = (), metadata: dict[str, Any] | None = None
+    ) -> dict[str, Any]:
+        axes = {"weight": 0, "bias": 0} if self._gemms[0].mode == "column" else {"weight": 1}
+        replicas = (metadata or {}).get("dp_cp_group") or parallel_state.get_data_parallel_group(True)
+        return make_sharded_tensors_for_checkpoint(
+            self.state_dict(keep_vars=True),
+            prefix,
+            axes,
+            sharded_offsets,
+            tp_group=self._group,
+            dp_cp_group=replicas,
+        )
+
+
+class _Column(_Adapter):
+    def __init__(
+        self,
+        input_size: int,
+        output_size: int,
+        own: dict[str, Any],
+        *,
+        gather_output: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__("column", input_size, output_size, own, **options)
+        self.gather_output, self.output_size_per_partition = gather_output, output_size // self.tp_size
+
+    def forward(self, input_: Tensor) -> tuple[Tensor, Tensor | None]:
+        output, bias = self._pair(input_)
+        return join_features(output, self.tp_group) if self.gather_output else output, bias
+
+
+class ColumnParallelLinear(_Column, Linear):  # type: ignore[misc]
+    """Splits the output features. Returns (output, the bias if `skip_bias_add`)."""
+
+    def __init__(self, input_size: int, output_size: int, **options: Any) -> None:
+        super().__init__(input_size, output_size, {}, **options)
+
+
+class LayerNormColumnParallelLinear(_Column, LayerNormLinear):  # type: ignore[misc]
+    """The norm that `config` names, fused with a `ColumnParallelLinear`."""
+
+    def __init__(self, input_size: int, output_size: int, *, config: Any, **options: Any) -> None:
+        norm = {
+            "eps": config.layernorm_epsilon,
+            "normalization": config.normalization,
+            "zero_centered_gamma": config.layernorm_zero_centered_gamma,
+        }
+        super().__init__(input_size, output_size, norm, config=config, **options)
+
+
+class RowParallelLinear(_Adapter, Linear):
+    """Splits the input features. Returns (output, the bias if `skip_bias_add`)."""
+
+    def __init__(self, input_size: int, output_size: int, *, input_is_parallel: bool, **options: Any) -> None:
+        super().__init__("row", input_size, output_size, {}, **options)
+        if self.sequence_parallel and not input_is_parallel:
+            raise ValueError(f"{self.name}: sequence parallelism needs input_is_parallel=True")
+        self.input_is_parallel, self.input_size_per_partition = input_is_parallel, input_size // self.tp_size
+
+    def forward(self, input_: Tensor) -> tuple[Tensor, Tensor | None]:  # type: ignore[override]
+        return self._pair(input_ if self.input_is_parallel else split_features(input_, self.tp_group))

@@ -1,0 +1,42 @@
+"""Where a layer is being built. Megatron tells a linear layer neither its path nor its number."""
+
+import sys
+from types import FrameType
+from typing import Any, NamedTuple
+
+from megatron.core.transformer.attention import Attention
+from megatron.core.transformer.transformer_layer import BaseTransformerLayer
+from torch import nn
+
+
+class Place(NamedTuple):
+    """`layer_index` counts the decoder's layers over all pipeline stages, from 0."""
+
+    name: str | None
+    layer_index: int | None
+
+
+def _under_construction() -> list[Any]:
+    """The modules whose constructors are running, innermost first."""
+    modules = []
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_name == "__init__" and isinstance(frame.f_locals.get("self"), nn.Module):
+            modules.append(frame.f_locals["self"])
+        frame = frame.f_back
+    return modules
+
+
+def find_place(buffer_name: str | None) -> Place:
+    """`buffer_name` is Megatron's `tp_comm_buffer_name`, which names the attribute: `linear_<name>`."""
+    modules = _under_construction()
+    layer = next((module for module in modules if isinstance(module, BaseTransformerLayer)), None)
+    if layer is None or not hasattr(layer, "layer_number"):
+        return Place(None, None)
+    index, path = layer.layer_number - 1, f"decoder.layers.{layer.layer_number - 1}"
+    for module in modules:
+        # By name, because importing its module is slow.
+        if type(module).__name__ == "MultiTokenPredictionLayer":
+            index, path = None, f"mtp.layers.{module.layer_number - 1}"
+    part = next((f"{m.attention_type}_attention" for m in modules if isinstance(m, Attention)), "mlp")
+    return Place(buffer_name and f"{path}.{part}.linear_{buffer_name}", index)

@@ -1,0 +1,85 @@
+"""What a `TransformerConfig` asks of an FP8 layer."""
+
+import warnings
+import weakref
+from typing import Any
+
+from megatron.core import parallel_state
+
+from distfp8 import recipe
+from distfp8.parallel.layout import checked_group
+from distfp8.quantization.scope import SelfUpdatingScope
+
+# Each with the values that ask for nothing. Not every version of megatron-core has them all.
+_UNSUPPORTED = {
+    "fp4": (None,),
+    "use_kitchen": (False,),
+    "tp_comm_overlap": (False,),
+    "delay_wgrad_compute": (False,),
+    "symmetric_ar_type": (None,),
+    "gtp_weight_remat_size": (None, 0, 1),
+}
+_UNSUPPORTED_IN_FP8 = {
+    "fp8_param": (False,),
+    "fp8_dot_product_attention": (False,),
+    "fp8_multi_head_attention": (False,),
+    "fp8_output_proj": (False,),
+    "fp8_quantizer_factory": (None,),
+    "fp8_interval": (1,),
+    "quant_recipe": (None,),
+    "cuda_graph_impl": ("none",),
+}
+_FORMATS = {"e4m3": recipe.Format.E4M3, "hybrid": recipe.Format.HYBRID}
+_STATELESS = {
+    "tensorwise": recipe.Float8CurrentScaling,
+    "blockwise": recipe.Float8BlockScaling,
+    "mxfp8": recipe.MXFP8BlockScaling,
+}
+_DELAYED_DEFAULTS = {"fp8_margin": 0, "fp8_amax_history_len": 1, "fp8_amax_compute_algo": "most_recent"}
+
+_scopes: "weakref.WeakValueDictionary[object, SelfUpdatingScope]" = weakref.WeakValueDictionary()
+
+
+def check_supported(config: Any) -> None:
+    options = _UNSUPPORTED | (_UNSUPPORTED_IN_FP8 if getattr(config, "fp8", None) else {})
+    for option, harmless in options.items():
+        if (value := getattr(config, option, harmless[0])) not in harmless:
+            raise ValueError(f"distfp8 does not support config.{option}={value!r}")
+
+
+def recipe_of(config: Any) -> recipe.Recipe:
+    name = getattr(config.fp8_recipe, "value", config.fp8_recipe)
+    if config.fp8 not in _FORMATS:
+        raise ValueError(f"config.fp8 must be None, 'e4m3' or 'hybrid', not {config.fp8!r}")
+    if name == "delayed":
+        history = (config.fp8_amax_history_len, config.fp8_amax_compute_algo)
+        return recipe.DelayedScaling(config.fp8_margin, _FORMATS[config.fp8], *history)
+    if name not in _STATELESS:
+        raise ValueError(f"config.fp8_recipe must be one of delayed, {', '.join(_STATELESS)}, not {name!r}")
+    if idle := [
+        option for option, default in _DELAYED_DEFAULTS.items() if getattr(config, option) != default
+    ]:
+        warnings.warn(f"config.{', '.join(idle)}: no effect with fp8_recipe={name!r}", stacklevel=1)
+    return _STATELESS[name](fp8_format=_FORMATS[config.fp8])
+
+
+def _stays_in_bf16(config: Any, layer_index: int | None) -> bool:
+    if layer_index is None or not config.first_last_layers_bf16:
+        return False
+    last = config.num_layers - config.num_layers_at_end_in_bf16
+    return not config.num_layers_at_start_in_bf16 <= layer_index < last
+
+
+def scope_of(config: Any, layer_index: int | None) -> SelfUpdatingScope | None:
+    """None in high precision. Layers with equal settings share a scope, and so one update of their scales."""
+    if not getattr(config, "fp8", None):
+        return None
+    chosen, group = recipe_of(config), None
+    if _stays_in_bf16(config, layer_index):
+        return None
+    # Under any other recipe the group would cost collectives in every layer.
+    if chosen.delayed() and parallel_state.model_parallel_is_initialized():
+        ranks = parallel_state.get_amax_reduction_group(True, config.tp_only_amax_red)
+        group = checked_group(ranks, "amax reduction group")
+    key = (chosen, group, bool(config.fp8_wgrad))
+    return _scopes.setdefault(key, SelfUpdatingScope(*key))
