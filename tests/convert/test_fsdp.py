@@ -319,11 +319,11 @@ def test_tied_weights(ranks):
 
 
 def _different_experts():
-    class Experts(nn.ModuleList):
+    class Experts(nn.Sequential):
         def forward(self, x):
             return self[dist.get_rank()](x)
 
-    model = Experts(nn.Linear(8, 8) for _ in range(2)).requires_grad_(False)
+    model = Experts(nn.Linear(8, 8), nn.Linear(8, 8)).requires_grad_(False)
     fully_shard(distfp8.convert(model, RECIPES["rowwise"], fp8_all_gather=True), mesh=mesh_of(1)["dp"])
     with pytest.raises(RuntimeError, match=r"same layers, unlike ranks \[0\]: 0; ranks \[1\]: 1"):
         model(torch.ones(2, 8, requires_grad=True)).sum().backward()
