@@ -57,21 +57,26 @@ def fused(
         from distfp8.functional.compiled import compiled_chain
 
         return compiled_chain(tensors, settings, (first, second), activation, inputs, shape, dtype)
-    grad_enabled, device = torch.is_grad_enabled(), x.device
+    grad_enabled = torch.is_grad_enabled()
     layers = [
-        step
-        and Layer(
-            step.site,
-            step.site.begin(
-                torch.Size(size), device, dtype, step.is_first_microbatch, step.fuse_wgrad, grad_enabled
-            ),
-        )
+        _begun(step, size, x.device, dtype, grad_enabled)
         for step, size in zip((first, second), inputs, strict=True)
     ]
     steps = Chain(settings, layers[0], activation, layers[1], dtype)
     y = _Fused.apply(steps, *tensors) if grad_enabled else chain.forward(steps, tensors, None)[0]
     # Outside the function, because a view that is made inside cannot be changed in place.
     return y if len(shape) == 2 else y.view(shape)
+
+
+def _begun(
+    step: LinearStep | None, shape: list[int], device: torch.device, dtype: torch.dtype, grad_enabled: bool
+) -> Layer | None:
+    if step is None:
+        return None
+    site, _, _, is_first_microbatch, fuse_wgrad = step
+    return Layer(
+        site, site.begin(torch.Size(shape), device, dtype, is_first_microbatch, fuse_wgrad, grad_enabled)
+    )
 
 
 class _Fused(torch.autograd.Function):

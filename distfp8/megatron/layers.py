@@ -13,12 +13,21 @@ from distfp8.functional.steps import LinearStep
 from distfp8.megatron.norm import device_of
 from distfp8.megatron.place import find_place
 from distfp8.megatron.recompute import provide_checkpoint
-from distfp8.megatron.settings import check_supported, scope_of
+from distfp8.megatron.settings import check_supported, refuse_if_set, scope_of
 from distfp8.nn.classic import row_sections
 from distfp8.nn.layernorm_linear import LayerNormLinear
 from distfp8.nn.linear import Linear
 from distfp8.nn.tensor_parallel import GemmShape, InitMethod, TensorParallelModule, skip_init
 from distfp8.parallel.differentiable import join_features, split_features
+
+_UNSUPPORTED = (
+    "is_expert",
+    "skip_weight_param_allocation",
+    "keep_master_weight_for_test",
+    "embedding_activation_buffer",
+    "grad_output_buffer",
+    "disable_grad_reduce",
+)
 
 
 class _Adapter(TensorParallelModule):
@@ -41,17 +50,13 @@ class _Adapter(TensorParallelModule):
         bias: bool = True,
         skip_bias_add: bool = False,
         stride: int = 1,
-        is_expert: bool = False,
-        skip_weight_param_allocation: bool = False,
         tp_comm_buffer_name: str | None = None,
         tp_group: ProcessGroup | None = None,
         name: str | None = None,
+        **unsupported: Any,
     ) -> None:
         check_supported(config)
-        if is_expert or skip_weight_param_allocation:
-            raise ValueError(
-                f"distfp8 does not support {'is_expert' if is_expert else 'skip_weight_param_allocation'}"
-            )
+        refuse_if_set(unsupported, _UNSUPPORTED)
         place, group = find_place(tp_comm_buffer_name), get_tensor_model_parallel_group_if_none(tp_group)
         scope = scope_of(config, place.layer_index)
         base: Any = super()
@@ -90,8 +95,10 @@ class _Adapter(TensorParallelModule):
 
     def _step(self, index: int, with_bias: bool, is_first_microbatch: bool | None) -> LinearStep:
         step = super()._step(index, with_bias, is_first_microbatch)
-        # Under Megatron's DDP, whatever the config says: its LM head refuses that option without Apex.
         weight = step.weight[0]
+        if hasattr(weight, "__fsdp_param__") or hasattr(weight, "get_main_grad"):
+            raise ValueError("distfp8 does not support use_megatron_fsdp")
+        # Under Megatron's DDP, whatever the config says: its LM head refuses that option without Apex.
         fuses = hasattr(weight, "main_grad") and hasattr(weight, "grad_added_to_main_grad")
         return LinearStep(step.site, step.weight, step.bias, is_first_microbatch, fuses)
 
@@ -135,9 +142,14 @@ class _Column(_Adapter):
         super().__init__("column", input_size, output_size, own, **options)
         self.gather_output, self.output_size_per_partition = gather_output, output_size // self.tp_size
 
-    def forward(self, input_: Tensor) -> tuple[Tensor, Tensor | None]:
+    def forward(
+        self, input_: Tensor, weight: Tensor | None = None, runtime_gather_output: bool | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        if weight is not None:
+            raise ValueError(f"{self.name}: distfp8 does not support a weight that is passed to forward")
         output, bias = self._pair(input_)
-        return join_features(output, self.tp_group) if self.gather_output else output, bias
+        gathers = self.gather_output if runtime_gather_output is None else runtime_gather_output
+        return join_features(output, self.tp_group) if gathers else output, bias
 
 
 class ColumnParallelLinear(_Column, Linear):  # type: ignore[misc]

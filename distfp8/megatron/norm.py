@@ -34,7 +34,16 @@ class _RMSNorm(_AsInMegatron, RMSNorm):
 class Norm:
     """Builds the LayerNorm or RMSNorm that `config` names. It works under sequence parallelism."""
 
-    def __new__(cls, config: Any, hidden_size: int, eps: float = 1e-5) -> Any:
+    def __new__(
+        cls,
+        config: Any,
+        hidden_size: int,
+        eps: float = 1e-5,
+        persist_layer_norm: bool = False,
+        zero_centered_gamma: bool = False,
+        normalization: str = "LayerNorm",
+    ) -> Any:
+        """As in Megatron's own norms, `config` decides what the last three arguments would."""
         kinds = {"LayerNorm": _LayerNorm, "RMSNorm": _RMSNorm}
         if config.normalization not in kinds:
             raise ValueError(f"distfp8 does not support config.normalization={config.normalization!r}")

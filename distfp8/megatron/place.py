@@ -31,12 +31,13 @@ def find_place(buffer_name: str | None) -> Place:
     """`buffer_name` is Megatron's `tp_comm_buffer_name`, which names the attribute: `linear_<name>`."""
     modules = _under_construction()
     layer = next((module for module in modules if isinstance(module, BaseTransformerLayer)), None)
+    # By name, because importing its module is slow.
+    mtp = next((module for module in modules if type(module).__name__ == "MultiTokenPredictionLayer"), None)
+    part = next((f"{m.attention_type}_attention" for m in modules if isinstance(m, Attention)), "mlp")
+    leaf = buffer_name and f"{part}.linear_{buffer_name}"
+    if mtp is not None:
+        # Without the attribute of its inner layer, which differs between versions.
+        return Place(f"mtp.layers.{mtp.layer_number - 1}.{'eh_proj' if layer is None else leaf}", None)
     if layer is None or not hasattr(layer, "layer_number"):
         return Place(None, None)
-    index, path = layer.layer_number - 1, f"decoder.layers.{layer.layer_number - 1}"
-    for module in modules:
-        # By name, because importing its module is slow.
-        if type(module).__name__ == "MultiTokenPredictionLayer":
-            index, path = None, f"mtp.layers.{module.layer_number - 1}"
-    part = next((f"{m.attention_type}_attention" for m in modules if isinstance(m, Attention)), "mlp")
-    return Place(buffer_name and f"{path}.{part}.linear_{buffer_name}", index)
+    return Place(leaf and f"decoder.layers.{layer.layer_number - 1}.{leaf}", layer.layer_number - 1)

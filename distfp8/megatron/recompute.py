@@ -1,12 +1,12 @@
 """Recompute under `config.fp8`, for which Megatron calls Transformer Engine whether or not it is there."""
 
-import functools
 import importlib.util
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from megatron.core import tensor_parallel
+from torch import Tensor
 
 # Those that hold `te_checkpoint` in some version of megatron-core.
 _MODULES = (
@@ -25,9 +25,15 @@ def _checkpoint(
     **kwargs: Any,
 ) -> Any:
     """Megatron's own, which it uses in high precision. Our layers replay themselves under it."""
-    return tensor_parallel.checkpoint(
-        functools.partial(function, **kwargs), distribute_saved_activations, *args
-    )
+    # Only positional tensors get gradients, and only tensors can be saved.
+    tensors = {name: value for name, value in kwargs.items() if isinstance(value, Tensor)}
+    others = {name: value for name, value in kwargs.items() if name not in tensors}
+    count, names = len(args), list(tensors)
+
+    def run(*values: Any) -> Any:
+        return function(*values[:count], **dict(zip(names, values[count:], strict=True)), **others)
+
+    return tensor_parallel.checkpoint(run, distribute_saved_activations, *args, *tensors.values())
 
 
 def provide_checkpoint(config: Any) -> None:

@@ -47,6 +47,15 @@ def check_supported(config: Any) -> None:
             raise ValueError(f"distfp8 does not support config.{option}={value!r}")
 
 
+def refuse_if_set(given: dict[str, Any], known: tuple[str, ...]) -> None:
+    """For arguments of Megatron's constructors that we take only as None or False."""
+    for name, value in given.items():
+        if name not in known:
+            raise TypeError(f"unexpected keyword argument {name!r}")
+        if value is not None and value is not False:
+            raise ValueError(f"distfp8 does not support {name}")
+
+
 def recipe_of(config: Any) -> recipe.Recipe:
     name = getattr(config.fp8_recipe, "value", config.fp8_recipe)
     if config.fp8 not in _FORMATS:

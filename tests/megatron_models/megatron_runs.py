@@ -10,7 +10,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.models.gpt.gpt_layer_specs import (
+    get_gpt_layer_local_spec,
+    get_gpt_mtp_block_spec_for_backend,
+)
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 
 import distfp8
@@ -136,6 +139,17 @@ def follows_the_oracle(recipe, name, **settings):
         assert bias is None
 
 
+def multi_token_prediction(**recompute):
+    _lay_out(1, 1)
+    tensor_parallel.model_parallel_cuda_manual_seed(0)
+    config = example.make_config(1, 1, False, "tensorwise", mtp_num_layers=1, **SMALL, **recompute)
+    blocks = distfp8.megatron.get_gpt_decoder_block_spec(config)
+    mtp = get_gpt_mtp_block_spec_for_backend(config, blocks, distfp8.megatron.SpecProvider())
+    model = example.make_model(config, blocks, mtp_block_spec=mtp)
+    example.forward_step(iter(example.microbatches(0, False)), model)[0].mean().backward()
+    return [p.grad for p in model.parameters()], [site.identity.name for _, site in named_sites(model.mtp)]
+
+
 def gathers_bytes():
     model = build(2, 1, True, "tensorwise", **SMALL)
     with Trace() as trace:
@@ -193,5 +207,13 @@ def refusals():
         build(recipe="custom", fp8_quantizer_factory="a.b", **SMALL)
     with pytest.raises(ValueError, match=r"config\.num_moe_experts"):
         build(num_moe_experts=2, **SMALL)
+    config = example.make_config(1, 1, False, "none")
+    options = {"config": config, "init_method": config.init_method, "disable_grad_reduce": False}
+    with pytest.raises(ValueError, match="is_expert"):
+        distfp8.megatron.ColumnParallelLinear(4, 4, is_expert=True, **options)
+    layer = distfp8.megatron.ColumnParallelLinear(4, 4, **options)
+    layer.weight.__fsdp_param__ = True
+    with pytest.raises(ValueError, match="use_megatron_fsdp"):
+        layer(torch.ones(1, 4), weight=None)
     with pytest.warns(UserWarning, match="fp8_margin: no effect"):
         build(recipe="mxfp8", fp8_margin=1, **SMALL)

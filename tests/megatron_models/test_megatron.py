@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import oracle
 from distfp8 import debug
 from ranks import RankPool
 
@@ -140,6 +141,13 @@ def test_recompute_changes_no_bit(run):
     )
     plain, full, selective = (run("losses", **options, **recompute)[0] for recompute in ({}, FULL, SELECTIVE))
     assert plain == full == selective
+
+
+def test_a_recomputed_multi_token_prediction_layer_trains(run):
+    (plain, names), (full, _) = (run("multi_token_prediction", **recompute)[0] for recompute in ({}, FULL))
+    for ours, theirs in zip(full, plain, strict=True):
+        oracle.assert_close(ours, theirs)
+    assert names[:2] == ["mtp.layers.0.eh_proj", "mtp.layers.0.self_attention.linear_proj"]
 
 
 @pytest.mark.parametrize("recompute", [{}, FULL], ids=["plain", "recomputed"])
