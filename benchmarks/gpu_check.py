@@ -19,27 +19,27 @@ from xml.etree import ElementTree
 
 from timing import ROOT, SOURCES, Row, machine, table, use_this_checkout
 
-# name: (paths, the tests among them that --toy runs, if any)
+# name: (paths, the tests among them that --toy runs). A few show that the check itself works.
 TESTS = {
     "kernels": (["tests/kernels/test_kernels.py"], "rounded_once"),
-    "kernels, any shape and stride": (["tests/kernels/test_layouts.py"], "ragged"),
-    "block casts": (["tests/kernels/test_block_casts.py"], "given_amax"),
-    "block GEMMs": (["tests/kernels/test_block_gemms.py"], "a_nan_reaches"),
-    "norms": (["tests/kernels/test_norms.py"], "given_statistics"),
-    "activations": ([f"tests/kernels/test_{name}.py" for name in ("activations", "producers")], "first_use"),
-    "statistics kernels": (["tests/kernels/test_tally.py"], "broadcast"),
+    "kernels, any shape and stride": (["tests/kernels/test_layouts.py"], None),
+    "block casts": (["tests/kernels/test_block_casts.py"], None),
+    "block GEMMs": (["tests/kernels/test_block_gemms.py"], None),
+    "norms": (["tests/kernels/test_norms.py"], None),
+    "activations": ([f"tests/kernels/test_{name}.py" for name in ("activations", "producers")], None),
+    "statistics kernels": (["tests/kernels/test_tally.py"], None),
     "linear": (["tests/linear/test_linear.py", "tests/linear/test_microbatches.py"], "frozen"),
     "scales, recompute, no host synchronization": (
         [f"tests/linear/test_{name}.py" for name in ("delayed", "recompute", "costs", "quantizers")],
-        "synchronization",
+        None,
     ),
-    "recipes, convert": (["tests/linear/test_recipes.py", "tests/convert/test_convert.py"], "quantizers"),
+    "recipes, convert": (["tests/linear/test_recipes.py", "tests/convert/test_convert.py"], None),
     "torch.compile": (["tests/convert/test_compiled.py"], None),
-    "fused modules": (["tests/modules"], "test_norms"),
+    "fused modules": (["tests/modules"], None),
     "two ranks on one GPU": (["tests/linear/test_parallel.py"], "share_a_device"),
-    "ops and offload": (["tests/ops"], "main_grad"),
+    "ops and offload": (["tests/ops"], None),
     "checkpoints": (["tests/persistence"], None),
-    "debugger": (["tests/debug"], "dumps"),
+    "debugger": (["tests/debug"], None),
     "training": (["tests/test_short_training.py"], "training"),
 }
 BENCHMARKS = {"casts": "Kernels", "linears": "Linear, forward + backward", "debugger": "Debugger"}

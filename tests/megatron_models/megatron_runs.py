@@ -189,6 +189,8 @@ def _state(model):
 @contextlib.contextmanager
 def _daemons_may_fork():
     # Megatron writes from processes of its own, which a daemon such as this rank may not have.
+    # Under torchrun it forks them. Spawning, which this rank has inherited, would import Megatron in each.
+    torch.multiprocessing.set_start_method("fork", force=True)
     with mock.patch.dict(torch.multiprocessing.current_process()._config, daemon=False):
         yield
 

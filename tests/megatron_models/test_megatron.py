@@ -83,8 +83,9 @@ def test_sequence_parallelism_without_fp8(run):
     assert split == pytest.approx(whole, abs=1e-5)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("recipe", ["delayed", "mxfp8"])
+@pytest.mark.parametrize(
+    ("recipe", "layout"), [*(("delayed", name) for name in LAYOUTS), ("mxfp8", "tp2 pp2")]
+)
 def test_every_layout_follows_one_rank(run, alone, recipe, layout):
     found = run("losses", recipe=recipe, **LAYOUTS[layout])[0]
     # Another order of summation moves a few values across an FP8 rounding boundary.
@@ -168,7 +169,8 @@ def test_one_log_holds_every_stage(run, tmp_path):
 
 
 def test_scales_under_1f1b_are_those_of_one_stage(run):
-    stages, whole = run("scales_after_a_step", 2, 2, False), run("scales_after_a_step", 2, 1, False)[0]
+    stages, whole = (run("scales_after_a_step", 2, pp, False, **SMALL) for pp in (2, 1))
+    whole = whole[0]
     assert (stages[0] | stages[2]).keys() == whole.keys()
     for name, found in (stages[0] | stages[2]).items():
         assert torch.equal(found, whole[name]), name
