@@ -148,7 +148,13 @@ def update_scales(history: Tensor, scale: Tensor, fp8_max: float, rule: ScaleRul
 
 
 def gemm(
-    a: Fp8Matrix, b: Fp8Matrix, dtype: torch.dtype, bias: Tensor | None, fast_accum: bool, out: Tensor | None
+    a: Fp8Matrix,
+    b: Fp8Matrix,
+    dtype: torch.dtype,
+    bias: Tensor | None,
+    fast_accum: bool,
+    out: Tensor | None,
+    accumulate: bool = False,
 ) -> Tensor:
     per_tensor = a.block == b.block == PER_TENSOR
     left, right = (m.data.float() if per_tensor else m.dequantize() for m in (a, b))
@@ -159,7 +165,9 @@ def gemm(
         product.mul_(a.scale_inv).mul_(b.scale_inv)
     if bias is not None:
         product.add_(bias)
-    return product.to(dtype) if out is None else out.copy_(product)
+    if out is None:
+        return product.to(dtype)
+    return out.add_(product) if accumulate else out.copy_(product)
 
 
 def _count_elements(x: Tensor, tally: Tensor) -> None:
