@@ -1,4 +1,4 @@
-"""What each kernel computes, in plain PyTorch. CPU ranks run this."""
+"""What each kernel computes, in plain PyTorch. CPU ranks run this, and small layers pay for each op."""
 
 import math
 
@@ -6,24 +6,42 @@ import torch
 from torch import Tensor
 
 from distfp8_kernels import tally as fields
-from distfp8_kernels.formats import FP8_MAX, FP32_MAX, PER_TENSOR, Block, Fp8Matrix, ScaleRule, aligned
+from distfp8_kernels.formats import (
+    FP8_MAX,
+    FP32_MAX,
+    PER_ROW,
+    PER_TENSOR,
+    Block,
+    Fp8Matrix,
+    ScaleRule,
+    aligned,
+)
 
-_EXPONENT_BITS = 0x7F800000
+
+def _constant(value: float, dtype: torch.dtype) -> Tensor:
+    """Goes with tensors on any device, and is not wrapped anew on each call as a number is."""
+    return torch.tensor(value, dtype=dtype, device="cpu")
+
+
+_EXPONENT_BITS = _constant(0x7F800000, torch.int32)
+_LIMITS = {limit: _constant(limit, torch.float32) for limit in FP8_MAX.values()}
 
 
 def _finite_amax(x: Tensor) -> Tensor:
+    """One fp32 element."""
     if not x.numel():
-        return x.new_zeros((), dtype=torch.float32)
-    return x.abs().nan_to_num_(0.0, 0.0).amax().float()
+        return x.new_zeros(1, dtype=torch.float32)
+    amax = x.abs().nan_to_num_(0.0, 0.0).ravel().amax(0, True)
+    return amax if amax.dtype is torch.float32 else amax.float()
 
 
-def _divide(numerator: float, denominator: Tensor) -> Tensor:
+def _divide(limit: float, denominator: Tensor) -> Tensor:
     # `number / tensor` is a reciprocal and a product, which rounds twice.
-    return torch.full_like(denominator, numerator) / denominator
+    return torch.div(_LIMITS[limit], denominator)
 
 
 def _e8m0_exponent(amax: Tensor, fp8_max: float) -> Tensor:
-    bits = (amax * _divide(1.0, amax.new_full((), fp8_max))).view(torch.int32)
+    bits = (amax * _LIMITS[fp8_max].reciprocal()).view(torch.int32)
     # Any mantissa bit rounds up. 2**-127 itself is the subnormal with only the first one set.
     return torch.where(bits > 0x400000, (bits + 0x7FFFFF) >> 23, 0)
 
@@ -32,14 +50,15 @@ def scale_from_amax(amax: Tensor, fp8_max: float, rule: ScaleRule) -> Tensor:
     if rule.e8m0:
         return ((254 - _e8m0_exponent(amax, fp8_max)) << 23).view(torch.float32)
     if rule.epsilon:
-        amax = amax.clamp(min=rule.epsilon)
-    scale = _divide(fp8_max, amax)
+        amax = amax.clamp_min(rule.epsilon)
+    # An amax of 0 gives the scale 1.
+    scale = _divide(fp8_max, torch.threshold(amax, 0.0, fp8_max))
     if rule.margin:
-        scale = scale / torch.full_like(scale, 2.0**rule.margin)
-    scale = scale.clamp_(max=FP32_MAX)
+        scale = torch.where(amax > 0, scale / torch.full_like(scale, 2.0**rule.margin), 1.0)
+    scale.clamp_max_(FP32_MAX)
     if rule.power_of_two:
-        scale = (scale.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
-    return torch.where(amax > 0, scale, 1.0)
+        scale = scale.view(torch.int32).bitwise_and(_EXPONENT_BITS).view(torch.float32)
+    return scale
 
 
 def scale_inv_from_amax(amax: Tensor, fp8_max: float, rule: ScaleRule) -> Tensor:
@@ -49,8 +68,9 @@ def scale_inv_from_amax(amax: Tensor, fp8_max: float, rule: ScaleRule) -> Tensor
 
 
 def _to_fp8(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    scaled = (x.float() * scale).clamp_(-FP8_MAX[dtype], FP8_MAX[dtype])
-    return torch.where(x.abs() < math.inf, scaled, math.nan).to(dtype).contiguous()
+    limit, wide = FP8_MAX[dtype], x if x.dtype is torch.float32 else x.float()
+    scaled = wide.nan_to_num(math.nan, math.nan, math.nan).mul_(scale).clamp_(-limit, limit)
+    return scaled.to(dtype=dtype).contiguous()
 
 
 def amax(x: Tensor, out: Tensor) -> None:
@@ -70,10 +90,10 @@ def cast(
 ) -> tuple[Tensor | None, Tensor | None, Tensor]:
     limit = FP8_MAX[dtype]
     if scale is None:
-        assert amax is not None
-        scale = scale_from_amax(amax.amax(0, keepdim=True), limit, rule)
+        amax = _finite_amax(x) if amax is None else amax.amax(0, True)
+        scale = scale_from_amax(amax, limit, rule)
     if record_amax is not None:
-        record_amax.clamp_(min=_finite_amax(x) if amax is None else amax.amax())
+        record_amax.clamp_min_(_finite_amax(x) if amax is None else amax)
     if record_scale is not None:
         record_scale.copy_(scale)
     data = _to_fp8(x, scale, dtype)
@@ -86,6 +106,8 @@ def _amax_of_blocks(x: Tensor, block: Block) -> Tensor:
         return x.new_zeros((rows, cols), dtype=torch.float32)
     height, width = block.rows or x.shape[0], block.cols or x.shape[1]
     sizes = x.abs().nan_to_num_(0.0, 0.0)
+    if block in (PER_ROW, PER_ROW.transposed()):
+        return sizes.amax(1 if block.rows else 0, True).float()
     if sizes.shape != (rows * height, cols * width):
         sizes = torch.nn.functional.pad(sizes, (0, cols * width - x.shape[1], 0, rows * height - x.shape[0]))
     return sizes.reshape(rows, height, cols, width).amax((1, 3)).float()
@@ -104,8 +126,9 @@ def _cast_in_blocks(
     x: Tensor, dtype: torch.dtype, block: Block, rule: ScaleRule, amax: Tensor | None
 ) -> Fp8Matrix:
     amax = _amax_of_blocks(x, block) if amax is None else amax
-    scale = Fp8Matrix(x, scale_from_amax(amax, FP8_MAX[dtype], rule), block).element_scale_inv()
-    return Fp8Matrix(_to_fp8(x, scale, dtype), scale_inv_from_amax(amax, FP8_MAX[dtype], rule), block)
+    scale = scale_from_amax(amax, FP8_MAX[dtype], rule)
+    scale_inv = scale_inv_from_amax(amax, FP8_MAX[dtype], rule) if rule.e8m0 else scale.reciprocal()
+    return Fp8Matrix(_to_fp8(x, Fp8Matrix(x, scale, block).element_scale_inv(), dtype), scale_inv, block)
 
 
 def cast_blocks(
@@ -129,6 +152,8 @@ def cast_blocks(
 
 def transpose(data: Tensor) -> Tensor:
     rows, cols = data.shape
+    if rows % 16 == 0 and rows and cols > 1 and data.is_contiguous():
+        return data.t().contiguous()
     result = data.new_zeros((cols, aligned(rows)), dtype=torch.uint8)
     result[:, :rows] = data.view(torch.uint8).t()
     return result.view(data.dtype)
@@ -157,16 +182,21 @@ def gemm(
     accumulate: bool = False,
 ) -> Tensor:
     per_tensor = a.block == b.block == PER_TENSOR
-    left, right = (m.data.float() if per_tensor else m.dequantize() for m in (a, b))
-    depth = min(left.shape[1], right.shape[1])
-    # With `out=`, torch.autocast leaves the product in fp32.
-    product = torch.mm(left[:, :depth], right[:, :depth].t(), out=left.new_empty(len(left), len(right)))
+    left, right = (a.data.float(), b.data.float()) if per_tensor else (a.dequantize(), b.dequantize())
+    (rows, depth), (cols, other_depth) = left.shape, right.shape
+    if depth != other_depth:
+        left, right = left[:, :other_depth], right[:, :depth]  # One of them is padded.
+    if left.is_cpu and not torch.is_autocast_enabled("cpu"):
+        product = torch.nn.functional.linear(left, right)
+    else:
+        # With `out=`, torch.autocast leaves the product in fp32.
+        product = torch.mm(left, right.t(), out=left.new_empty(rows, cols))
     if per_tensor:
         product.mul_(a.scale_inv).mul_(b.scale_inv)
     if bias is not None:
         product.add_(bias)
     if out is None:
-        return product.to(dtype)
+        return product if dtype is torch.float32 else product.to(dtype=dtype)
     return out.add_(product) if accumulate else out.copy_(product)
 
 
