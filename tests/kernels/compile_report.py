@@ -174,7 +174,7 @@ def main(arch):
     target = GPUTarget("cuda", arch, 32)
     triton.runtime.driver.set_active(
         SimpleNamespace(
-            get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
+            get_current_device=lambda: -1, get_current_stream=lambda _: 0, get_current_target=lambda: target
         )
     )
     run, compiled = triton.JITFunction.run, []
@@ -185,7 +185,6 @@ def main(arch):
     report = {}
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch("torch.cuda.current_device", lambda: -1),
         mock.patch.object(gpu.cast_transpose, "converts_via_fp16", lambda device: arch < 90),
         mock.patch.object(gpu.norm_gradients, "add_up_into"),
     ):

@@ -1,17 +1,40 @@
-"""Every Triton launch goes through `launch`."""
+"""Every Triton launch goes through `launch`.
 
-from typing import Any
+Triton spends most of a launch on finding out which compiled kernel the arguments need. `launch` asks it once
+for each kind of arguments, and after that calls the compiled kernel itself.
+"""
+
+from typing import Any, NamedTuple
 
 import torch
 import triton
+from triton.runtime import driver
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
+# The short way uses Triton's internals, so only releases that it was checked against take it.
+DIRECT = not INTERPRETED and triton.__version__.split(".")[:2] in (["3", "6"], ["3", "7"])
 
 if INTERPRETED:
     from distfp8_kernels.gpu.interpreter import fix_bfloat16_dot, fix_float_conversion, one_launch
 
     fix_float_conversion()
     fix_bfloat16_dot()
+if DIRECT:
+    from triton._C.libtriton import native_specialize_impl
+    from triton.backends.nvidia.compiler import CUDABackend
+
+_knobs = triton.knobs.runtime
+
+
+class _Ready(NamedTuple):
+    run: Any
+    function: int
+    metadata: Any
+    # The values of the parameters after the positional ones.
+    constants: tuple[Any, ...]
+
+
+READY: dict[tuple[Any, ...], _Ready] = {}
 
 
 def ceil_div(length: int, step: int) -> int:
@@ -19,13 +42,56 @@ def ceil_div(length: int, step: int) -> int:
     return (length + step - 1) // step
 
 
+def _is_watched() -> bool:
+    """Whether a profiler or Triton's debug mode wants to see each launch."""
+    enter, leave = _knobs.launch_enter_hook, _knobs.launch_exit_hook
+    return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave) or _knobs.debug)
+
+
+def _named_values(kernel: Any, positional: int, constants: dict[str, Any]) -> tuple[Any, ...]:
+    if any(parameter.is_constexpr != (parameter.num >= positional) for parameter in kernel.params):
+        # The key knows a positional argument by its kind, and a named one by its value.
+        raise TypeError(f"{kernel} must get its tl.constexpr arguments by name, and the others by position")
+    return tuple(constants.get(parameter.name, parameter.default) for parameter in kernel.params[positional:])
+
+
 def launch(kernel: Any, programs: int, args: tuple[Any, ...], **constants: Any) -> None:
-    """Runs `kernel` on the device of its first argument, whichever device is current."""
+    """Runs `kernel` on the device of its first argument, whichever device is current.
+
+    `constants` are all of its `tl.constexpr` arguments, and Triton's options.
+    """
     if INTERPRETED:
         with one_launch():
             kernel[(programs,)](*args, **constants)
-    elif args[0].get_device() == torch.cuda.current_device():
+        return
+    active, device = driver.active, args[0].get_device()
+    if device != active.get_current_device():
+        with torch.cuda.device(device):
+            return launch(kernel, programs, args, **constants)
+    if not DIRECT or _is_watched():
         kernel[(programs,)](*args, **constants)
-    else:
-        with torch.cuda.device(args[0].device):
-            kernel[(programs,)](*args, **constants)
+        return
+    # Triton's own classification of each argument, with nothing exempt: at least as fine as the kernel's.
+    kinds = native_specialize_impl(CUDABackend, args, False, True, True)
+    key = kernel.fn, device, kinds, *constants, *constants.values()
+    ready = READY.get(key)
+    if ready is None:
+        values = _named_values(kernel, len(args), constants)
+        compiled = kernel[(programs,)](*args, **constants)
+        if compiled is not None:
+            READY[key] = _Ready(compiled.run, compiled.function, compiled.packed_metadata, values)
+        return
+    run, function, metadata, values = ready
+    run(
+        programs,
+        1,
+        1,
+        active.get_current_stream(device),
+        function,
+        metadata,
+        None,
+        None,
+        None,
+        *args,
+        *values,
+    )

@@ -162,7 +162,8 @@ def matmul(a: Fp8Matrix, b: Fp8Matrix, bias: Tensor | None, out: Tensor, accumul
     launch(
         _gemm_kernel,
         ceil_div(rows, tiling.rows) * ceil_div(cols, tiling.cols),
-        (left, right, bias, out, rows, cols, depth, *out.stride(), *scales, *blocks),
+        (left, right, bias, out, rows, cols, depth, *out.stride(), *scales),
+        **dict(zip(("A_BLOCK_ROWS", "A_BLOCK_COLS", "B_BLOCK_ROWS", "B_BLOCK_COLS"), blocks, strict=True)),
         ACCUMULATE=accumulate,
         WHOLE_STEPS=depth % tiling.depth == 0,
         TILE_ROWS=tiling.rows,
