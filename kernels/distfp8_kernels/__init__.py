@@ -246,8 +246,14 @@ def gemm(
     bias: Tensor | None = None,
     fast_accum: bool = False,
     out: Tensor | None = None,
+    accumulate: bool = False,
 ) -> Tensor:
-    """a @ b.T + bias in `dtype`, written to `out` if that is given. The two may have any blocks."""
+    """a @ b.T + bias in `dtype`, written to `out` if that is given. The two may have any blocks.
+
+    With `accumulate` the fp32 result is added to `out`, and only the sum is rounded.
+    """
+    if accumulate and (out is None or out.dtype != dtype):
+        raise ValueError(f"gemm needs an out of {dtype} to accumulate into")
     if aligned(a.data.shape[1]) != aligned(b.data.shape[1]):
         raise ValueError(f"gemm cannot contract {tuple(a.data.shape)} with {tuple(b.data.shape)}")
     if out is not None and out.shape != (a.data.shape[0], b.data.shape[0]):
@@ -256,7 +262,7 @@ def gemm(
         raise ValueError(f"gemm's bias is {tuple(bias.shape)}, not {tuple(b.data.shape[:1])}")
     if not _told_of_emulation and a.is_mx() and b.is_mx():
         _mention_emulation(a.data.device)
-    return backend_for(a.data).gemm(a, b, dtype, bias, fast_accum, out)
+    return backend_for(a.data).gemm(a, b, dtype, bias, fast_accum, out, accumulate)
 
 
 def statistics(x: Tensor, tally: Tensor) -> None:

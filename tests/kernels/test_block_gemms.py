@@ -110,13 +110,9 @@ def test_a_nan_reaches_its_own_row_and_column_only(device, pair):
 
 @pytest.mark.parametrize("pair", [("1x128", "1x128"), ("1x32", "1x32")], ids=" by ".join)
 def test_accumulation_into_more_tiles_than_a_group(device, pair):
-    if kernels.backend_for(torch.empty(0, device=device)) is kernels.reference:
-        pytest.skip("only the Triton GEMM accumulates")
-    from distfp8_kernels.gpu.matmul import matmul
-
     (a, left), (b, right) = operand(pair[0], 2100, 16, E4M3, device), operand(pair[1], 130, 16, E4M3, device)
     before = torch.randn(2100, 130)
-    after = matmul(a, b, None, before.to(device, copy=True), accumulate=True)
+    after = kernels.gemm(a, b, FP32, out=before.to(device, copy=True), accumulate=True)
     oracle.assert_close(after, before + left @ right.T, tolerance(FP32, device))
 
 

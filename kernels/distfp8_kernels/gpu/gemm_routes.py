@@ -9,9 +9,20 @@ from distfp8_kernels.gpu.matmul import matmul
 
 
 def gemm(
-    a: Fp8Matrix, b: Fp8Matrix, dtype: torch.dtype, bias: Tensor | None, fast_accum: bool, out: Tensor | None
+    a: Fp8Matrix,
+    b: Fp8Matrix,
+    dtype: torch.dtype,
+    bias: Tensor | None,
+    fast_accum: bool,
+    out: Tensor | None,
+    accumulate: bool = False,
 ) -> Tensor:
     empty = not (a.data.numel() and b.data.numel())
+    if accumulate:
+        assert out is not None
+        if empty:
+            return out if bias is None else out.add_(bias)
+        return matmul(a, b, bias, out, accumulate=True)
     route = None if empty else cublas.route(a, b, dtype)
     if route is not None:
         return cublas.gemm(route, a, b, dtype, bias, fast_accum, out)
