@@ -1,19 +1,51 @@
 """Reads the YAML that users write, and remembers the line that each key came from."""
 
+import contextlib
 import difflib
+import json
 import os
 import re
+import sys
 from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import yaml
 
-_MERGE_TAG = "tag:yaml.org,2002:merge"
+# Both also hold with every alias written out.
+MAX_SIZE, MAX_DEPTH = 2**20, 32
+
+_TAG = "tag:yaml.org,2002:"
+_FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_DIGITS = r"[0-9]+(?:_[0-9]+)*"
+# PyYAML's own rules are YAML 1.1's, by which 3e-4 is text and 2026-01-31 is no name for a folder.
+_PLAIN_VALUES = {
+    "null": r"~|null|",
+    "bool": "|".join(_FLAGS),
+    "int": rf"[-+]?(?:{_DIGITS}|0x[0-9a-f]+|0o[0-7]+|0b[01]+)",
+    "float": rf"[-+]?(?:(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:e[-+]?[0-9]+)?|\.inf)|\.nan",
+    "merge": "<<",
+}
+_AMBIGUOUS = {
+    re.compile(r"[-+]?0[0-9_]+"): "a leading 0 may mean octal",
+    re.compile(r"[-+]?[0-9]+(?::[0-9]+)+(?:\.[0-9]*)?"): "it may be a range or a number in base 60",
+    re.compile(
+        r"[-+]?[1-9][0-9]{0,2}(?:,[0-9]{3})+|[-+]?[1-9][0-9]{0,2}\.000"
+    ): "it may or may not mean thousands",
+}
+
+
+def printable(text: str) -> str:
+    """Spells out line breaks, escape codes and direction marks, so that a name cannot pose as more output."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 class ConfigError(ValueError):
     """A config that cannot be used. The message is one line and names the place and the cause."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message))
 
 
 class MissingConfigError(ConfigError, FileNotFoundError):
@@ -44,55 +76,192 @@ def did_you_mean(word: object, choices: Iterable[str]) -> str:
     return f"expected one of {', '.join(by_lower_case.values())}"
 
 
+def read_flag(value: object) -> bool | None:
+    """True or false, however it is spelled or quoted. None for anything else."""
+    return _FLAGS.get(str(value).strip().lower())
+
+
+def read_number(value: object) -> int | float | None:
+    """A finite number, quoted or not. None for anything else, and for text that has two readings."""
+    if isinstance(value, str) and not _ambiguity(value.strip()):
+        with contextlib.suppress(ValueError):
+            # Digits go straight to int: a float would round a large seed.
+            value = int(value) if value.strip().lstrip("+-").isdecimal() else float(value)
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return None
+    return value if abs(value) <= sys.float_info.max else None
+
+
+def _ambiguity(text: str) -> str | None:
+    return next((reason for pattern, reason in _AMBIGUOUS.items() if pattern.fullmatch(text)), None)
+
+
+def _refuse(mark: Any, problem: str) -> NoReturn:
+    raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
+
+
+class _Extent(NamedTuple):
+    """Of a node with its aliases written out. A value's size is its characters and one more."""
+
+    size: int
+    depth: int
+
+
 class _Loader(yaml.SafeLoader):
-    path = ""
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {
+        None: [(_TAG + kind, re.compile(rf"(?i:{pattern})\Z")) for kind, pattern in _PLAIN_VALUES.items()]
+    }
+
+    def __init__(self, text: str, origin: str) -> None:
+        super().__init__(text)
+        self.origin = origin
+        self._extents: dict[yaml.Node, _Extent] = {}
+        self._size = self._depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Checks each node as it is read, so that nothing beyond a limit is ever built."""
+        event, size_before = self.peek_event(), self._size
+        self._depth += 1
+        self._check_limits(event, self._depth)
+        node = super().compose_node(parent, index)
+        assert node is not None
+        self._depth -= 1
+        if isinstance(event, yaml.AliasEvent):
+            if node not in self._extents:
+                _refuse(event.start_mark, f"*{event.anchor} stands inside its own anchor")
+            self._size += self._extents[node].size
+        else:
+            self._size += 1 + (len(node.value) if isinstance(node, yaml.ScalarNode) else 0)
+            below = max((self._extents[child].depth for child in _children(node)), default=0)
+            self._extents[node] = _Extent(self._size - size_before, below + 1)
+            self._check_node(event, node)
+        self._check_limits(event, self._depth + self._extents[node].depth)
+        return node
+
+    def _check_limits(self, event: yaml.Event, depth: int) -> None:
+        if depth > MAX_DEPTH:
+            _refuse(event.start_mark, f"a config may be nested at most {MAX_DEPTH} levels deep")
+        if self._size > MAX_SIZE:
+            _refuse(
+                event.start_mark,
+                f"with its aliases written out, a config may be at most {MAX_SIZE >> 20} MiB",
+            )
+
+    def _check_node(self, event: Any, node: yaml.Node) -> None:
+        if node.tag.removeprefix(_TAG) not in (*_PLAIN_VALUES, "str", "seq", "map"):
+            _refuse(node.start_mark, f"a config takes no tag such as {node.tag.replace(_TAG, '!!')}")
+        if isinstance(node, yaml.ScalarNode) and event.implicit[0] and (reason := _ambiguity(node.value)):
+            advice = "Write a plain number or a list, or put text in quotes"
+            _refuse(node.start_mark, f"{node.value} is ambiguous: {reason}. {advice}")
+        if isinstance(node, yaml.MappingNode):
+            self._check_keys(node)
+
+    def _check_keys(self, node: yaml.MappingNode) -> None:
+        lines: dict[object, int] = {}
+        for key, _ in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                _refuse(key.start_mark, "a key must be a word, not a list or a mapping")
+            merges = key.tag == _TAG + "merge"
+            name = key.value if merges else self.construct_object(key)
+            if name in lines:
+                advice = "; write `<<: [*a, *b]`" if merges else ""
+                _refuse(
+                    key.start_mark,
+                    f"the key {key.value!r} is given twice (first on line {lines[name]}){advice}",
+                )
+            lines[name] = key.start_mark.line + 1
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, LookupError):
+            _refuse(node.start_mark, f"cannot read {node.value!r:.40} as {node.tag.removeprefix(_TAG)}")
 
     def construct_file_mapping(self, node: yaml.MappingNode) -> FileMapping:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.tag != _MERGE_TAG:
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"the key {key.value!r} is given twice", problem_mark=key.start_mark
-                    )
-                seen.add(key.value)
         mapping = FileMapping(self.construct_mapping(node, deep=True))
-        mapping.path, mapping.line = self.path, node.start_mark.line + 1
+        mapping.path, mapping.line = self.origin, node.start_mark.line + 1
         mapping.key_lines = {self.construct_object(key): key.start_mark.line + 1 for key, _ in node.value}
         return mapping
 
+    def only_document(self) -> Any:
+        """A stray `---` makes an empty document, which does not count."""
+        found = None
+        while self.check_node():
+            start, node = self.peek_event().start_mark, self.get_node()
+            if node is not None and node.tag != _TAG + "null":
+                if found is not None:
+                    _refuse(start, "a second document starts here, and a config is only one")
+                found = node
+        return None if found is None else self.construct_document(found)
 
-_Loader.add_constructor("tag:yaml.org,2002:map", _Loader.construct_file_mapping)
-# YAML 1.1 reads 3e-4 as a string.
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
-)
+
+_Loader.add_constructor(_TAG + "map", _Loader.construct_file_mapping)
+_Loader.add_constructor(_TAG + "int", lambda loader, node: int(loader.construct_scalar(node), 0))
+
+
+def _children(node: yaml.Node) -> list[yaml.Node]:
+    if isinstance(node, yaml.MappingNode):
+        return [child for pair in node.value for child in pair]
+    return node.value if isinstance(node, yaml.SequenceNode) else []
+
+
+def _last_line(text: str) -> int:
+    return len(f"{text}.".splitlines())
+
+
+def _decoded(content: bytes, origin: str) -> str:
+    try:
+        return content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        line = _last_line(error.object[: error.start].decode(error.encoding, "replace"))
+        raise ConfigError(
+            f"{origin}:{line}: this is not {error.encoding.upper()}; save the file as UTF-8"
+        ) from None
+
+
+def _explained(error: yaml.MarkedYAMLError) -> str:
+    problem = error.problem or "not valid YAML"
+    if "'\\t'" in problem:
+        return "found a tab; YAML takes only spaces"
+    if "escape" in problem:
+        return f"{problem}; put text with a backslash in single quotes"
+    if error.context and error.context_mark:
+        # An unclosed bracket or quote is noticed far from where it opened.
+        return f"{problem} ({error.context}, on line {error.context_mark.line + 1})"
+    return problem
 
 
 def parse_yaml(text: str | bytes, origin: str) -> Any:
     """Parses one document. `origin` names it in messages."""
+    if len(text) > MAX_SIZE:
+        raise ConfigError(f"{origin}: a config may be at most {MAX_SIZE >> 20} MiB")
+    text = text if isinstance(text, str) else _decoded(text, origin)
     try:
-        loader = _Loader(text)
-        loader.path = origin
-        return loader.get_single_data()
+        return _Loader(text, origin).only_document()
+    except yaml.reader.ReaderError as error:
+        line = _last_line(text[: error.position])
+        raise ConfigError(
+            f"{origin}:{line}: YAML does not allow the character {text[error.position]!r}"
+        ) from None
     except yaml.MarkedYAMLError as error:
-        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
-        problem = (error.problem or "not valid YAML").replace("character '\\t'", "a tab (indent with spaces)")
-        raise ConfigError(f"{origin}{line}: {problem}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise ConfigError(f"{origin}: not valid YAML: {str(error).splitlines()[0]}") from None
+        place = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(f"{origin}{place}: {_explained(error)}") from None
+    except (ValueError, OverflowError) as error:
+        raise ConfigError(f"{origin}: not valid YAML: {error}") from None
 
 
 def load_yaml(path: str | os.PathLike[str]) -> dict[Any, Any]:
     """Reads a file that holds a mapping. An empty file is an empty mapping."""
+    name = os.fspath(path)
     try:
-        content = Path(path).read_bytes()
+        with open(path, "rb") as file:
+            content = file.read(MAX_SIZE + 1)
     except OSError as error:
         kind = MissingConfigError if isinstance(error, FileNotFoundError) else ConfigError
-        raise kind(f"cannot read {os.fspath(path)}: {error.strerror}") from None
-    document = parse_yaml(content, os.fspath(path))
+        raise kind(f"cannot read {name}: {error.strerror}") from None
+    document = parse_yaml(content, name)
     if document is None:
         return {}
     if not isinstance(document, dict):
-        raise ConfigError(f"{os.fspath(path)}: expected `key: value` lines at the top level")
+        raise ConfigError(f"{name}: expected `key: value` lines at the top level")
     return document

@@ -33,7 +33,7 @@ def parse_schedule(settings: Settings) -> Schedule:
     freq = settings.integer("freq", 1, least=1)
     start, end = settings.integer("start_step", 0, least=-1), settings.integer("end_step", -1, least=-1)
     key = "start_end_list"
-    if not settings.values.get(key):
+    if settings.values.get(key) in (None, [], ()):
         return Schedule(freq, (_window(settings, "end_step", start, end),))
     if (start, end) != (0, -1):
         settings.warn(key, f"start_step and end_step have no effect beside {key}")

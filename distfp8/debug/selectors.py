@@ -20,7 +20,7 @@ def _by_pattern(layers: Settings) -> Selector:
         layers.fail(_PATTERN, f"{_PATTERN} must be one string, not {source!r}")
     try:
         pattern = re.compile(source)
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         layers.fail(_PATTERN, f"{source!r} is not a regular expression: {error}")
     return lambda name: pattern.search(name) is not None
 
@@ -30,18 +30,20 @@ def _names(layers: Settings, key: str) -> list[str]:
     for entry in entries:
         if type(entry) not in (str, int):
             layers.fail(key, f"{key} takes names, not {entry!r}; put the name in quotes")
+        if entry == "":
+            layers.fail(key, f"{key} has an empty name")
     return [str(entry) for entry in entries]
 
 
 def _by_type(layers: Settings, key: str) -> Selector:
-    parts = _names(layers, key)
-    return lambda name: any(part == "all" or part in name for part in parts)
+    parts = [part.lower() for part in _names(layers, key)]
+    return lambda name: any(part == "all" or part in name.lower() for part in parts)
 
 
 def _by_number(layers: Settings) -> Selector:
-    entries, ranges = layers.entries(_NUMBERS), []
+    entries, ranges = [str(entry).strip().lower() for entry in layers.entries(_NUMBERS)], []
     for entry in entries:
-        bounds = re.fullmatch(r"(\d+)(?:\s*-\s*(\d+))?", str(entry).strip())
+        bounds = re.fullmatch(r"(\d{1,18})(?:\s*-\s*(\d{1,18}))?", entry)
         if bounds and int(bounds[1]) <= int(bounds[2] or bounds[1]):
             ranges.append(range(int(bounds[1]), int(bounds[2] or bounds[1]) + 1))
         elif entry != "all":

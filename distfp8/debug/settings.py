@@ -4,9 +4,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
-from distfp8.config_files import ConfigError, did_you_mean, locate
-
-_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+from distfp8.config_files import ConfigError, did_you_mean, locate, printable, read_flag, read_number
 
 
 class Settings:
@@ -21,7 +19,7 @@ class Settings:
 
     def where(self, key: object = None) -> str:
         holder = next((layer for layer in reversed(self.layers) if key in layer), self.layers[-1])
-        return f"{locate(holder, key)}{self.path}"
+        return printable(f"{locate(holder, key)}{self.path}")
 
     def fail(self, key: object, problem: str) -> NoReturn:
         raise ConfigError(f"{self.where(key)}: {problem}")
@@ -49,16 +47,15 @@ class Settings:
 
     def flag(self, key: str, default: bool | None = None) -> bool:
         value = self.required(key) if default is None else self.values.get(key, default)
-        if str(value).lower() not in _TRUTH:
+        flag = read_flag(value)
+        if flag is None:
             self.fail(key, f"{key} must be true or false, not {value!r}")
-        return _TRUTH[str(value).lower()]
+        return flag
 
     def as_integer(self, key: str, value: object, least: int) -> int:
-        try:
-            number = float(str(value))
-        except ValueError:
-            number = 0.5
-        if not (number.is_integer() and number >= least):
+        # A dict may hold NumPy's numbers.
+        number = read_number(str(value))
+        if number is None or number != int(number) or number < least:
             self.fail(key, f"{key} must be a whole number of at least {least}, not {value!r}")
         return int(number)
 

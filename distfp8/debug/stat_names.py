@@ -62,7 +62,7 @@ def parse_ordinary(settings: Settings, entry: object, tensor: str) -> Stat:
         holder = settings.child("stats", entry)
         holder.allow_only([BLOCKWISE])
         return _blockwise(holder.child(BLOCKWISE, holder.required(BLOCKWISE) or {}), tensor)
-    if entry in FP8:
+    if str(entry).lower() in FP8:
         settings.fail("stats", f"{entry} is a statistic of LogFp8TensorStats")
     name = settings.as_choice("stats", entry, (*ORDINARY, BLOCKWISE), "statistic")
     return (
@@ -83,7 +83,7 @@ _FP8_STATS = {
 
 
 def parse_fp8(settings: Settings, entry: object, tensor: str) -> Stat:
-    if entry in ORDINARY:
+    if str(entry).lower() in ORDINARY:
         settings.fail("stats", f"{entry} is a statistic of LogTensorStats")
     # The full list is too long for a message about a name that is like none of them.
     choices = _FP8_STATS if difflib.get_close_matches(str(entry).lower(), _FP8_STATS, n=1) else FP8

@@ -22,7 +22,9 @@ def _expand(
         settings.warn(plain, f"{plain} has no effect beside {struct}")
 
     def checked(holder: Settings, key: str, value: object) -> str:
-        return str(value) if choices is None else holder.as_choice(key, value, choices, noun)
+        if choices is not None:
+            return holder.as_choice(key, value, choices, noun)
+        return str(value).lower() if str(value).lower() in TENSORS else str(value)
 
     if struct not in lists:
         for name in dict.fromkeys(checked(settings, plain, value) for value in settings.entries(plain)):

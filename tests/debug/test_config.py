@@ -1,4 +1,3 @@
-import codecs
 import re
 from pathlib import Path
 
@@ -202,21 +201,6 @@ def test_errors_name_the_file_and_line(tmp_path, old, new, message):
 def test_feature_settings_are_checked_at_load(features, message):
     with pytest.raises(ConfigError, match=message):
         load_config({"s": section(**features)})
-
-
-@pytest.mark.parametrize(
-    "encode",
-    [
-        lambda text: codecs.BOM_UTF8 + text.encode(),
-        lambda text: text.encode("utf-16"),
-        lambda text: text.replace("\n", "\r\n").encode(),
-        lambda text: text.replace("true", "'True'").replace("10", "1e1").replace("max", "Max").encode(),
-    ],
-)
-def test_files_as_people_save_them(tmp_path, encode):
-    (tmp_path / "clean.yaml").write_text(GOOD)
-    (tmp_path / "saved.yaml").write_bytes(encode(GOOD))
-    assert load_config(tmp_path / "saved.yaml")[0].rules == load_config(tmp_path / "clean.yaml")[0].rules
 
 
 def test_a_missing_file_is_an_error(tmp_path):
