@@ -3,6 +3,7 @@
 Inputs are 2-D, of any shape and stride. Nothing here waits for the device.
 """
 
+import functools
 import warnings
 
 import torch
@@ -85,6 +86,7 @@ def _check_input(x: Source) -> None:
         raise TypeError(f"FP8 casts take float32, bfloat16 or float16 tensors, not {x.dtype}")
 
 
+@functools.cache
 def _check_block(block: Block) -> None:
     if any(extent is not None and 128 % extent for extent in block):
         raise ValueError(f"each side of a block must divide 128 or be a whole axis, unlike {block}")
@@ -156,12 +158,13 @@ def cast(
     """Reads `x` once and returns its FP8 copy and its transposed FP8 copy, each if asked for.
 
     The result is round_to_nearest_even(saturate(fp32(x) * scale)), and NaN where `x` is not finite.
-    Give `scale`, or the `amax` parts that `rule` makes a scale from. The amax, given or found, is
-    folded into `record_amax` by maximum, and the scale that was used is written to `record_scale`.
+    Give `scale`, or the `amax` parts that `rule` makes a scale from, or neither to have `x` measured in a
+    read of its own. The amax, given or found, is folded into `record_amax` by maximum, and the scale that
+    was used is written to `record_scale`.
     """
     x = _readable(x)
-    if (scale is None) == (amax is None):
-        raise ValueError("cast takes exactly one of scale and amax")
+    if scale is not None and amax is not None:
+        raise ValueError("cast takes scale or amax, not both")
     data, transposed, scale_inv = backend_for(x).cast(
         x, dtype, scale, amax, rule, rowwise, columnwise, record_amax, record_scale
     )
@@ -254,13 +257,14 @@ def gemm(
     """
     if accumulate and (out is None or out.dtype != dtype):
         raise ValueError(f"gemm needs an out of {dtype} to accumulate into")
-    if aligned(a.data.shape[1]) != aligned(b.data.shape[1]):
-        raise ValueError(f"gemm cannot contract {tuple(a.data.shape)} with {tuple(b.data.shape)}")
-    if out is not None and out.shape != (a.data.shape[0], b.data.shape[0]):
-        raise ValueError(f"gemm's out is {tuple(out.shape)}, not {a.data.shape[0], b.data.shape[0]}")
-    if bias is not None and bias.shape != b.data.shape[:1]:
-        raise ValueError(f"gemm's bias is {tuple(bias.shape)}, not {tuple(b.data.shape[:1])}")
-    if not _told_of_emulation and a.is_mx() and b.is_mx():
+    (rows, depth), (cols, other_depth) = a.data.shape, b.data.shape
+    if depth != other_depth and aligned(depth) != aligned(other_depth):
+        raise ValueError(f"gemm cannot contract {rows, depth} with {cols, other_depth}")
+    if out is not None and out.shape != (rows, cols):
+        raise ValueError(f"gemm's out is {tuple(out.shape)}, not {rows, cols}")
+    if bias is not None and bias.shape != (cols,):
+        raise ValueError(f"gemm's bias is {tuple(bias.shape)}, not {(cols,)}")
+    if a.block.cols == 32 and not _told_of_emulation and a.is_mx() and b.is_mx():
         _mention_emulation(a.data.device)
     return backend_for(a.data).gemm(a, b, dtype, bias, fast_accum, out, accumulate)
 

@@ -60,8 +60,12 @@ def mxfp8_support(device: torch.device | None = None) -> tuple[bool, str]:
     return True, ""
 
 
+# `os.environ.get` raises and catches an exception for a variable that is not set, which takes microseconds.
+_variables, _CHOICE = os.environ._data, os.environ.encodekey("DISTFP8_BACKEND")  # type: ignore[attr-defined]
+
+
 def backend_for(tensor: Source) -> ModuleType:
-    return _backend(os.environ.get("DISTFP8_BACKEND", ""), tensor.device)
+    return _backend(_variables.get(_CHOICE, ""), tensor.device)
 
 
 def producer_backend(producer: Producer, *more: torch.dtype) -> ModuleType:
@@ -77,7 +81,8 @@ def producer_backend(producer: Producer, *more: torch.dtype) -> ModuleType:
 
 
 @functools.cache
-def _backend(choice: str, device: torch.device) -> ModuleType:
+def _backend(variable: str | bytes, device: torch.device) -> ModuleType:
+    choice = os.fsdecode(variable)
     if choice not in ("", "triton", "reference"):
         raise ValueError(f"DISTFP8_BACKEND must be 'triton' or 'reference', not {choice!r}")
     if choice == "reference" or (not choice and device.type in ("cpu", "meta")):

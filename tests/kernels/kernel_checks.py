@@ -84,6 +84,11 @@ def check_own_scale(x, fp8, rule=kernels.PLAIN_RULE):
     assert used.item() == scale and columnwise is None
     assert rowwise.scale_inv.item() == np.float32(1) / np.float32(scale)
     assert torch.equal(as_bytes(rowwise), oracle.encode(x, scale, fp8))
+    unaided = kernels.cast(x, fp8, rule=rule, record_amax=recorded.zero_())[0]
+    assert torch.equal(as_bytes(unaided), as_bytes(rowwise)) and torch.equal(
+        unaided.scale_inv, rowwise.scale_inv
+    )
+    assert recorded.item() == oracle.amax(x)
 
 
 def check_update(length, slots, margin, most_recent, device, power_of_two=False):

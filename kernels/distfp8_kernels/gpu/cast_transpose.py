@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from distfp8_kernels.formats import AMAX_PARTS, FP8_MAX, ScaleRule, aligned
+from distfp8_kernels.gpu import absolute_max
 from distfp8_kernels.gpu.launcher import ceil_div, launch
 from distfp8_kernels.gpu.sources import reading, source_tiles
 from distfp8_kernels.gpu.tiles import (
@@ -114,6 +115,9 @@ def cast(
     record_scale: Tensor | None,
 ) -> tuple[Tensor | None, Tensor | None, Tensor]:
     rows, cols = x.shape
+    if scale is None and amax is None:
+        amax = x.new_empty(AMAX_PARTS, dtype=torch.float32)
+        absolute_max.amax(x, amax)
     padded_rows = aligned(rows)
     data = x.new_empty((rows, cols), dtype=dtype) if rowwise else None
     transposed = x.new_empty((cols, padded_rows), dtype=dtype) if columnwise else None
