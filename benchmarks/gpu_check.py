@@ -1,25 +1,27 @@
-"""Runs the GPU tests and then the benchmarks, goes on past failures, and writes a table and JSON.
+"""Runs the GPU tests and benchmarks past any failure, and writes results.md, results.json and log.txt.
 
 It installs nothing. Each part is a process of its own, because one CUDA error spoils a process for good.
+First the tests run side by side, along with a rehearsal of each benchmark that fills the compilers' caches.
+Then each benchmark has the GPU to itself.
 """
 
 import argparse
-import contextlib
-import importlib
 import importlib.util
 import json
 import os
 import signal
-import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from xml.etree import ElementTree
 
-from timing import ROOT, SOURCES, Row, machine, table, use_this_checkout
+import processes
+from gpu_targets import summary
+from timing import ROOT, Row, machine, table, use_this_checkout
 
-# name: (paths, the tests among them that --toy runs). A few show that the check itself works.
+# name: (paths, the tests among them that --toy runs, which show that the check itself works)
 TESTS = {
     "kernels": (["tests/kernels/test_kernels.py"], "rounded_once"),
     "kernels, any shape and stride": (["tests/kernels/test_layouts.py"], None),
@@ -28,7 +30,7 @@ TESTS = {
     "norms": (["tests/kernels/test_norms.py"], None),
     "activations": ([f"tests/kernels/test_{name}.py" for name in ("activations", "producers")], None),
     "statistics kernels": (["tests/kernels/test_tally.py"], None),
-    "linear": (["tests/linear/test_linear.py", "tests/linear/test_microbatches.py"], "frozen"),
+    "linear": (["tests/linear/test_linear.py", "tests/linear/test_microbatches.py"], None),
     "scales, recompute, no host synchronization": (
         [f"tests/linear/test_{name}.py" for name in ("delayed", "recompute", "costs", "quantizers")],
         None,
@@ -36,50 +38,45 @@ TESTS = {
     "recipes, convert": (["tests/linear/test_recipes.py", "tests/convert/test_convert.py"], None),
     "torch.compile": (["tests/convert/test_compiled.py"], None),
     "fused modules": (["tests/modules"], None),
-    "two ranks on one GPU": (["tests/linear/test_parallel.py"], "share_a_device"),
+    "two ranks on one GPU": (["tests/linear/test_parallel.py"], None),
     "ops and offload": (["tests/ops"], None),
     "checkpoints": (["tests/persistence"], None),
     "debugger": (["tests/debug"], None),
-    "training": (["tests/test_short_training.py"], "training"),
+    "training": (["tests/test_short_training.py"], None),
 }
-BENCHMARKS = {"casts": "Kernels", "linears": "Linear, forward + backward", "debugger": "Debugger"}
-# The tests run side by side and the benchmarks in turn: 270 + 3 x 90 seconds at the very most.
-TEST_SECONDS, BENCHMARK_SECONDS = 270, 90
+SLOW_TO_COMPILE = ("tests/kernels", "tests/modules", "tests/test_short_training.py")
+# The most valuable come first, in case time runs out.
+BENCHMARKS = {
+    "linears": "A Linear's forward and backward pass: speed-up over bf16",
+    "whole_layer": "A Llama-3-8B layer's forward and backward pass",
+    "casts": "Kernels",
+    "break_even": "Square linears: speed-up over bf16",
+    "against_torchao": "A Linear against compiled torchao: speed-up and memory",
+    "debugger": "Debugger",
+}
+WORKER = [sys.executable, str(Path(__file__).with_name("gpu_worker.py"))]
+# A benchmark that hangs may take this many times its even share of the time that is left.
+SHARES = 2.5
 
 
-def _run(arguments: list[str], log: Path, seconds: int) -> str | None:
-    """Runs Python with `arguments`. Returns what went wrong, if anything did."""
-    path = os.pathsep.join(filter(None, [*SOURCES, os.environ.get("PYTHONPATH")]))
-    with log.open("w") as output:
-        process = subprocess.Popen(
-            [sys.executable, *arguments],
-            cwd=ROOT,
-            env={**os.environ, "PYTHONPATH": path},
-            stdout=output,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
-        try:
-            status = process.wait(seconds)
-        except subprocess.TimeoutExpired:
-            return f"stopped after {seconds} s, see {log.name}"
-        finally:
-            # Takes its rank processes along.
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-    return f"exit status {status}, see {log.name}" if status else None
+def _left(deadline: float) -> float:
+    return deadline - time.monotonic()
 
 
-def _test(index: int, name: str, out: Path, toy: bool, deadline: float) -> Row:
+def _test(name: str, folder: Path, toy: bool, deadline: float) -> Row:
     paths, toy_subset = TESTS[name]
-    report = out / f"tests-{index}.xml"
-    report.unlink(missing_ok=True)
+    report = folder / f"tests-{list(TESTS).index(name)}.xml"
     selection = ["-m", "interpreter", "-k", toy_subset] if toy else ["-m", "gpu"]
-    options = ["-v", "--tb=short", "-p", "no:cacheprovider", f"--junitxml={report}"]
+    # Each pytest would otherwise tidy away the temporary folders of the others.
+    files = [f"--junitxml={report}", f"--basetemp={report.with_suffix('')}", "-p", "no:cacheprovider"]
+    command = [sys.executable, "-m", "pytest", *paths, *selection, "-v", "--tb=short", *files]
+    if not toy and paths[0].startswith(SLOW_TO_COMPILE) and importlib.util.find_spec("xdist"):
+        command += ["-n", "2"]
     started = time.monotonic()
-    seconds = max(1, round(deadline - started))
-    problem = _run(["-m", "pytest", *paths, *selection, *options], report.with_suffix(".log"), seconds)
+    problem = processes.run(command, report.with_suffix(".log"), _left(deadline), OMP_NUM_THREADS="1")
     cases = list(ElementTree.parse(report).iter("testcase")) if report.exists() else []
+    # An interrupted test is there without a name.
+    cases = [case for case in cases if case.get("name")]
     failed = [case.get("name") for case in cases if {"failure", "error"} & {child.tag for child in case}]
     skipped = sum(case.find("skipped") is not None for case in cases)
     passed = len(cases) - len(failed) - skipped
@@ -94,74 +91,128 @@ def _test(index: int, name: str, out: Path, toy: bool, deadline: float) -> Row:
     }
 
 
-def _benchmark(name: str, out: Path, toy: bool) -> Row:
-    rows = out / f"{name}.jsonl"
-    rows.write_text("")
-    arguments = [__file__, "--out", str(out), "--only-benchmark", name, *["--toy"] * toy]
-    problem = _run(arguments, rows.with_suffix(".log"), BENCHMARK_SECONDS)
-    return {"rows": [json.loads(line) for line in rows.read_text().splitlines()], "problem": problem or ""}
+def _saved(name: str, folder: Path) -> Row:
+    file = folder / f"{name}.json"
+    return json.loads(file.read_text()) if file.exists() else {"rows": [], "errors": {}, "fatal": []}
 
 
-def _measure(name: str, out: Path, device: str, toy: bool) -> None:
-    os.environ["DISTFP8_BACKEND"] = "triton"
-    # A row at a time, so that those before a crash are kept.
-    with (out / f"{name}.jsonl").open("w", buffering=1) as file:
-        for row in importlib.import_module(name).measure(device, toy):
-            file.write(json.dumps(row) + "\n")
+def _benchmarks(names: list[str], folder: Path, flags: list[str], deadline: float) -> dict[str, Row]:
+    """In one process, which starts again without any contender that spoiled the device."""
+    started, command = time.monotonic(), [*WORKER, str(folder), *names, *flags]
+    fatal = 0
+    while True:
+        problem = processes.run(command, folder / f"{names[0]}.log", _left(deadline))
+        saved = {name: _saved(name, folder) for name in names}
+        fatal, before = sum(len(each["fatal"]) for each in saved.values()), fatal
+        if fatal == before:
+            break
+    seconds = round(time.monotonic() - started)
+    return {
+        name: {"rows": each["rows"], "errors": each["errors"], "problem": problem, "seconds": seconds}
+        for name, each in saved.items()
+    }
 
 
-def _render(results: Row) -> str:
+def _side_by_side(tests: list[str], rehearsed: list[str], folder: Path, toy: bool, end: float) -> list[Row]:
+    (folder / "rehearsal").mkdir()
+    with ThreadPoolExecutor(2 * (os.cpu_count() or 1)) as pool:
+        for name in rehearsed:
+            pool.submit(_benchmarks, [name], folder / "rehearsal", ["--rehearse", *["--toy"] * toy], end)
+        return list(pool.map(lambda name: _test(name, folder, toy, end), tests))
+
+
+def _overview(results: Row) -> list[str]:
     parts = ["# distfp8 GPU check", table([results["machine"]])]
     if results["toy"]:
         parts.append("Toy sizes under Triton's interpreter: the times mean nothing.")
-    parts += [
-        "## Tests",
-        table([{k: v for k, v in row.items() if k != "failures"} for row in results["tests"]]),
-    ]
-    parts += [f"- Failed: `{name}`" for row in results["tests"] for name in row["failures"][:10]]
+    parts += ["## Targets", table(results["targets"])]
+    problems = []
     for name, result in results["benchmarks"].items():
-        parts += [f"## {BENCHMARKS[name]}", result["rows"] and table(result["rows"]), result["problem"]]
-    return "\n\n".join(filter(None, parts)) + "\n"
+        problems += [f"- {name}: {result['problem']}"] * bool(result["problem"])
+        problems += [f"- {name}, {who}: `{error}`" for who, error in list(result["errors"].items())[:3]]
+    problems += [f"- Failed: `{name}`" for row in results["tests"] for name in row["failures"][:2]]
+    if results["tests"]:
+        counts = [{key: value for key, value in row.items() if key != "failures"} for row in results["tests"]]
+        parts += ["## Tests", table(counts)]
+    if problems:
+        parts += ["## Problems", "log.txt has them all.", "\n".join(problems)]
+    return parts
+
+
+def _write(results: Row, out: Path, folder: Path) -> None:
+    results["targets"] = summary(results["benchmarks"], importlib.util.find_spec("torchao") is not None)
+    parts = _overview(results)
+    for name, result in results["benchmarks"].items():
+        parts += [f"## {BENCHMARKS[name]}", table(result["rows"]) if result["rows"] else "Not measured."]
+    (out / "results.md").write_text("\n\n".join(parts) + "\n")
+    (out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+    logs = sorted(folder.glob("*.log")) + sorted(folder.glob("rehearsal/*.log"))
+    texts = (f"===== {log.relative_to(folder)}\n{log.read_text(errors='replace')[-400_000:]}" for log in logs)
+    (out / "log.txt").write_text("\n".join(texts))
+
+
+def _check(options: argparse.Namespace, folder: Path, deadline: float) -> Row:
+    toy, out = options.toy, options.out
+    names = [name for name in BENCHMARKS if name in options.only]
+    tests = [
+        name
+        for name, (_, toy_subset) in TESTS.items()
+        if {name, "tests"} & set(options.only) and (toy_subset or not toy)
+    ]
+    results = {"machine": machine("cpu" if toy else "cuda"), "toy": toy, "tests": [], "benchmarks": {}}
+    print("Testing and compiling", flush=True)
+    halfway = deadline - _left(deadline) / 2 if names else deadline
+    # The interpreter compiles nothing, and one benchmark has no other to share the cores with.
+    rehearsed = [] if toy or len(names + tests) == 1 else names
+    results["tests"] = _side_by_side(tests, rehearsed, folder, toy, halfway)
+    _write(results, out, folder)
+    # At toy sizes, starting a process takes longer than the work.
+    groups = [names] if toy and names else [[name] for name in names]
+    for index, group in enumerate(groups):
+        print(f"Measuring {', '.join(group)}", flush=True)
+        end = min(deadline, time.monotonic() + _left(deadline) * SHARES / (len(groups) - index))
+        results["benchmarks"] |= _benchmarks(group, folder, ["--toy"] * toy, end)
+        _write(results, out, folder)
+    return results
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    started, parts = time.monotonic(), ["tests", *BENCHMARKS]
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     default = Path(os.environ.get("OUT") or ROOT / "runs" / "gpu-check")
     parser.add_argument("--out", type=Path, default=default, help="default: $OUT, or runs/gpu-check")
     parser.add_argument(
         "--toy", action="store_true", help="small sizes on the CPU, under Triton's interpreter"
     )
-    parser.add_argument("--only-benchmark", choices=BENCHMARKS, help="write just its rows, as JSON lines")
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        choices=[*parts, *TESTS],
+        default=parts,
+        metavar="PART",
+        help=f"{', '.join(parts)}, or the name of a group of tests",
+    )
+    parser.add_argument("--seconds", type=int, default=540, help="the limit for it all (default: 540)")
     options = parser.parse_args()
-    out, toy, device = options.out.absolute(), options.toy, "cpu" if options.toy else "cuda"
-    os.environ["TRITON_INTERPRET"] = str(int(toy))
+    os.environ["TRITON_INTERPRET"] = str(int(options.toy))
     os.environ.pop("DISTFP8_BACKEND", None)
-    missing = [name for name in ("torch", "triton", "numpy", "yaml") if not importlib.util.find_spec(name)]
-    if missing:
+    needed = ("torch", "triton", "numpy", "yaml", "rich", "pytest")
+    if missing := [name for name in needed if not importlib.util.find_spec(name)]:
         parser.exit(2, f"gpu-check: {sys.executable} has no {', '.join(missing)}\n")
     use_this_checkout()
     from distfp8_kernels import fp8_support
 
     supported, reason = fp8_support()
-    if not (toy or supported):
+    if not (options.toy or supported):
         parser.exit(2, f"gpu-check: {reason}. ARGS=--toy runs the same steps without a GPU.\n")
-    out.mkdir(parents=True, exist_ok=True)
-    if options.only_benchmark:
-        _measure(options.only_benchmark, out, device, toy)
-        return 0
-
-    print(f"Testing; logs are in {out}", flush=True)
-    deadline = time.monotonic() + TEST_SECONDS * (3 if toy else 1)
-    with ThreadPoolExecutor(min(len(TESTS), os.cpu_count() or 1)) as pool:
-        names = [name for name, (_, toy_subset) in TESTS.items() if toy_subset or not toy]
-        tests = list(pool.map(lambda item: _test(*item, out, toy, deadline), enumerate(names)))
-    print("Measuring", flush=True)
-    benchmarks = {name: _benchmark(name, out, toy) for name in BENCHMARKS}
-    results = {"machine": machine(device), "toy": toy, "tests": tests, "benchmarks": benchmarks}
-    (out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
-    (out / "results.md").write_text(_render(results))
-    print(_render(results))
-    return int(any(part["problem"] for part in [*tests, *benchmarks.values()]))
+    options.out.mkdir(parents=True, exist_ok=True)
+    # A background job ignores interrupts. So would its children, and pytest would write no report.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        results = _check(options, Path(folder), started + options.seconds)
+    print(*_overview(results), f"All tables are in {options.out / 'results.md'}", sep="\n\n")
+    outcomes = [*results["tests"], *results["benchmarks"].values()]
+    return int(any(outcome["problem"] or outcome.get("errors") for outcome in outcomes))
 
 
 if __name__ == "__main__":

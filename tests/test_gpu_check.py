@@ -1,8 +1,10 @@
 """`make gpu-check` at toy sizes, so that it still works when a GPU comes."""
 
+import importlib.util
 import json
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -23,7 +25,10 @@ def test_toy_run(tmp_path):
     results = json.loads((tmp_path / "results.json").read_text())
     assert results["tests"] and all(row["passed"] and not row["failed"] for row in results["tests"])
     assert all(row["GB/s"] > 0 for row in results["benchmarks"]["casts"]["rows"])
-    assert results["benchmarks"]["linears"]["rows"][-1]["speed-up: delayed"] > 0
+    assert results["benchmarks"]["linears"]["rows"][-1]["delayed"] > 0
+    assert all(result["rows"] for name, result in results["benchmarks"].items() if name != "against_torchao")
+    measured = {row["target"].split(":")[0] for row in results["targets"] if row["met"] in ("yes", "no")}
+    assert len(measured) == 6 + bool(importlib.util.find_spec("torchao"))
     assert "| cast + transpose + amax |" in (tmp_path / "results.md").read_text()
 
 
@@ -43,8 +48,7 @@ def test_it_goes_on_past_a_failure_and_a_crash(gpu_check, monkeypatch, tmp_path)
     monkeypatch.setattr(
         gpu_check, "TESTS", {name: ([str(tmp_path / f"test_{name}.py")], name) for name in bodies}
     )
-    monkeypatch.setattr(gpu_check, "BENCHMARKS", {})
-    monkeypatch.setattr(sys, "argv", ["gpu_check", "--toy", "--out", str(tmp_path)])
+    monkeypatch.setattr(sys, "argv", ["gpu_check", "--toy", "--out", str(tmp_path), "--only", "tests"])
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     assert gpu_check.main() == 1
     rows = json.loads((tmp_path / "results.json").read_text())["tests"]
@@ -53,3 +57,63 @@ def test_it_goes_on_past_a_failure_and_a_crash(gpu_check, monkeypatch, tmp_path)
         (0, [], True),
         (1, [], False),
     ]
+    assert "assert False" in (tmp_path / "log.txt").read_text()
+
+
+# A torch with only the call that `race` makes. As CUDA does, it refuses all work after a bad access.
+BREAKING_BENCHMARK = """
+import sys, types
+from timing import race
+
+spoiled = []
+def synchronize():
+    if spoiled:
+        raise RuntimeError("illegal memory access")
+sys.modules["torch"] = types.SimpleNamespace(cuda=types.SimpleNamespace(synchronize=synchronize))
+
+def measure(device, toy):
+    yield race({"raises": lambda: 1 / 0, "spoils": lambda: spoiled.append(1), "works": list}, "cuda", 1, 1)
+"""
+
+
+def test_a_benchmark_goes_on_without_the_contenders_that_fail(gpu_check, monkeypatch, tmp_path):
+    (tmp_path / "breaking.py").write_text(BREAKING_BENCHMARK)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    result = gpu_check._benchmarks(["breaking"], tmp_path, [], time.monotonic() + 100)["breaking"]
+    (row,) = result["rows"]
+    assert row["raises"] is None and row["spoils"] is None and row["works"] > 0 and not result["problem"]
+    assert "ZeroDivision" in result["errors"]["raises"] and "illegal" in result["errors"]["spoils"]
+
+
+def test_a_target_is_met_only_by_a_whole_measurement(gpu_check):
+    def verdicts(**benchmarks):
+        rows = gpu_check.summary(benchmarks, has_torchao=False)
+        return {row["target"]: (row["measured"], row["met"]) for row in rows}
+
+    assert all("not measured" in measured and met != "yes" for measured, met in verdicts().values())
+    speedups = {"delayed": 1.75, "current": 1.649, "blockwise": None, "rowwise": 2.0}
+    linears = [{"layer": "qkv", "delayed": 1.0}, {"layer": "together", **speedups}]
+    assert [met for _, met in verdicts(linears={"rows": linears}).values()][:4] == ["yes", "no", "-", "yes"]
+    target = "Cast, norm and activation kernels against a copy: 0.85"
+    for values, problem, met in [
+        ([0.9, 0.86], "", "yes"),
+        ([0.9, 0.84], "", "no"),
+        ([0.9, None], "", "incomplete"),
+        ([0.9], "stopped after 9 s", "incomplete"),
+    ]:
+        rows = [{"kernel": "cast", "bf16 input": "1x1", "of a copy": value} for value in values]
+        assert verdicts(casts={"rows": rows, "problem": problem})[target][1] == met
+    # A lucky size below a slow one is not where FP8 breaks even.
+    curves = {
+        "delayed": [1.1, 0.9, 1.2],
+        "current": [1, 1, 1],
+        "blockwise": [1, 1, 0.9],
+        "rowwise": [None] * 3,
+    }
+    sizes = [
+        {"mode": "eager", "tokens = in = out": size} | {name: curve[index] for name, curve in curves.items()}
+        for index, size in enumerate([1, 2, 4])
+    ]
+    assert verdicts(break_even={"rows": sizes})["Breaks even at, eager"][0] == (
+        "delayed: 4; current: 1; blockwise: not up to 4; rowwise: not measured"
+    )
