@@ -1,4 +1,4 @@
-"""Masks, rotary positions and attention, on tensors of [batch, heads, sequence, channels]."""
+"""Masks and attention, on tensors of [batch, heads, sequence, channels]."""
 
 import torch
 import torch.nn.functional as F
@@ -6,7 +6,6 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from distfp8.functional.dropout import draw_seed, seeded
-from distfp8.quantization.compiler_state import warn
 
 MASK_TYPES = ("no_mask", "causal", "padding", "padding_causal", "arbitrary")
 
@@ -49,33 +48,6 @@ def visibility(
         band = band.triu(-before) if before >= 0 else band
         visible = band if visible is None else visible & band
     return visible, False
-
-
-def turns(angles: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
-    """Cosines and signed sines for `like`, from angles of [positions, 1, 1, turned channels]."""
-    length, channels = like.shape[2:]
-    fits = angles.dim() == 4 and angles.shape[1] == angles.shape[2] == 1 and angles.shape[0] >= length
-    if not fits or angles.shape[3] > channels or angles.shape[3] % 2:
-        raise ValueError(
-            f"rotary_pos_emb must hold angles of shape (at least {length}, 1, 1, an even number up to "
-            f"{channels}), not {tuple(angles.shape)}"
-        )
-    if angles.dtype in (torch.bfloat16, torch.float16):
-        warn(
-            "rotary_pos_emb is in 16 bits, which blurs positions. Keep it in float32; under FSDP2, with "
-            "MixedPrecisionPolicy(cast_forward_inputs=False)."
-        )
-    angles = angles[:length, 0, 0]
-    left, right = angles.sin().chunk(2, -1)
-    return angles.cos().to(like.dtype), torch.cat((-left, right), -1).to(like.dtype)
-
-
-def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Of the n channels that turn, channel i turns with channel i + n / 2."""
-    count = cos.shape[-1]
-    if count < x.shape[-1]:
-        return torch.cat((rotated(x[..., :count], cos, sin), x[..., count:]), -1)
-    return torch.addcmul(x * cos, x.roll(count // 2, -1), sin)
 
 
 def plain_attention(

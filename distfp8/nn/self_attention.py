@@ -7,13 +7,13 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from distfp8.functional import attention
+from distfp8.functional.heads import Angles, split_heads
 from distfp8.functional.recompute import checkpoint
 from distfp8.nn.layernorm_linear import LayerNormLinear
 from distfp8.nn.linear import Linear
 from distfp8.nn.norms import WithoutScales
 from distfp8.nn.tensor_parallel import skip_init
-
-Angles = Tensor | tuple[Tensor, Tensor] | None
+from distfp8_kernels.rotary import Packing
 
 
 class Heads(NamedTuple):
@@ -64,7 +64,9 @@ class SelfAttention(nn.Module):
         shared: dict[str, Any],
     ) -> None:
         super().__init__()
-        self.heads, self.interleaved, self.batch_first = heads, fused and interleaved, batch_first
+        self.packing = Packing(
+            heads.queries // heads.groups, heads.channels, fused and interleaved, batch_first
+        )
         queries, keys = heads.queries * heads.channels, heads.groups * heads.channels
         sizes = {"query": queries, "key": keys, "value": keys}
         in_sections = fused and not interleaved
@@ -91,15 +93,6 @@ class SelfAttention(nn.Module):
     def projection_in(self) -> Linear | LayerNormLinear:
         return self.layernorm_qkv if self.has_norm else self.qkv
 
-    def _split(self, mixed: Tensor) -> list[Tensor]:
-        """Queries, keys and values, each [..., heads, channels]."""
-        per_group, channels = self.heads.queries // self.heads.groups, self.heads.channels
-        if self.interleaved:
-            parts = mixed.unflatten(-1, (-1, per_group + 2, channels)).split([per_group, 1, 1], dim=3)
-            return [part.flatten(2, 3) for part in parts]
-        groups = mixed.shape[-1] // (channels * (per_group + 2))
-        return list(mixed.unflatten(-1, (-1, channels)).split([per_group * groups, groups, groups], dim=2))
-
     def forward(
         self,
         x: Tensor,
@@ -113,22 +106,14 @@ class SelfAttention(nn.Module):
         """The result, and the residual that it is to be added to."""
         projected = self.projection_in(x, is_first_microbatch)
         mixed, residual = projected if isinstance(projected, tuple) else (projected, x)
-        query, key, value = self._split(mixed)
-        # Attention saves all three. Once one is a copy, a view would keep the whole of `mixed` for nothing.
-        if angles is not None or (self.interleaved and self.heads.queries > self.heads.groups):
-            key, value = key if angles is not None else key.contiguous(), value.contiguous()
-        order = (0, 2, 1, 3) if self.batch_first else (1, 2, 0, 3)
-        query, key, value = (part.permute(order) for part in (query, key, value))
-        if angles is not None:
-            for_query, for_key = angles if isinstance(angles, tuple | list) else (angles, None)
-            turns = attention.turns(for_query, query)
-            query = attention.rotated(query, *turns)
-            key = attention.rotated(key, *(turns if for_key is None else attention.turns(for_key, key)))
+        order = (0, 2, 1, 3) if self.packing.batch_first else (1, 2, 0, 3)
+        # Views. The fused kernels take these strides, and give their results the same.
+        query, key, value = (part.permute(order) for part in split_heads(mixed, self.packing, angles))
         group = self.proj.tp_group if self.proj.parallel_mode is not None else None
         arguments = (query, key, value, mask_type, mask, window, group)
         if recomputes_core and torch.is_grad_enabled():
             context = checkpoint(self.core_attention, *arguments)
         else:
             context = self.core_attention(*arguments)
-        context = context.permute(order if self.batch_first else (2, 0, 1, 3)).flatten(2)
+        context = context.permute(order if self.packing.batch_first else (2, 0, 1, 3)).flatten(2)
         return self.proj(context, is_first_microbatch), residual

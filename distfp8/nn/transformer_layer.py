@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from distfp8.functional.attention import checked_mask_type
-from distfp8.functional.dropout import dropout
+from distfp8.functional.dropout import add_dropped
+from distfp8.functional.heads import Angles
 from distfp8.nn.layernorm_mlp import LayerNormMLP
 from distfp8.nn.norms import LayerNorm, RMSNorm
-from distfp8.nn.self_attention import Angles, Heads, SelfAttention
+from distfp8.nn.self_attention import Heads, SelfAttention
 from distfp8.nn.tensor_parallel import InitMethod, TensorParallelModule
 from distfp8.parallel.layout import checked_group
 from distfp8.quantization.identity import next_default_name
@@ -198,7 +199,7 @@ class TransformerLayer(nn.Module):
     def _added(self, residual: Tensor, branch: Tensor) -> Tensor:
         mlp = self.layernorm_mlp
         probability = self.hidden_dropout if self.training else 0.0
-        return residual + dropout(branch, probability, mlp.tp_group if mlp.sequence_parallel else None)
+        return add_dropped(residual, branch, probability, mlp.tp_group if mlp.sequence_parallel else None)
 
     def forward(
         self,
