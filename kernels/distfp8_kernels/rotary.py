@@ -16,7 +16,7 @@ from distfp8_kernels.backend import backend_for
 
 
 class Packing(NamedTuple):
-    """How heads lie in a tensor of [sequence, batch, features], or with `batch_first` [batch, sequence, …]."""
+    """How heads lie in a tensor of [sequence, batch, features]. `batch_first` swaps the first two."""
 
     queries_per_group: int
     channels: int
