@@ -2,12 +2,12 @@
 
 This follows from the definitions alone, and imports nothing of distfp8. It assumes that:
 
-- GEMMs and attention are kernels of their own, as in cuBLAS and cuDNN. Each reads its operands once and writes
-  its result once in bf16. Only wgrad has an epilogue, which adds to an fp32 `main_grad`.
-- All that lies between two of them is one pass: residual, norm, activation, rotation, and both copies of a cast.
+- GEMMs and attention are kernels of their own, as in cuBLAS and cuDNN. Each reads its operands once and
+  writes its result once in bf16. Only wgrad has an epilogue, which adds to an fp32 `main_grad`.
+- All that lies between two of them is one pass: residual, norm, activation, rotation and both FP8 copies.
 - A scale that needs a whole tensor or a whole column takes a second pass. A row fits on the chip.
 - Each GEMM wants its contracted axis last, as on an H100, so an operand of two GEMMs is written twice.
-- Nothing stays in the cache between kernels, and vectors (gains, angles, statistics, scales of rows) are free.
+- Nothing stays in the cache between kernels. Gains, angles, statistics and the scales of rows are free.
 """
 
 from collections.abc import Iterator

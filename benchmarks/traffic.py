@@ -127,7 +127,7 @@ def observed(name: str, later_microbatch: bool, shape: Shape = LLAMA) -> list[tu
         for is_first in (True, False):
             traffic.kernels.clear()
             layer.zero_grad()
-            with contextlib.nullcontext() if is_first else traffic:
+            with traffic:
                 with distfp8.autocast(recipe=recipes()[name]):
                     flag = is_first if later_microbatch else None
                     y = layer(x.detach().requires_grad_(), is_first_microbatch=flag, rotary_pos_emb=angles)

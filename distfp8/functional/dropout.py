@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from distfp8.quantization.capture import refuse_capture
+from distfp8.capture import refuse_capture
 from distfp8_kernels.dropout import dropout
 
 
