@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Run once on every machine, with the same arguments and its own NODE_RANK:
 #   NNODES=2 NPROC=8 NODE_RANK=0 MASTER_ADDR=node0 launch/multinode.sh [CONFIG] [key=value ...]
+# MODULE=my.module starts that program in place of the trainer.
 set -euo pipefail
 
 need_number() {
@@ -24,9 +25,18 @@ if [[ -z ${MASTER_ADDR:-} ]]; then
     exit 2
 fi
 
+# Seconds to save in after SIGTERM. torchrun's default is 30, which torch 2.11 cannot change.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-600}
+# After a time-out, exit at once. torchrun's default first aborts NCCL's communicators, which can hang.
+export TORCH_NCCL_ASYNC_ERROR_HANDLING=${TORCH_NCCL_ASYNC_ERROR_HANDLING:-3}
+
 python=${PYTHON:-python3}
-"$python" -m distfp8.train.preflight "$NNODES" "$NPROC" "$@"
+module=${MODULE:-distfp8.train}
+if [[ $module == distfp8.train ]]; then
+    "$python" -m distfp8.train.preflight "$NNODES" "$NPROC" "$@"
+fi
+# torchrun reads each argument as a template, so a $ is doubled.
 exec "$python" -m torch.distributed.run \
     --nnodes "$NNODES" --nproc-per-node "$NPROC" --node-rank "$NODE_RANK" \
     --master-addr "$MASTER_ADDR" --master-port "$MASTER_PORT" \
-    --module distfp8.train "$@"
+    --module "$module" "${@//\$/\$\$}"

@@ -6,6 +6,8 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
+# The trainer saves on SIGTERM, which this sends three minutes before the time limit.
+#SBATCH --signal=TERM@180
 set -euo pipefail
 
 hosts=$(scontrol show hostnames "$SLURM_JOB_NODELIST")

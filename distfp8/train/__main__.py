@@ -1,35 +1,66 @@
 """One rank: `torchrun -m distfp8.train [CONFIG] [key=value ...]`, or the same under plain python."""
 
 import argparse
+import contextlib
+import os
 import signal
 import sys
 
 import torch.distributed as dist
 
+from distfp8.config_files import ConfigError
 from distfp8.train.arguments import parse_config
-from distfp8.train.errors import exit_status
+from distfp8.train.errors import RunFailed, exit_status, naming_lost_contact
 from distfp8.train.loop import train
+from distfp8.train.meeting import facts_of, meet, refusal
 from distfp8.train.preflight import preflight
 from distfp8.train.world import join_process_group, launched_ranks
 
+# Machines can differ by minutes in how long they take to import torch from a shared disk.
+_START_UP_SECONDS = 600
+_REFUSAL_SECONDS = 60
+
 
 def _run_rank(arguments: list[str]) -> None:
-    config = parse_config(arguments)
-    corpus = preflight(config, *launched_ranks())
-    join_process_group(config)
-    train(config, corpus)
+    ranks, local_ranks = launched_ranks()
+    try:
+        config = parse_config(arguments)
+        corpus = preflight(config, ranks, local_ranks)
+        facts = facts_of(config, corpus)
+    except ConfigError as error:
+        # torchrun ends the ranks of this machine only.
+        if ranks > local_ranks:
+            with contextlib.suppress(ValueError, RunFailed, dist.DistError):
+                meet(refusal(error), _REFUSAL_SECONDS)
+        raise
+    with naming_lost_contact(config.parallel.timeout):
+        store = meet(facts, max(_START_UP_SECONDS, config.parallel.timeout)) if ranks > 1 else None
+        join_process_group(config, store)
+        train(config, corpus)
     # Only after success: with a peer gone, NCCL can wait here for good.
     dist.destroy_process_group()
 
 
-def main() -> int:
+def _flushed() -> bool:
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    except OSError:
+        return False
+    return True
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m distfp8.train", description="Runs one training rank.")
     parser.add_argument("arguments", nargs="*", metavar="CONFIG | key=value")
     arguments = parser.parse_args().arguments
     # Python's handler would not run while a collective blocks. The logs are complete after every step.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    return exit_status(lambda: _run_rank(arguments))
+    status = exit_status(lambda: _run_rank(arguments))
+    # Python's own exit waits for the collectives in flight, and fails if its output cannot be written.
+    if not _flushed() or status:
+        os._exit(status)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -1,19 +1,25 @@
 """Turns `[CONFIG] [key=value ...]` into a typed Config."""
 
-import contextlib
 import dataclasses
+import json
 import operator
 import os
 import re
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, get_args, get_origin
 
-from distfp8.config_files import ConfigError, did_you_mean, load_yaml, locate, parse_yaml
+from distfp8.config_files import (
+    ConfigError,
+    did_you_mean,
+    load_yaml,
+    locate,
+    parse_yaml,
+    read_flag,
+    read_number,
+)
 from distfp8.train.config import Config
 
 _OVERRIDE = re.compile(r"([\w.-]+)=(.*)", re.DOTALL)
-_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 def _leaves(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -33,23 +39,32 @@ class _Expected(Exception):
 
 
 def _number(value: Any, kind: type) -> Any:
-    if isinstance(value, str):
-        with contextlib.suppress(ValueError):
-            # Digits go straight to int: a float would round a large seed.
-            value = int(value) if value.isdigit() else float(value)
-    if type(value) not in (int, float) or not abs(value) <= sys.float_info.max:
-        raise _Expected("a whole number" if kind is int else "a finite number")
-    if kind is int and value != int(value):
-        raise _Expected("a whole number")
-    return kind(value)
+    number = read_number(value)
+    if number is None or (kind is int and number != int(number)):
+        plainly = " in plain digits" if isinstance(value, str) and re.fullmatch(r"[\d.,:]+", value) else ""
+        raise _Expected(("a whole number" if kind is int else "a finite number") + plainly)
+    return kind(number)
 
 
 def _path(value: Any) -> str | None:
-    if not isinstance(value, str | None):
-        raise _Expected("a path or none")
-    if value is None or value.lower() in ("", "none", "null"):
+    # An empty value is more often a shell variable that was not set than a choice.
+    if not isinstance(value, str | None) or value == "" or "\0" in (value or ""):
+        raise _Expected(
+            "a path or none" if isinstance(value, str | list | dict) else "a path in quotes, or none"
+        )
+    if value is None or value.lower() in ("none", "null"):
         return None
     return os.path.expanduser(value)
+
+
+def _paths(value: Any) -> tuple[str, ...]:
+    if not isinstance(value, list):
+        if value is None:
+            raise _Expected("a path, a list of paths or none")
+        return tuple(filter(None, [_path(value)]))
+    if not all(isinstance(item, str) and item and "\0" not in item for item in value):
+        raise _Expected("a path or a list of paths")
+    return tuple(map(os.path.expanduser, value))
 
 
 def _convert(value: Any, kind: Any) -> Any:
@@ -61,24 +76,17 @@ def _convert(value: Any, kind: Any) -> Any:
             raise _Expected(bounds.words)
         return number
     if get_origin(kind) is Literal:
-        word = str(value).lower()
+        word = "" if value is None else str(value).strip().lower()
         if word not in get_args(kind):
             raise _Expected(f"one of {', '.join(get_args(kind))}")
         return word
     if kind in (bool, bool | None):
-        if kind is not bool and (value is None or str(value).lower() == "auto"):
+        if kind is not bool and (value is None or str(value).strip().lower() == "auto"):
             return None
-        if str(value).lower() not in _BOOLEANS:
+        if (flag := read_flag(value)) is None:
             raise _Expected("true or false" if kind is bool else "true, false or auto")
-        return _BOOLEANS[str(value).lower()]
-    if get_origin(kind) is tuple:
-        if isinstance(value, list):
-            if not all(isinstance(item, str) for item in value):
-                raise _Expected("a path or a list of paths")
-            return tuple(map(os.path.expanduser, value))
-        path = _path(value)
-        return (path,) if path else ()
-    return _path(value)
+        return flag
+    return _paths(value) if get_origin(kind) is tuple else _path(value)
 
 
 def _typed(key: str, value: Any, place: str = "") -> Any:
@@ -92,7 +100,8 @@ def _typed(key: str, value: Any, place: str = "") -> Any:
     try:
         return _convert(value, KEYS[key])
     except _Expected as expected:
-        raise ConfigError(f"{place}{key} must be {expected}, not {value!r}") from None
+        given = "empty" if value in (None, "") else repr(value)
+        raise ConfigError(f"{place}{key} must be {expected}, not {given}") from None
 
 
 def _read_mapping(mapping: Mapping[Any, Any], prefix: str, settings: dict[str, Any]) -> None:
@@ -138,6 +147,15 @@ def build_config(settings: Mapping[str, Any]) -> Config:
 def settings_of(config: Config) -> dict[str, Any]:
     """Every dotted key with its value."""
     return {key: operator.attrgetter(key)(config) for key in KEYS}
+
+
+def spelled(key: str, value: Any) -> str:
+    """A checked value as it is written after `key=`."""
+    if isinstance(value, tuple):
+        return json.dumps(value, ensure_ascii=False)
+    if value is None:
+        return "auto" if KEYS[key] == bool | None else "none"
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def parse_config(arguments: Sequence[str]) -> Config:

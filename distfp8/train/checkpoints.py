@@ -1,15 +1,14 @@
 """A run's checkpoints: `out_dir/checkpoints/step_<steps done>`."""
 
 import re
-import warnings
 from pathlib import Path
 
 import torch.distributed as dist
 
-from distfp8 import CheckpointError, save_checkpoint
+from distfp8 import save_checkpoint
 from distfp8.persistence.manifest import is_complete, remove
 from distfp8.train.arguments import settings_of
-from distfp8.train.errors import RunFailed
+from distfp8.train.console import complain
 from distfp8.train.outputs import sync_logs
 from distfp8.train.trainer import Trainer
 
@@ -34,20 +33,20 @@ def _prune(out_dir: Path, keep: int, done: int) -> None:
             try:
                 remove(path)
             except OSError as error:
-                warnings.warn(f"cannot remove the old checkpoint {path}: {error}", stacklevel=1)
+                complain(f"cannot remove the old checkpoint {path}: {error}")
 
 
-def save_step(trainer: Trainer, out_dir: Path, done: int) -> None:
+def save_step(trainer: Trainer, out_dir: Path, done: int, skipped: int) -> None:
     """Collective. Batches depend on the seed and the step alone, so `done` is also the data position."""
     config, is_first = trainer.config, dist.get_rank() == 0
     if is_first:
         sync_logs(out_dir)
-    extra = {"steps_done": done, "config": settings_of(config), "corpus": trainer.corpus.fingerprint}
-    try:
-        save_checkpoint(
-            out_dir / f"checkpoints/step_{done:06d}", trainer.model, trainer.optimizer, extra=extra
-        )
-    except CheckpointError as error:
-        raise RunFailed(str(error)) from None
+    extra = {
+        "steps_done": done,
+        "skipped_in_a_row": skipped,
+        "config": settings_of(config),
+        "corpus": trainer.corpus.fingerprint,
+    }
+    save_checkpoint(out_dir / f"checkpoints/step_{done:06d}", trainer.model, trainer.optimizer, extra=extra)
     if is_first:
         _prune(out_dir, config.checkpoint.keep, done)

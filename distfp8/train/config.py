@@ -16,6 +16,7 @@ Size = Annotated[int, Range("at least 1", 1)]
 Count = Annotated[int, Range("between 0 and 2^63 - 1", 0, 2**63)]
 Positive = Annotated[float, Range("above 0", 5e-324)]
 NonNegative = Annotated[float, Range("at least 0", 0)]
+Seconds = Annotated[float, Range("at least 1 and below 1e6 (seconds)", 1, 1e6)]
 Fraction = Annotated[float, Range("at least 0 and below 1", 0, 1)]
 
 
@@ -41,6 +42,7 @@ class ParallelConfig:
     tp: Size = 1
     sequence_parallel: bool = True
     fsdp: bool = False
+    timeout: Seconds = 600.0
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,7 @@ class OptimConfig:
     eps: Positive = 1e-8
     weight_decay: NonNegative = 0.1
     max_grad_norm: NonNegative = 1.0
+    max_skipped_steps: Count = 10
 
 
 @dataclass(frozen=True)

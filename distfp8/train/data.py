@@ -2,6 +2,7 @@
 
 import functools
 import os
+import stat
 import zlib
 from pathlib import Path
 
@@ -13,6 +14,11 @@ from distfp8.train.config import Config, DataConfig
 # Scanning a whole corpus could take hours. Ids past this point are checked as batches read them.
 _SCANNED_AT_START = 2**26
 _STRETCH = 2**14
+# Read as text, these would train without complaint on bytes that mean nothing.
+_RAW_SUFFIXES = (".bin", ".dat", ".u16", ".u32")
+_PACKED_SUFFIXES = (
+    ".7z .arrow .bz2 .docx .gz .h5 .idx .npz .parquet .pdf .pkl .pt .safetensors .tar .xz .zip .zst"
+)
 
 
 def _builtin_text() -> np.ndarray:
@@ -25,12 +31,22 @@ def _builtin_text() -> np.ndarray:
 
 
 def _format_of(path: str, chosen: str) -> str:
+    if not stat.S_ISREG(os.stat(path).st_mode):
+        raise ConfigError(f"data.path: {path} is a folder or a pipe, and each rank needs to read a file")
+    with open(path, "rb") as file:
+        is_npy = file.read(np.lib.format.MAGIC_LEN).startswith(np.lib.format.MAGIC_PREFIX)
+    if is_npy and chosen not in ("auto", "npy"):
+        raise ConfigError(f"{path} is a .npy array, whose header data.format={chosen} would read as tokens")
     if chosen != "auto":
         return chosen
     suffix = Path(path).suffix.lower()
-    if suffix == ".bin":
+    if is_npy or suffix == ".npy":
+        return "npy"
+    if suffix in _RAW_SUFFIXES:
         raise ConfigError(f"{path} does not say what it holds: set data.format to uint16, uint32 or text")
-    return "npy" if suffix == ".npy" else "text"
+    if suffix in _PACKED_SUFFIXES.split():
+        raise ConfigError(f"{path} is not plain text: unpack it, or save its token ids as a .npy array")
+    return "text"
 
 
 def _map_npy(path: str) -> np.ndarray:
@@ -57,8 +73,8 @@ def load_tokens(data: DataConfig) -> np.ndarray:
         if data.format not in ("auto", "text"):
             raise ConfigError(f"data.format={data.format} needs a data.path")
         return _builtin_text()
-    formats = [_format_of(path, data.format) for path in data.path]
     try:
+        formats = [_format_of(path, data.format) for path in data.path]
         if len(data.path) == 1:
             return _map_npy(data.path[0]) if formats[0] == "npy" else _map_raw(data.path[0], formats[0])
         if set(formats) != {"text"}:

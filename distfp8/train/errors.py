@@ -1,14 +1,21 @@
 """Failures that are the user's to fix get one line and an exit status, and no traceback."""
 
-import sys
-from collections.abc import Callable
+import contextlib
+import os
+import re
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 from distfp8.config_files import ConfigError
+from distfp8.train.console import complain
 
 T = TypeVar("T")
+# The exit status of a rank that is not the cause: another one is dead or silent.
+LOST_CONTACT = 3
+# gloo raises plain RuntimeErrors, which begin with the place in its source.
+_GLOO_TRANSPORT = re.compile(r"\[[^]]*gloo/transport/[^]]*\] *")
 
 
 class RunFailed(RuntimeError):
@@ -33,11 +40,28 @@ def on_rank_0(action: Callable[[], T]) -> T:
     return outcome[0]
 
 
+@contextlib.contextmanager
+def naming_lost_contact(timeout: float) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        if not (isinstance(error, dist.DistError) or _GLOO_TRANSPORT.search(cause)):
+            raise
+        if isinstance(error, dist.DistBackendError):
+            # NCCL says what went wrong in its last lines.
+            cause = " ".join(str(error).split())
+        cause = _GLOO_TRANSPORT.sub("", cause).partition(". This is typically")[0]
+        if cause.startswith("Timed out"):
+            cause = f"no answer for parallel.timeout={timeout:g} seconds"
+        rank = os.environ.get("RANK", 0)
+        raise RunFailed(f"rank {rank} lost contact with the others: {cause}", LOST_CONTACT) from None
+
+
 def exit_status(action: Callable[[], object]) -> int:
     try:
         action()
     except (ConfigError, RunFailed) as error:
-        # One write, so that the lines of several ranks do not interleave.
-        sys.stderr.write(f"distfp8 train: {error}\n")
+        complain(str(error))
         return error.status if isinstance(error, RunFailed) else 2
     return 0

@@ -1,13 +1,10 @@
 """FSDP2 over the data-parallel ranks: each holds a part of its TP shard, its gradient and its Adam state."""
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.utils import get_total_norm
 
 import distfp8
-from distfp8.parallel.collectives import all_reduce
-from distfp8.train.gradients import clip_factor, counts_in_norm
+from distfp8.train.gradients import counts_in_norm, squared_norm
 from distfp8.train.model import GPT
 from distfp8.train.world import World
 
@@ -39,9 +36,10 @@ class ShardedGradients:
         # Listed now: after a validation, the model holds gathered Parameters in their place.
         self._parameters = list(model.parameters())
         self._counted = [shard for shard in self._parameters if counts_in_norm(shard, world.tp_group)]
+        self._copies = [shard for shard in self._parameters if not counts_in_norm(shard, world.tp_group)]
 
-    def start_step(self) -> None:
-        for parameter in self._parameters:
+    def start_microbatch(self, is_first: bool, is_last: bool) -> None:
+        for parameter in self._parameters if is_first else ():
             parameter.grad = None
 
     def reduce(self) -> None:
@@ -49,11 +47,9 @@ class ShardedGradients:
             distfp8.reduce_sequence_parallel_grads(self.model, self.tp_group)
 
     @torch.no_grad()
-    def clip(self, max_norm: float) -> Tensor:
-        """Returns the whole model's gradient norm before clipping. A `max_norm` of 0 only measures."""
-        norm = get_total_norm(_local_gradients(self._counted))
-        if dist.group.WORLD is not None and dist.get_world_size() > 1:
-            norm = all_reduce(norm.square(), dist.group.WORLD).wait().sqrt()
-        if max_norm:
-            torch._foreach_mul_(_local_gradients(self._parameters), clip_factor(norm, max_norm))
-        return norm
+    def squared_norm(self) -> Tensor:
+        return squared_norm(_local_gradients(self._counted), _local_gradients(self._copies))
+
+    @torch.no_grad()
+    def scale(self, factor: Tensor) -> None:
+        torch._foreach_mul_(_local_gradients(self._parameters), factor)

@@ -1,4 +1,7 @@
-"""One flat fp32 buffer for all gradients: accumulated in place, reduced and clipped once a step."""
+"""One flat fp32 buffer for all gradients: accumulated in place, and reduced during backward."""
+
+import functools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -7,7 +10,7 @@ from torch.nn.utils import get_total_norm
 
 import distfp8
 from distfp8.functional.site import named_sites
-from distfp8.parallel.collectives import all_reduce
+from distfp8.parallel.collectives import InFlight, all_reduce
 
 # In elements. Vectorized kernels need each view to start on a 16-byte boundary, and GEMMs like more.
 _ALIGNMENT = 64
@@ -22,49 +25,75 @@ def counts_in_norm(parameter: Tensor, tp_group: ProcessGroup | None) -> bool:
     return tp_group is None or tp_group.rank() == 0 or getattr(parameter, "tensor_model_parallel", False)
 
 
-def clip_factor(norm: Tensor, max_norm: float) -> Tensor:
-    return torch.clamp(max_norm / (norm + 1e-6), max=1.0)
+def squared_norm(counted: list[Tensor], copies: list[Tensor]) -> Tensor:
+    """This rank's share. Its `copies` of what another rank counts add nothing, unless they are not finite."""
+    shares = [get_total_norm(tensors).square() * n for tensors, n in ((counted, 1), (copies, 0)) if tensors]
+    return torch.stack(shares).sum()
 
 
 class GradientBuffer:
     """Points each parameter's `.grad`, and each Linear weight's `main_grad`, into one tensor.
 
-    DDP cannot do this job: it reduces what autograd accumulates, and a fused wgrad goes around autograd.
+    `stages` hold all Linear weights. When the last backward pass of a step has left a stage, the all-reduce
+    of its weights starts. DDP cannot do this: it waits for autograd, and a fused wgrad goes around autograd.
     """
 
     def __init__(
-        self, model: nn.Module, tp_group: ProcessGroup | None, dp_group: ProcessGroup | None
+        self,
+        model: nn.Module,
+        stages: Sequence[nn.Module],
+        tp_group: ProcessGroup | None,
+        dp_group: ProcessGroup | None,
     ) -> None:
         self.model, self.tp_group, self.dp_group = model, tp_group, dp_group
         fused = {site.parameter() for _, site in named_sites(model)}
-        parameters = sorted(model.parameters(), key=lambda parameter: parameter in fused)
-        sizes = [_padded_size(parameter) for parameter in parameters]
-        self.flat = parameters[0].new_zeros(sum(sizes))
-        self._added_to = self.flat[: sum(sizes[: len(sizes) - len(fused)])]
+        buckets = [[p for p in model.parameters() if p not in fused]]
+        buckets += [[p for p in stage.parameters() if p in fused] for stage in stages]
+        sizes = [[_padded_size(parameter) for parameter in bucket] for bucket in buckets]
+        self.flat = buckets[0][0].new_zeros(sum(map(sum, sizes)))
+        self._added_to, *of_stages = parts = self.flat.split([sum(bucket) for bucket in sizes])
         self._counted: list[Tensor] = []
-        for parameter, piece in zip(parameters, self.flat.split(sizes), strict=True):
-            parameter.grad = piece[: parameter.numel()].view_as(parameter)
-            if parameter in fused:
-                vars(parameter)["main_grad"] = parameter.grad
-            if counts_in_norm(parameter, tp_group):
-                self._counted.append(parameter.grad)
+        self._copies: list[Tensor] = []
+        is_first_replica = dp_group is None or dp_group.rank() == 0
+        for bucket, part, lengths in zip(buckets, parts, sizes, strict=True):
+            for parameter, piece in zip(bucket, part.split(lengths), strict=True):
+                parameter.grad = piece[: parameter.numel()].view_as(parameter)
+                if parameter in fused:
+                    vars(parameter)["main_grad"] = parameter.grad
+                counts = is_first_replica and counts_in_norm(parameter, tp_group)
+                (self._counted if counts else self._copies).append(parameter.grad)
+        self._is_last = False
+        self._in_flight: list[InFlight] = []
+        if dp_group is not None:
+            for stage, part in zip(stages, of_stages, strict=True):
+                stage.register_forward_pre_hook(functools.partial(self._reduce_behind, part))
 
-    def start_step(self) -> None:
+    def _start_reduction(self, part: Tensor) -> None:
+        if self.dp_group is not None:
+            self._in_flight.append(all_reduce(part, self.dp_group, async_op=True))
+
+    def _reduce_behind(self, part: Tensor, _stage: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        if self._is_last:
+            inputs[0].register_hook(lambda _gradient: self._start_reduction(part))
+
+    def start_microbatch(self, is_first: bool, is_last: bool) -> None:
         """The first microbatch overwrites the Linear weights' gradients, so only the others are zeroed."""
-        self._added_to.zero_()
+        self._is_last = is_last
+        if is_first:
+            self._added_to.zero_()
 
     def reduce(self) -> None:
         """Sums over the ranks: each has already divided its loss by the tokens of the global batch."""
+        self._is_last = False
         if self.tp_group is not None:
             distfp8.reduce_sequence_parallel_grads(self.model, self.tp_group)
-        if self.dp_group is not None:
-            all_reduce(self.flat, self.dp_group)
+        self._start_reduction(self._added_to)
+        while self._in_flight:
+            self._in_flight.pop().wait()
 
-    def clip(self, max_norm: float) -> Tensor:
-        """Returns the whole model's gradient norm before clipping. A `max_norm` of 0 only measures."""
-        norm = get_total_norm(self._counted)
-        if self.tp_group is not None:
-            norm = all_reduce(norm.square(), self.tp_group).wait().sqrt()
-        if max_norm:
-            self.flat.mul_(clip_factor(norm, max_norm))
-        return norm
+    def squared_norm(self) -> Tensor:
+        """Sums to the whole model's over all ranks."""
+        return squared_norm(self._counted, self._copies)
+
+    def scale(self, factor: Tensor) -> None:
+        self.flat.mul_(factor)

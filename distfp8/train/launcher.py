@@ -1,11 +1,13 @@
 """Chooses a layout for this machine, checks the run, and starts its ranks with torchrun."""
 
 import logging
+import math
 import os
 import signal
 import socket
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,17 +15,17 @@ from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from distfp8.train.arguments import build_config, read_settings
-from distfp8.train.errors import RunFailed
+from distfp8.train.arguments import build_config, read_settings, spelled
+from distfp8.train.errors import LOST_CONTACT, RunFailed
 from distfp8.train.preflight import preflight
+from distfp8.train.stopped_ranks import StoppedRankWatch
 from distfp8.train.world import device_type
 
 _LOOPBACK = "127.0.0.1"
 
 
-def choose_layout(arguments: Sequence[str], nproc: int | None, prefer_tp: int) -> tuple[int, int]:
+def choose_layout(settings: Mapping[str, Any], nproc: int | None, prefer_tp: int) -> tuple[int, int]:
     """The number of ranks and the TP size. What the user has set is kept, possible or not."""
-    settings = read_settings(arguments)
     config = build_config(settings)
     gpus = torch.cuda.device_count() if device_type(config) == "cuda" else 0
     tp = config.parallel.tp
@@ -45,24 +47,35 @@ def _loopback_store() -> dist.TCPStore:
     )
 
 
-def _rank_failure(error: ChildFailedError) -> RunFailed:
-    # torchrun ends the other ranks with SIGTERM, and they are not the cause.
+def _rank_failure(error: ChildFailedError, stopped: set[int], timeout: float) -> RunFailed:
+    def is_consequence(status: int) -> tuple[bool, bool]:
+        # torchrun ends the other ranks with SIGTERM, unless they notice the loss first.
+        return status == -signal.SIGTERM, status == LOST_CONTACT
+
     rank, failure = min(
         error.failures.items(),
-        key=lambda item: (item[1].exitcode == -signal.SIGTERM, item[1].timestamp, item[1].exitcode > 0),
+        key=lambda item: (is_consequence(item[1].exitcode), item[1].timestamp, item[1].exitcode > 0),
     )
+    if failure.pid in stopped:
+        message = f"rank {rank} was stopped for parallel.timeout={timeout:g} seconds, and has been killed"
+        return RunFailed(message, LOST_CONTACT)
+    if failure.exitcode == 128 + signal.SIGTERM:
+        return RunFailed("stopped by SIGTERM", failure.exitcode)
     if failure.exitcode < 0:
         return RunFailed(f"rank {rank} was killed by {failure.signal_name()}", 128 - failure.exitcode)
     return RunFailed(f"rank {rank} failed with exit status {failure.exitcode}", failure.exitcode)
 
 
-def _torchrun(nproc: int, arguments: Sequence[str]) -> None:
+def _torchrun(nproc: int, arguments: Sequence[str], timeout: float) -> None:
+    # The time to save in after SIGTERM, and NCCL's way to fail: launch/multinode.sh says why.
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(max(30, math.ceil(timeout))))
+    os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "3")
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // nproc)))
     # torchrun logs a failure or a signal at length, and RunFailed says the same in one line.
     if "LOGLEVEL" not in os.environ:
         logging.disable(logging.ERROR)
     store = _loopback_store()
-    with tempfile.TemporaryDirectory(prefix="distfp8-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="distfp8-") as scratch, StoppedRankWatch(timeout) as watch:
         options = {
             "nnodes": 1,
             "nproc-per-node": nproc,
@@ -72,16 +85,22 @@ def _torchrun(nproc: int, arguments: Sequence[str]) -> None:
             "log-dir": scratch,
         }
         flags = [f"--{name}={value}" for name, value in options.items()]
+        # torchrun reads each argument as a template.
+        words = [argument.replace("$", "$$") for argument in arguments]
         try:
-            torchrun.run(torchrun.parse_args([*flags, "--module", "distfp8.train", *arguments]))
+            torchrun.run(torchrun.parse_args([*flags, "--module", "distfp8.train", *words]))
         except ChildFailedError as error:
-            raise _rank_failure(error) from None
+            raise _rank_failure(error, watch.killed, timeout) from None
         except SignalException as error:
             raise RunFailed(f"stopped by {error.sigval.name}", 128 + error.sigval) from None
 
 
 def launch(arguments: Sequence[str], nproc: int | None, prefer_tp: int) -> None:
-    nproc, tp = choose_layout(arguments, nproc, prefer_tp)
-    arguments = [*arguments, f"parallel.tp={tp}"]
-    preflight(build_config(read_settings(arguments)), nproc, nproc)
-    _torchrun(nproc, arguments)
+    # The file is read once: it may be a pipe, or be edited for the next run while the ranks start.
+    settings = read_settings(arguments)
+    nproc, settings["parallel.tp"] = choose_layout(settings, nproc, prefer_tp)
+    config = build_config(settings)
+    preflight(config, nproc, nproc)
+    _torchrun(
+        nproc, [f"{key}={spelled(key, value)}" for key, value in settings.items()], config.parallel.timeout
+    )

@@ -2,73 +2,97 @@
 
 import contextlib
 import math
+import signal
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 from distfp8 import CheckpointError, debug, load_checkpoint
 from distfp8.train.checkpoints import save_step
 from distfp8.train.config import Config
+from distfp8.train.console import complain, say
 from distfp8.train.data import Corpus
 from distfp8.train.errors import RunFailed, on_rank_0
 from distfp8.train.fp8 import debug_source
+from distfp8.train.metrics import MetricsLog, Record
 from distfp8.train.optimizer import learning_rate
-from distfp8.train.outputs import append_metrics, claim_out_dir, start_logs
-from distfp8.train.progress import ProgressDisplay
-from distfp8.train.resume import starting_point, unreadable
+from distfp8.train.outputs import claim_out_dir, start_logs
+from distfp8.train.progress import ProgressDisplay, describe
+from distfp8.train.resume import Start, starting_point, unreadable
+from distfp8.train.stop_request import StopRequest
 from distfp8.train.trainer import Trainer
 from distfp8.train.world import build_world
 
 
-def _describe(trainer: Trainer, out_dir: Path, checkpoint: Path | None) -> str:
-    config, world, tp = trainer.config, trainer.world, trainer.config.parallel.tp
-    size = sum(
-        parameter.numel() * (tp if getattr(parameter, "tensor_model_parallel", False) else 1)
-        for parameter in trainer.model.parameters()
-    )
-    sequence_parallel = " with SP" if tp > 1 and config.parallel.sequence_parallel else ""
-    fp8 = "no FP8" if trainer.recipe is None else f"FP8 with {config.fp8.recipe} scaling"
-    fsdp = " with FSDP" + " and FP8 all-gather" * config.fp8.all_gather if config.parallel.fsdp else ""
-    resume = f"\nresume  from {checkpoint}" if checkpoint else ""
-    return (
-        f"model   {size:,} parameters, {'bf16' if trainer.bf16 else 'fp32'}, {fp8}\n"
-        f"layout  TP={tp}{sequence_parallel} x DP={world.dp_size}{fsdp} on {world.device.type}\n"
-        f"data    {trainer.corpus.name}: {len(trainer.corpus.tokens):,} tokens, "
-        f"{trainer.tokens_per_step:,} a step\n"
-        f"output  {out_dir}{resume}"
-    )
-
-
-def _records(trainer: Trainer, first_step: int) -> Iterator[dict[str, float]]:
-    """Trains, and yields the metrics of each step."""
+def _take_step(trainer: Trainer, step: int, request: StopRequest) -> tuple[Record, int]:
+    """The metrics, and the signal that asks the run to stop or 0. All ranks get the same."""
     config, steps = trainer.config, trainer.config.train.steps
-    for step in range(first_step, steps):
-        started, lr = time.perf_counter(), learning_rate(config.optim, step, steps)
-        results = trainer.step(step, lr)
-        if config.debug.config is not None:
-            debug.step()
-        loss, grad_norm = results.tolist()  # The step's one wait for the device.
-        record = {
-            "step": step,
-            "loss": loss,
-            "grad_norm": grad_norm,
-            "lr": lr,
-            "tokens": (step + 1) * trainer.tokens_per_step,
-            "tokens_per_s": round(trainer.tokens_per_step / (time.perf_counter() - started), 1),
-        }
-        if config.eval.every and ((step + 1) % config.eval.every == 0 or step + 1 == steps):
-            record["val_loss"] = trainer.validation_loss().item()
-        yield record
-
-
-def _stop_if_diverged(record: dict[str, float]) -> None:
-    step, loss, grad_norm = record["step"], record["loss"], record["grad_norm"]
+    started, lr = time.perf_counter(), learning_rate(config.optim, step, steps)
+    results = trainer.step(step, lr)
+    if config.debug.config is not None:
+        debug.step()
+    # The step's one wait for the device.
+    loss, grad_norm, stop = torch.cat((results, request.of_any_rank())).tolist()
+    record: Record = {
+        "step": step,
+        "loss": loss,
+        "grad_norm": grad_norm,
+        "lr": lr,
+        "tokens": (step + 1) * trainer.tokens_per_step,
+        "tokens_per_s": round(trainer.tokens_per_step / (time.perf_counter() - started), 1),
+    }
     if not (math.isfinite(loss) and math.isfinite(grad_norm)):
-        # Every rank sees the same numbers. The first to exit ends the job, so rank 0 must log before.
-        dist.barrier()
-        raise RunFailed(f"training diverged at step {step}: loss {loss:g}, gradient norm {grad_norm:g}")
+        record["skipped"] = True
+    if config.eval.every and ((step + 1) % config.eval.every == 0 or step + 1 == steps):
+        record["val_loss"] = trainer.validation_loss().item()
+    return record, int(stop)
+
+
+def _end(message: str, status: int = 1) -> RunFailed:
+    """Collective. The first rank to exit ends the job, so rank 0 must be done with its files before."""
+    dist.barrier()
+    return RunFailed(message, status)
+
+
+def _save(trainer: Trainer, out_dir: Path, done: int, skipped: int, is_last_chance: bool) -> None:
+    try:
+        save_step(trainer, out_dir, done, skipped)
+    except CheckpointError as error:
+        if is_last_chance:
+            raise _end(str(error)) from None
+        if dist.get_rank() == 0:
+            complain(f"{error}; training goes on, and the earlier checkpoints stay")
+
+
+def _run_steps(trainer: Trainer, out_dir: Path, start: Start, cleanup: contextlib.ExitStack) -> None:
+    config, skipped = trainer.config, start.skipped
+    steps, every = config.train.steps, config.checkpoint.every
+    request = cleanup.enter_context(StopRequest(trainer.world.device))
+    outputs: list[MetricsLog | ProgressDisplay] = []
+    if dist.get_rank() == 0:
+        say(describe(trainer, out_dir, start))
+        outputs.append(MetricsLog(out_dir, start.step))
+        outputs.append(cleanup.enter_context(ProgressDisplay(steps, config.log.every, start.step)))
+    for step in range(start.step, steps):
+        record, stop = _take_step(trainer, step, request)
+        for output in outputs:
+            output.add(record)
+        done, skipped = step + 1, skipped + 1 if "skipped" in record else 0
+        if skipped > config.optim.max_skipped_steps or skipped == steps:
+            raise _end(
+                f"training diverged: steps {done - skipped} to {step} all had a non-finite loss or gradient "
+                f"(optim.max_skipped_steps={config.optim.max_skipped_steps})"
+            )
+        # A folder whose newest checkpoint is not the last step's would pass for an unfinished run.
+        if stop or (done == steps and (every or start.checkpoint)):
+            _save(trainer, out_dir, done, skipped, is_last_chance=True)
+        elif every and done % every == 0:
+            _save(trainer, out_dir, done, skipped, is_last_chance=False)
+        if stop and done < steps:
+            cause = signal.Signals(stop).name
+            raise _end(f"saved after {done} steps on {cause}; resume with out_dir={out_dir}", 128 + stop)
 
 
 def _restore(trainer: Trainer, checkpoint: Path) -> None:
@@ -80,32 +104,21 @@ def _restore(trainer: Trainer, checkpoint: Path) -> None:
 
 def train(config: Config, corpus: Corpus) -> Path:
     """Collective. Starts the run, or goes on from its newest checkpoint. Returns the run's folder."""
-    world, steps, is_first = build_world(config), config.train.steps, dist.get_rank() == 0
+    world = build_world(config)
     with contextlib.ExitStack() as cleanup:
         out_dir = on_rank_0(lambda: claim_out_dir(config, cleanup))
-        checkpoint, first_step = on_rank_0(lambda: starting_point(out_dir, config, corpus))
+        start = on_rank_0(lambda: starting_point(out_dir, config, corpus))
         trainer = Trainer(config, world, corpus)
-        if checkpoint is not None:
-            _restore(trainer, checkpoint)
-        if first_step == steps:
-            if is_first:
-                print(f"the run in {out_dir} has already finished its {steps} steps", flush=True)
+        if start.checkpoint is not None:
+            _restore(trainer, start.checkpoint)
+        if start.step == config.train.steps:
+            if dist.get_rank() == 0:
+                say(f"the run in {out_dir} has already finished its {start.step} steps")
             return out_dir
         # Only now, so that a resume that is refused leaves the folder as it was.
-        on_rank_0(lambda: start_logs(out_dir, config, first_step))
+        on_rank_0(lambda: start_logs(out_dir, config, start.step, start.is_new))
         if (source := debug_source(config)) is not None:
-            debug.initialize(config_file=source, log_dir=out_dir, init_training_step=first_step)
+            debug.initialize(config_file=source, log_dir=out_dir, init_training_step=start.step)
             cleanup.callback(debug.end_debug)
-        display = None
-        if is_first:
-            print(_describe(trainer, out_dir, checkpoint), flush=True)
-            display = cleanup.enter_context(ProgressDisplay(steps, config.log.every, first_step))
-        for record in _records(trainer, first_step):
-            if display is not None:
-                append_metrics(out_dir, record)
-                display.show(record)
-            _stop_if_diverged(record)
-            done, every = int(record["step"]) + 1, config.checkpoint.every
-            if every and (done % every == 0 or done == steps):
-                save_step(trainer, out_dir, done)
+        _run_steps(trainer, out_dir, start, cleanup)
     return out_dir

@@ -1,24 +1,25 @@
-"""The run's folder and its metrics.jsonl."""
+"""The run's folder and who may write to it."""
 
 import contextlib
 import dataclasses
 import fcntl
 import itertools
-import json
-import math
 import os
 import time
-import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 import yaml
 
 from distfp8.config_files import ConfigError
+from distfp8.debug.messages import FILE_NAME
 from distfp8.debug.reader import LOG_NAME
 from distfp8.train.config import Config
+from distfp8.train.console import complain
+from distfp8.train.metrics import METRICS
 
-METRICS, RESOLVED_CONFIG = "metrics.jsonl", "resolved_config.yaml"
+RESOLVED_CONFIG = "resolved_config.yaml"
+_STATISTICS = (LOG_NAME, f"nvdlfw_inspect_statistics_logs/{FILE_NAME}")
 
 
 def check_out_dir(folder: str) -> None:
@@ -61,48 +62,55 @@ def claim_out_dir(config: Config, cleanup: contextlib.ExitStack) -> Path:
         raise ConfigError(f"out_dir {folder} is in use by a run that is still going") from None
     except OSError as error:
         # Some cluster file systems have no locks, which is no reason not to train.
-        warnings.warn(f"cannot lock {folder} against a second run: {error.strerror}", stacklevel=1)
+        complain(f"cannot lock {folder} against a second run: {error.strerror}")
     return folder
 
 
-def _replace(path: Path, lines: Iterable[bytes]) -> None:
-    """A kill meanwhile leaves the old file."""
-    temporary = path.with_name(path.name + ".tmp")
-    with open(temporary, "wb") as file:
-        file.writelines(lines)
-        file.flush()
-        os.fsync(file.fileno())
-    temporary.replace(path)
-
-
-def _metrics_before(path: Path, step: int) -> Iterator[bytes]:
-    with open(path, "rb") as lines:
-        for line in lines:
-            # A kill can tear the last line.
-            with contextlib.suppress(ValueError, LookupError, TypeError):
-                if json.loads(line)["step"] < step:
-                    yield line.rstrip() + b"\n"
-
-
-def start_logs(folder: Path, config: Config, step: int) -> None:
-    """Records the config, and drops the metrics of the steps that will be run again."""
-    # Without out_dir, the file can be handed straight back to repeat the run.
+def _record_config(folder: Path, config: Config) -> None:
+    """A kill meanwhile leaves the old file. Without out_dir, it can be handed back to repeat the run."""
     settings = dataclasses.asdict(dataclasses.replace(config, out_dir=None))
-    with _writing():
-        _replace(folder / RESOLVED_CONFIG, [yaml.safe_dump(settings, sort_keys=False).encode()])
-        (folder / METRICS).touch()
-        _replace(folder / METRICS, _metrics_before(folder / METRICS, step))
+    temporary = folder / f"{RESOLVED_CONFIG}.tmp"
+    try:
+        with open(temporary, "w", encoding="utf-8") as file:
+            yaml.safe_dump(settings, file, sort_keys=False, allow_unicode=True)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(folder / RESOLVED_CONFIG)
+    except OSError:
+        temporary.unlink(missing_ok=True)
+        raise
+
+
+def _start_new(folder: Path, config: Config) -> None:
+    try:
+        # Where locks do not reach other machines, this decides between two runs that start at once.
+        (folder / METRICS).touch(exist_ok=False)
+    except FileExistsError:
+        raise ConfigError(f"out_dir {folder} is in use by a run that has just started") from None
+    try:
+        _record_config(folder, config)
+    except OSError:
+        (folder / METRICS).unlink()
+        raise
+
+
+def start_logs(folder: Path, config: Config, step: int, is_new: bool) -> None:
+    """A new run needs a folder that it can write to. One that goes on makes do."""
+    if is_new:
+        with _writing():
+            _start_new(folder, config)
+        return
+    try:
+        # From step 0 the debugger would keep the first attempt's statistics as another run's.
+        for name in _STATISTICS if step == 0 else ():
+            (folder / name).unlink(missing_ok=True)
+        _record_config(folder, config)
+    except OSError as error:
+        complain(f"cannot update {error.filename or folder / RESOLVED_CONFIG}: {error.strerror}")
 
 
 def sync_logs(folder: Path) -> None:
     """Before a checkpoint: a crash of the machine must not lose steps that will never be run again."""
-    for name in (METRICS, LOG_NAME):
+    for name in (METRICS, *_STATISTICS):
         with contextlib.suppress(OSError), open(folder / name, "rb+") as file:
             os.fsync(file.fileno())
-
-
-def append_metrics(folder: Path, record: Mapping[str, float]) -> None:
-    """JSON has no NaN or infinity, so they become strings, as in stats.jsonl."""
-    strict = {key: value if math.isfinite(value) else str(value) for key, value in record.items()}
-    with open(folder / METRICS, "a") as file:
-        file.write(json.dumps(strict, allow_nan=False) + "\n")

@@ -3,6 +3,7 @@
 launch/multinode.sh runs it as `python -m distfp8.train.preflight NNODES NPROC [CONFIG] [key=value ...]`.
 """
 
+import os
 import sys
 from pathlib import Path
 
@@ -75,12 +76,20 @@ def _check_needed_keys(config: Config) -> None:
         raise ConfigError("checkpoint.keep has no effect with checkpoint.every=0; leave it out")
 
 
+def _check_restarts(config: Config) -> None:
+    # torchrun takes `--max-restarts` from the second variable too, and tells its ranks in the first.
+    restarts = os.environ.get("TORCHELASTIC_MAX_RESTARTS") or os.environ.get("PET_MAX_RESTARTS") or "0"
+    if restarts != "0" and not (config.out_dir and config.checkpoint.every):
+        raise ConfigError("torchrun's --max-restarts needs out_dir and checkpoint.every, to resume from")
+
+
 def preflight(config: Config, ranks: int, local_ranks: int) -> Corpus:
     """Raises ConfigError, or returns the corpus that it had to open."""
     check_layout(config, ranks)
     check_device(config, local_ranks)
     build_recipe(config.fp8)
     _check_needed_keys(config)
+    _check_restarts(config)
     if (source := debug_source(config)) is not None:
         load_config(source)
     if config.out_dir is not None:

@@ -1,11 +1,36 @@
-"""A progress bar on a terminal, and plain lines anywhere else."""
+"""What a run prints: its set-up, then a progress bar on a terminal and plain lines anywhere else."""
 
 import sys
-from collections.abc import Mapping
+from pathlib import Path
 from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from distfp8.train.console import complain, say
+from distfp8.train.metrics import Record
+from distfp8.train.resume import Start
+from distfp8.train.trainer import Trainer
+
+
+def describe(trainer: Trainer, out_dir: Path, start: Start) -> str:
+    config, world, tp = trainer.config, trainer.world, trainer.config.parallel.tp
+    size = sum(
+        parameter.numel() * (tp if getattr(parameter, "tensor_model_parallel", False) else 1)
+        for parameter in trainer.model.parameters()
+    )
+    sequence_parallel = " with SP" if tp > 1 and config.parallel.sequence_parallel else ""
+    fp8 = "no FP8" if trainer.recipe is None else f"FP8 with {config.fp8.recipe} scaling"
+    fsdp = " with FSDP" + " and FP8 all-gather" * config.fp8.all_gather if config.parallel.fsdp else ""
+    origin = start.checkpoint or "step 0: the run in this folder stopped before its first checkpoint"
+    resume = "" if start.is_new else f"\nresume  from {origin}"
+    return (
+        f"model   {size:,} parameters, {'bf16' if trainer.bf16 else 'fp32'}, {fp8}\n"
+        f"layout  TP={tp}{sequence_parallel} x DP={world.dp_size}{fsdp} on {world.device.type}\n"
+        f"data    {trainer.corpus.name}: {len(trainer.corpus.tokens):,} tokens, "
+        f"{trainer.tokens_per_step:,} a step\n"
+        f"output  {out_dir}{resume}"
+    )
 
 
 class ProgressDisplay:
@@ -34,13 +59,15 @@ class ProgressDisplay:
         if self.bar:
             self.bar.stop()
 
-    def show(self, record: Mapping[str, float]) -> None:
+    def add(self, record: Record) -> None:
         step = int(record["step"])
         summary = f"loss {record['loss']:.4f}  {record['tokens_per_s']:,.0f} tokens/s"
         line = f"step {step:>{len(str(self.steps - 1))}}  {summary}"
         if self.bar:
             self.bar.update(self.task, completed=step + 1, description=summary)
+        if "skipped" in record:
+            complain(f"skipped step {step}: loss {record['loss']:g}, gradient norm {record['grad_norm']:g}")
         if "val_loss" in record:
-            print(f"{line}  validation loss {record['val_loss']:.4f}", flush=True)
+            say(f"{line}  validation loss {record['val_loss']:.4f}")
         elif not self.bar and (step % self.line_every == 0 or step == self.steps - 1):
-            print(line, flush=True)
+            say(line)

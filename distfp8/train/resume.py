@@ -8,21 +8,32 @@ from distfp8 import CheckpointError
 from distfp8.config_files import ConfigError
 from distfp8.debug.reader import LOG_NAME
 from distfp8.persistence.manifest import read_manifest
-from distfp8.train.arguments import KEYS, build_config, read_settings, settings_of
+from distfp8.train.arguments import KEYS, build_config, read_settings, settings_of, spelled
 from distfp8.train.checkpoints import saved_checkpoints
 from distfp8.train.config import Config
 from distfp8.train.data import Corpus
+from distfp8.train.metrics import METRICS
 from distfp8.train.optimizer import learning_rate
-from distfp8.train.outputs import METRICS, RESOLVED_CONFIG
+from distfp8.train.outputs import RESOLVED_CONFIG
 
 # These say how a run is laid out and watched. The corpus is compared by its tokens, not by its path.
 _FREE_SECTIONS = ("out_dir", "device", "parallel", "eval", "checkpoint", "log", "debug")
-_FREE_KEYS = ("train.micro_batch_size", "fp8.all_gather", "data.path", "data.format")
+_FREE_KEYS = (
+    "train.micro_batch_size",
+    "optim.max_skipped_steps",
+    "fp8.all_gather",
+    "data.path",
+    "data.format",
+)
+_SAVED = {"steps_done", "skipped_in_a_row", "config", "corpus"}
 
 
 class Start(NamedTuple):
     checkpoint: Path | None = None
     step: int = 0
+    # The steps just before `step` that were skipped.
+    skipped: int = 0
+    is_new: bool = False
 
 
 def unreadable(error: CheckpointError) -> ConfigError:
@@ -52,15 +63,14 @@ def _check_config(out_dir: Path, saved: Mapping[str, Any], config: Config, done:
         if value == ours[key] or key in _FREE_KEYS or key.partition(".")[0] in _FREE_SECTIONS:
             continue
         if key != "train.steps" or not _may_change_steps(earlier, config, done):
-            before, now = ("auto" if side is None else str(side).lower() for side in (value, ours[key]))
-            raise _another_run(out_dir, f"{key}={before}, not {now}")
+            raise _another_run(out_dir, f"{key}={spelled(key, value)}, not {spelled(key, ours[key])}")
 
 
 def _extra_of(checkpoint: Path) -> dict[str, Any]:
     try:
         manifest = read_manifest(checkpoint)
         extra = next(map(manifest.read_whole, manifest.versions("extra")), None)
-        if not isinstance(extra, dict) or not {"steps_done", "config", "corpus"} <= set(extra):
+        if not isinstance(extra, dict) or not set(extra) >= _SAVED:
             raise CheckpointError("the trainer did not save it")
     except (CheckpointError, OSError) as error:
         raise unreadable(CheckpointError(f"cannot load checkpoint {checkpoint}: {error}")) from None
@@ -91,11 +101,11 @@ def starting_point(out_dir: Path, config: Config, corpus: Corpus) -> Start:
         _check_config(out_dir, extra["config"], config, extra["steps_done"])
         if extra["corpus"] != corpus.fingerprint:
             raise _another_run(out_dir, f"other tokens than data.path gives now ({corpus.name})")
-        return Start(checkpoints[-1], extra["steps_done"])
+        return Start(checkpoints[-1], extra["steps_done"], extra["skipped_in_a_row"])
     logs = [name for name in (METRICS, LOG_NAME) if (out_dir / name).exists()]
     if logs and not _stopped_before_first_checkpoint(out_dir, config):
         raise ConfigError(
             f"out_dir {out_dir} already holds a run's {logs[0]}, and no checkpoint to resume from; choose "
             "another folder or remove it"
         )
-    return Start()
+    return Start(is_new=not logs)

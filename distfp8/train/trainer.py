@@ -42,7 +42,8 @@ class Trainer:
             shard_model(self.model, world)
             self.gradients = ShardedGradients(self.model, world)
         else:
-            self.gradients = GradientBuffer(self.model, world.tp_group, world.dp_group)
+            stages = [*self.model.layers, self.model.lm_head]
+            self.gradients = GradientBuffer(self.model, stages, world.tp_group, world.dp_group)
         self.optimizer = build_optimizer(self.model, config.optim)
 
     def _microbatches(self, batch: np.ndarray) -> list[Tensor]:
@@ -63,25 +64,34 @@ class Trainer:
         ):
             return self.model(tokens[:-1], tokens[1:], is_first_microbatch).sum() / self.tokens_per_step
 
-    def _total(self, shares: list[Tensor]) -> Tensor:
-        total = torch.stack(shares).sum()
-        return total if self.world.dp_group is None else all_reduce(total, self.world.dp_group).wait()
+    def _totals(self, losses: list[Tensor], *shares: Tensor) -> Tensor:
+        """The loss and each of `shares`, summed over all ranks, so that all decide alike."""
+        counts = self.world.tp_group is None or self.world.tp_group.rank() == 0
+        totals = torch.stack((torch.stack(losses).sum() * counts, *shares))
+        if dist.group.WORLD is not None and dist.get_world_size() > 1:
+            all_reduce(totals, dist.group.WORLD)
+        return totals
 
     def step(self, step: int, lr: float) -> Tensor:
-        """Updates the weights. Returns the loss and the gradient norm from before the update."""
-        self.gradients.start_step()
+        """Returns the loss and the gradient norm, and updates the weights if both are finite."""
         batch = self.corpus.train_batch(step, self.world.dp_rank, self.world.dp_size)
-        shares = []
-        for index, tokens in enumerate(self._microbatches(batch)):
+        microbatches, losses = self._microbatches(batch), []
+        for index, tokens in enumerate(microbatches):
+            self.gradients.start_microbatch(index == 0, index == len(microbatches) - 1)
             share = self._loss(tokens, is_first_microbatch=index == 0)
             share.backward()
-            shares.append(share.detach())
+            losses.append(share.detach())
         self.gradients.reduce()
-        norm = self.gradients.clip(self.config.optim.max_grad_norm)
+        results = self._totals(losses, self.gradients.squared_norm())
+        norm = results[1].sqrt_()
+        if max_norm := self.config.optim.max_grad_norm:
+            self.gradients.scale(torch.clamp(max_norm / (norm + 1e-6), max=1.0))
         for group in self.optimizer.param_groups:
             group["lr"] = lr
+        # As under GradScaler, the fused kernel reads this on the device, and then changes nothing.
+        vars(self.optimizer)["found_inf"] = results.isfinite().all().logical_not().float()
         self.optimizer.step()
-        return torch.stack((self._total(shares), norm))
+        return results
 
     @torch.no_grad()
     def validation_loss(self) -> Tensor:
@@ -89,4 +99,4 @@ class Trainer:
         for index in range(self.config.eval.batches):
             batch = self.corpus.val_batch(index, self.world.dp_rank, self.world.dp_size)
             shares += [self._loss(tokens, None) for tokens in self._microbatches(batch)]
-        return self._total(shares) / self.config.eval.batches
+        return self._totals(shares)[0] / self.config.eval.batches

@@ -2,12 +2,14 @@
 
 import os
 import sys
+from datetime import timedelta
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.distributed_c10d import _set_pg_timeout
 
 from distfp8.train.config import Config
 
@@ -39,7 +41,8 @@ def launched_ranks() -> tuple[int, int]:
     return int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
-def join_process_group(config: Config) -> None:
+def join_process_group(config: Config, store: dist.Store | None = None) -> None:
+    """Several ranks pass the `store` in which they have met."""
     ranks, local_ranks = launched_ranks()
     if ranks == local_ranks:
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
@@ -48,10 +51,14 @@ def join_process_group(config: Config) -> None:
     if device_type(config) == "cuda":
         backend, device = "nccl", torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
-    if ranks == 1:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, device_id=device)
-    else:
-        dist.init_process_group(backend, device_id=device)
+    dist.init_process_group(
+        backend,
+        store=dist.HashStore() if ranks == 1 else store,
+        rank=int(os.environ["RANK"]) if ranks > 1 else 0,
+        world_size=ranks,
+        timeout=timedelta(seconds=config.parallel.timeout),
+        device_id=device,
+    )
 
 
 def build_world(config: Config) -> World:
@@ -59,6 +66,10 @@ def build_world(config: Config) -> World:
     kind, tp = device_type(config), config.parallel.tp
     dp = dist.get_world_size() // tp
     mesh = init_device_mesh(kind, (dp, tp), mesh_dim_names=("dp", "tp"))
+    for group in mesh.get_all_groups():
+        # A mesh gives its groups torch's default time-out, not the world's.
+        if group is not dist.group.WORLD:
+            _set_pg_timeout(timedelta(seconds=config.parallel.timeout), group)
     return World(
         device=torch.device("cuda", torch.cuda.current_device()) if kind == "cuda" else torch.device("cpu"),
         tp_group=mesh.get_group("tp") if tp > 1 else None,

@@ -1,5 +1,6 @@
 """Config files, overrides, layouts and everything else that is refused before a rank starts."""
 
+import os
 import re
 from pathlib import Path
 
@@ -33,7 +34,7 @@ LLAMA = str(ROOT / "configs/train/llama3_8b.yaml")
 def started(monkeypatch, tmp_path):
     """What the command would hand to torchrun."""
     launches = []
-    monkeypatch.setattr(launcher, "_torchrun", lambda n, args: launches.append((n, parse_config(args))))
+    monkeypatch.setattr(launcher, "_torchrun", lambda n, args, _: launches.append((n, parse_config(args))))
     monkeypatch.chdir(tmp_path)
     return launches
 
@@ -106,6 +107,10 @@ def test_text_on_the_command_line_stays_as_typed():
         ("train: 3\n", r"c.yaml:1: train is a section"),
         ("train: {steps: 3}\ntrain.steps: 4\n", r"c.yaml:2: train.steps is given twice"),
         ("data:\n  path: [a.txt, 3]\n", r"c.yaml:2: data.path must be a path or a list of paths"),
+        ("out_dir: 2026\n", r"c.yaml:1: out_dir must be a path in quotes"),
+        ("fp8:\n  recipe:\n", r"c.yaml:2: fp8.recipe must be one of none, .*, not empty"),
+        ("data:\n  path:\n", r"c.yaml:2: data.path must be .*, not empty"),
+        ("train:\n  steps: '010'\n", r"c.yaml:2: train.steps must be a whole number in plain digits"),
         ("out_dir: [a]\n", r"c.yaml:1: out_dir must be a path"),
     ],
 )
@@ -119,7 +124,12 @@ def test_mistakes_in_a_file_name_their_line(text, message, tmp_path):
     ("words", "message"),
     [
         ("steps=3", "unknown key 'steps'; did you mean 'train.steps'"),
-        ("train.steps=2.5", "train.steps must be a whole number, not '2.5'"),
+        ("train.steps=2.5", "train.steps must be a whole number in plain digits, not '2.5'"),
+        ("train.steps=1.000", "train.steps must be a whole number in plain digits"),
+        ("optim.lr=0,001", "optim.lr must be a finite number in plain digits"),
+        ("data.path=", "data.path must be a path or none, not empty"),
+        ("out_dir=", "out_dir must be a path or none, not empty"),
+        ("parallel.timeout=0", "parallel.timeout must be at least 1"),
         ("train.steps=0", "train.steps must be at least 1"),
         ("optim.lr=nan", "optim.lr must be a finite number"),
         ("optim.lr=0", "optim.lr must be above 0"),
@@ -198,6 +208,29 @@ def test_gpus_that_cannot_do_the_job_are_refused(started, gpus, capsys):
     assert "cannot run on this GPU: it is too old" in capsys.readouterr().err
     assert not started
     assert cli.main(["train", "fp8.recipe=none"]) == 0
+
+
+def test_the_ranks_get_what_the_launcher_read_from_a_pipe(started, gpus):
+    Path("é 'a' #1.txt").write_bytes(bytes(2000))
+    text = (
+        "out_dir: 'run: ü'\ndata.path: [\"é 'a' #1.txt\"]\noptim: {lr: 3e-7}\ndebug: {config: None}\n"
+        "fp8: {warm_start: no, power_of_two_scales: AUTO}"
+    )
+    Path("c.yaml").write_text(text)
+    reader, writer = os.pipe()
+    with open(reader), open(writer, "w") as pipe:
+        pipe.write(text)
+        pipe.close()
+        assert cli.main(["train", f"/dev/fd/{reader}"]) == 0
+    assert started == [(1, parse_config(["c.yaml"]))]
+
+
+def test_restarts_are_refused_where_they_would_begin_anew(started, gpus, monkeypatch, capsys):
+    monkeypatch.setenv("PET_MAX_RESTARTS", "2")
+    for words in (["out_dir=run"], ["checkpoint.every=5"]):
+        assert cli.main(["train", *words]) == 2
+        assert "--max-restarts needs out_dir and checkpoint.every" in capsys.readouterr().err
+    assert cli.main(["train", "out_dir=run", "checkpoint.every=5"]) == 0
 
 
 def test_unknown_flags_are_refused(started, capsys):

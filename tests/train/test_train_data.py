@@ -1,3 +1,5 @@
+import gzip
+
 import numpy as np
 import pytest
 
@@ -90,12 +92,15 @@ def test_builtin_validation_text_repeats_no_training_paragraph():
         ("data.path=[positions.npy,positions.npy]", "only one token file"),
         ("data.path=[empty.txt,gone.txt]", "cannot read gone.txt"),
         ("data.path=gone.npy", "cannot read gone.npy"),
-        ("data.path=.", "cannot read .: Is a directory"),
+        ("data.path=.", "data.path: . is a folder or a pipe"),
+        ("data.path=book.txt.gz", "book.txt.gz is not plain text: unpack it"),
+        ("data.path=positions.npy data.format=uint32", "is a .npy array, whose header"),
         ("data.path=none data.format=uint16", "needs a data.path"),
     ],
 )
 def test_bad_data_is_refused_by_name(words, message, tmp_path):
     (tmp_path / "empty.txt").touch()
+    (tmp_path / "book.txt.gz").write_bytes(gzip.compress(b"a book"))
     (tmp_path / "odd.bin").write_bytes(b"abc")
     (tmp_path / "cut.npy").write_bytes((tmp_path / "positions.npy").read_bytes()[:1000])
     np.save("floats.npy", np.zeros(500))

@@ -251,14 +251,6 @@ def test_validation_and_statistics_leave_training_alone(metrics):
     assert (len(column(quiet, "val_loss")), len(column(watched, "val_loss"))) == (0, 4)
 
 
-def test_divergence_stops_every_rank_and_is_logged_as_strict_json(ranks, tmp_path):
-    words = ["parallel.tp=2", "optim.lr=1e30", "train.seq_len=16", "debug.config=none"]
-    for records, failure in ranks(2).run(run, tmp_path, words):
-        assert failure.startswith(f"training diverged at step {records[-1]['step']}")
-        assert records[-1]["grad_norm"] in ("nan", "inf")
-    assert not (tmp_path / "stats.jsonl").exists()
-
-
 def check_triton_against_reference(recipe):
     from distfp8_kernels import gpu, reference_producers
 
@@ -302,12 +294,20 @@ def operators_of_a_step(words):
     trainer.step(0, 1e-3)
     with Recorder():
         trainer.step(1, 1e-3)
-    reduced = [args[0][0].numel() for name, args in seen if name.startswith("allreduce_")]
-    return {name for name, _ in seen}, reduced.count(trainer.gradients.flat.numel())
+    # The gradient reductions, with the number of GEMMs that had run before each.
+    gemms, reductions, flat = 0, [], trainer.gradients.flat
+    for name, args in seen:
+        gemms += name.startswith(("mm.", "addmm", "_scaled_mm"))
+        if name.startswith("allreduce_") and args[0][0].untyped_storage() is flat.untyped_storage():
+            reductions.append((gemms, args[0][0].storage_offset(), args[0][0].numel()))
+    return {name for name, _ in seen}, reductions, flat.numel()
 
 
-def test_a_step_reads_no_value_on_the_host_and_reduces_gradients_once(ranks):
+def test_a_step_reads_no_value_on_the_host_and_reduces_each_gradient_once_during_backward(ranks):
     words = ["parallel.tp=2", "train.seq_len=8", "train.micro_batch_size=2"]
-    for names, reductions in ranks(4).run(operators_of_a_step, words):
+    for names, reductions, size in ranks(4).run(operators_of_a_step, words):
         assert not names & {"_local_scalar_dense.default", "nonzero.default", "is_nonzero.default"}
-        assert reductions == 1
+        head, second_block, first_block, rest = (gemms for gemms, _, _ in reductions)
+        assert head < second_block < first_block == rest
+        edges = sorted((start, start + length) for _, start, length in reductions)
+        assert [start for start, _ in edges] + [size] == [0] + [end for _, end in edges]

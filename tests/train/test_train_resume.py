@@ -1,12 +1,12 @@
 """The trainer's checkpoints: stopping, going on, and what is refused."""
 
-import contextlib
 import fcntl
 import io
 import json
 import os
 import shutil
 from collections import Counter
+from contextlib import redirect_stderr, redirect_stdout
 from unittest import mock
 
 import pytest
@@ -48,7 +48,7 @@ def run(out_dir, words="", stop_at=None):
             raise Stop
         return real(trainer, number, lr)
 
-    with contextlib.redirect_stdout(printed), mock.patch.object(Trainer, "step", step):
+    with redirect_stdout(printed), redirect_stderr(printed), mock.patch.object(Trainer, "step", step):
         try:
             train(config, Corpus(config))
         except (ConfigError, RunFailed, Stop) as error:
@@ -60,6 +60,12 @@ def run(out_dir, words="", stop_at=None):
 def log(out_dir, name="metrics.jsonl"):
     records = [json.loads(line) for line in (out_dir / name).read_text().splitlines()]
     return [{key: value for key, value in record.items() if key != "tokens_per_s"} for record in records]
+
+
+def text_log(out_dir):
+    """The statistics in Transformer Engine's form, without their times."""
+    (file,) = out_dir.glob("nvdlfw_inspect_statistics_logs/*.log")
+    return [line.partition(" - ")[2] for line in file.read_text().splitlines()]
 
 
 def files(out_dir):
@@ -95,6 +101,7 @@ def test_a_run_that_stops_and_goes_on_logs_what_an_unbroken_one_does(size, words
     assert log(broken, "stats.jsonl") == log(whole, "stats.jsonl")
     assert Counter(record["step"] for record in log(broken, "stats.jsonl")) == dict.fromkeys(range(6), 10)
     assert checkpoints(broken) == [4, 6]
+    assert text_log(broken) == text_log(whole) and not list(broken.rglob("*.1"))
 
 
 def test_a_run_goes_on_in_other_layouts(ranks, tmp_path):
@@ -196,7 +203,11 @@ def test_a_folder_in_use_is_refused(stopped, ranks):
         assert all("in use by a run that is still going" in printed for printed in ranks(2).run(run, stopped))
 
 
-def test_a_failed_save_ends_the_run_and_keeps_the_checkpoints(stopped, ranks):
-    (stopped / "checkpoints/step_000006").touch()
-    assert all("cannot save checkpoint" in printed for printed in ranks(2).run(run, stopped))
-    assert checkpoints(stopped) == [2, 4, 6]
+def test_only_a_failed_last_save_ends_the_run_and_the_checkpoints_stay(stopped, ranks):
+    for step in (5, 6):
+        (stopped / f"checkpoints/step_00000{step}").touch()
+    before = files(stopped / "checkpoints")
+    printed = ranks(2).run(run, stopped, "checkpoint.every=1")
+    assert "step_000005: it is a file, not a folder (on rank 0); training goes on" in printed[0]
+    assert all(text.endswith("step_000006: it is a file, not a folder (on rank 0)\n") for text in printed)
+    assert files(stopped / "checkpoints") == before and len(log(stopped)) == 6

@@ -1,0 +1,101 @@
+"""The ranks meet in torchrun's store and compare what they were given, before any collective can hang."""
+
+import json
+import time
+import uuid
+import zlib
+from collections.abc import Sequence
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from distfp8.config_files import ConfigError
+from distfp8.parallel.roll_call import ranks_by_value
+from distfp8.train.arguments import settings_of, spelled
+from distfp8.train.config import Config
+from distfp8.train.data import Corpus
+from distfp8.train.errors import LOST_CONTACT, RunFailed
+from distfp8.train.world import device_type
+
+Facts = dict[str, str]
+_REFUSAL = "refusal"
+
+
+def facts_of(config: Config, corpus: Corpus) -> Facts:
+    """What must be alike on all ranks. Files may lie at different paths on different machines."""
+    facts = {key: spelled(key, value) for key, value in settings_of(config).items()}
+    del facts["data.path"], facts["data.format"]
+    facts["device"] = device_type(config)
+    if config.debug.config not in (None, "default"):
+        # `debug.initialize` compares what the files say.
+        facts["debug.config"] = "a file"
+    facts["the tokens of data.path"] = "{:,} with checksum {:08x}".format(*corpus.fingerprint)
+    facts["the first batch, which NumPy shuffles"] = f"{zlib.crc32(corpus.train_batch(0).tobytes()):08x}"
+    return facts
+
+
+def refusal(error: ConfigError) -> Facts:
+    """In place of the facts of a rank that will not start."""
+    return {_REFUSAL: str(error)}
+
+
+def _objection(everyone: Sequence[Facts]) -> str:
+    for rank, facts in enumerate(everyone):
+        if _REFUSAL in facts:
+            return f"rank {rank} cannot start: {facts[_REFUSAL]}"
+    for name in dict.fromkeys(name for facts in everyone for name in facts):
+        values = [facts.get(name, "nothing") for facts in everyone]
+        if len(set(values)) > 1:
+            return f"the ranks differ in {name} ({ranks_by_value(list(range(len(values))), values)})"
+    return ""
+
+
+def _host(store: dist.Store, size: int, facts: Facts) -> tuple[dist.Store, str]:
+    attempt, guests = uuid.uuid4().hex, range(1, size)
+    room, deadline = dist.PrefixStore(attempt, store), time.monotonic() + store.timeout.total_seconds()
+    missing = list(guests)
+    while missing := [rank for rank in missing if not room.check([f"facts/{rank}"])]:
+        if time.monotonic() > deadline:
+            waited = store.timeout.total_seconds()
+            raise RunFailed(f"ranks {missing} did not start within {waited:g} s", LOST_CONTACT)
+        for rank in missing:
+            # The name may be that of the rank's predecessor, until the rank replaces it.
+            if store.check([f"name/{rank}"]):
+                store.set(f"invitation/{store.get(f'name/{rank}').decode()}", attempt)
+        time.sleep(0.02)
+    objection = _objection([facts, *(json.loads(room.get(f"facts/{rank}")) for rank in guests)])
+    room.set("objection", json.dumps(objection))
+    # The store may end with this rank.
+    room.wait([f"heard/{rank}" for rank in guests])
+    return room, objection
+
+
+def _attend(store: dist.Store, rank: int, facts: Facts) -> tuple[dist.Store, str]:
+    name = uuid.uuid4().hex
+    store.set(f"name/{rank}", name)
+    room = dist.PrefixStore(store.get(f"invitation/{name}").decode(), store)
+    room.set(f"facts/{rank}", json.dumps(facts))
+    objection = json.loads(room.get("objection"))
+    room.set(f"heard/{rank}", "yes")
+    return room, objection
+
+
+def meet_in(store: dist.Store, rank: int, size: int, facts: Facts) -> dist.Store:
+    """Raises the same ConfigError on all ranks, or returns a part of the store that is new and empty.
+
+    torchrun keeps its store over a restart, so a process group would find the addresses of dead ranks
+    there. Its count of restarts cannot tell attempts apart, because each machine counts for itself.
+    """
+    store = dist.PrefixStore("distfp8", store)
+    room, objection = _host(store, size, facts) if rank == 0 else _attend(store, rank, facts)
+    if objection:
+        raise ConfigError(objection)
+    return dist.PrefixStore("group", room)
+
+
+def meet(facts: Facts, seconds: float) -> dist.Store:
+    """`meet_in` the store that the environment names."""
+    timeout = timedelta(seconds=seconds)
+    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+    store.set_timeout(timeout)
+    return meet_in(store, rank, size, facts)
