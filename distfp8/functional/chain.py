@@ -4,6 +4,7 @@ A norm or an activation hands the next GEMM a producer, which its cast evaluates
 gradient in backward.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from distfp8_kernels import Activated, ActivationGradient, Normalized, Source
 
 # Positions in the list of a chain's tensors. The first weight may be several Parameters, so it comes last.
 X, GAIN, SHIFT, FIRST_BIAS, SECOND_BIAS, SECOND_WEIGHT, FIRST_WEIGHT = range(7)
+_NOTHING_SAVED = Saved(None, None)
 
 
 class Norm(NamedTuple):
@@ -63,13 +65,18 @@ class Chain(NamedTuple):
     dtype: torch.dtype
 
     def for_backward(self) -> "Chain":
-        first, second = (
-            layer and Layer(layer.site, layer.call.for_backward()) for layer in (self.first, self.second)
+        """Without cached weights, which a graph would keep alive after its backward pass."""
+        norm, first, activation, second, dtype = self
+        if (first is None or first.call.weight is None) and (second is None or second.call.weight is None):
+            return self
+        first = first and Layer(first.site, first.call.for_backward())
+        return Chain(
+            norm, first, activation, second and Layer(second.site, second.call.for_backward()), dtype
         )
-        return Chain(self.norm, first, self.activation, second, self.dtype)
 
 
-def _layer_needs(needs: Sequence[bool]) -> tuple[Needs, Needs]:
+@functools.cache
+def _layer_needs(needs: tuple[bool, ...]) -> tuple[Needs, Needs]:
     first = Needs(any(needs[:FIRST_BIAS]), any(needs[FIRST_WEIGHT:]), needs[FIRST_BIAS])
     return first, Needs(any(first), needs[SECOND_WEIGHT], needs[SECOND_BIAS])
 
@@ -84,8 +91,8 @@ def forward(chain: Chain, tensors: Sequence[Any], needs: Sequence[bool] | None) 
     _, first, activation, second, _ = chain
     x: Source = tensors[X]
     norm = None if chain.norm is None else _normalized(chain, tensors, Kept())
-    first_needs, second_needs = _layer_needs(needs) if needs else (None, None)
-    first_saved = second_saved = Saved(None, None)
+    first_needs, second_needs = _layer_needs(tuple(needs)) if needs else (None, None)
+    first_saved = second_saved = _NOTHING_SAVED
     activation_input: Operand | None = None
     x = x if norm is None else norm
     if first is not None:
@@ -131,7 +138,7 @@ def backward(
     Of `tensors` it reads the weights, the norm's parameters and what `keeps_input` says.
     """
     _, first, activation, second, dtype = chain
-    first_needs, second_needs = _layer_needs(needs)
+    first_needs, second_needs = _layer_needs(tuple(needs))
     found: list[Any] = [None] * (FIRST_WEIGHT + 1)
     gradient: Any = dy
     hidden = tensors[X] if kept.activation_input is None else kept.activation_input

@@ -1,4 +1,4 @@
-"""Whether an input fits a layer, and the dtype of the result."""
+"""Whether an input fits a layer, and the dtype and shape of the result."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from distfp8.functional.site import LinearSite
 
 
 def autocast_dtype(x: Tensor, weight: Tensor) -> torch.dtype | None:
-    device_type = x.device.type
+    device_type = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type  # The last is slow.
     autocasts = device_type != "meta" and torch.is_autocast_enabled(device_type)
     if autocasts and x.is_floating_point() and torch.float64 not in (x.dtype, weight.dtype):
         return torch.get_autocast_dtype(device_type)
@@ -34,14 +34,18 @@ def activation_shape(shape: Sequence[int], gated: bool) -> list[int]:
     return [*shape[:-1], shape[-1] // 2] if gated else list(shape)
 
 
-def linear_dtype(site: LinearSite, x: Tensor, shape: Sequence[int], weight: Tensor) -> torch.dtype:
-    """`x` is the input of the whole chain, and `shape` that of this layer's."""
-    layer, layout = site.identity, site.identity.layout
-    if not shape or shape[-1] != weight.shape[1]:
+def linear_result(
+    site: LinearSite, x: Tensor, shape: Sequence[int], parts: Sequence[Tensor]
+) -> tuple[torch.dtype, list[int]]:
+    """`x` is the input of the whole chain, `shape` that of this layer's, and `parts` its weight's rows."""
+    layer, layout, weight = site.identity, site.identity.layout, parts[0]
+    features, depth = weight.shape
+    if len(parts) > 1:
+        features = sum([part.shape[0] for part in parts])
+    if not shape or shape[-1] != depth:
         share = f" ({layer.in_features} over {layout.size} ranks)" if layout.mode == "row" else ""
         raise ValueError(
-            f"{layer.name}: the input has shape {tuple(shape)}, but its last dimension must be "
-            f"{weight.shape[1]}{share}"
+            f"{layer.name}: the input has shape {tuple(shape)}, but its last dimension must be {depth}{share}"
         )
     if x.device != weight.device:
         raise ValueError(f"{layer.name}: the input is on {x.device}, but the weight on {weight.device}")
@@ -59,4 +63,4 @@ def linear_dtype(site: LinearSite, x: Tensor, shape: Sequence[int], weight: Tens
             f"{layer.name}: the input is {x.dtype}, but the weight {weight.dtype}; convert one or use "
             "torch.autocast"
         )
-    return dtype or x.dtype
+    return dtype or x.dtype, layout.output_shape(shape, features)

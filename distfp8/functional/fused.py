@@ -6,7 +6,19 @@ import torch
 from torch import Tensor
 
 from distfp8.functional import chain, checks, operands
-from distfp8.functional.chain import FIRST_WEIGHT, SECOND_WEIGHT, Activation, Chain, Kept, Layer, X
+from distfp8.functional.chain import (
+    FIRST_BIAS,
+    FIRST_WEIGHT,
+    GAIN,
+    SECOND_BIAS,
+    SECOND_WEIGHT,
+    SHIFT,
+    Activation,
+    Chain,
+    Kept,
+    Layer,
+    X,
+)
 from distfp8.functional.offload import is_cpu_offload_enabled, mark_activation_offload
 from distfp8.functional.site import LinearSite
 from distfp8.functional.steps import LinearStep, NormStep
@@ -35,44 +47,42 @@ def fused(
     """second(activation(first(norm(x)))), where any step may be left out. `second` needs `activation`."""
     x = plain(x)
     dtype = x.dtype if norm is None else checks.norm_dtype(x, norm.weight)
-    shape, inputs = list(x.shape), []
-    for gate, step in ((None, first), (activation, second)):
-        if gate is not None:
-            shape = checks.activation_shape(shape, gate.gated)
-        inputs.append(shape)
-        if step is not None:
-            dtype = checks.linear_dtype(step.site, x, shape, step.weight[0])
-            shape = step.site.identity.layout.output_shape(
-                shape, sum([part.shape[0] for part in step.weight])
-            )
-    tensors = [
-        as_matrix(x),
-        *((None, None) if norm is None else (norm.weight, norm.bias)),
-        None if first is None else first.bias,
-        *((None, None) if second is None else (second.bias, second.weight[0])),
-        *((None,) if first is None else first.weight),
-    ]
-    settings = None if norm is None else norm.settings
+    tensors: list[Any] = [as_matrix(x), None, None, None, None, None, None]
+    first_shape = shape = list(x.shape)
+    settings = None
+    if norm is not None:
+        settings, tensors[GAIN], tensors[SHIFT] = norm
+    if first is not None:
+        dtype, shape = checks.linear_result(first.site, x, shape, first.weight)
+        tensors[FIRST_BIAS] = first.bias
+        tensors[FIRST_WEIGHT:] = first.weight
+    if activation is not None:
+        shape = checks.activation_shape(shape, activation.gated)
+    second_shape = shape
+    if second is not None:
+        dtype, shape = checks.linear_result(second.site, x, shape, second.weight)
+        tensors[SECOND_BIAS], tensors[SECOND_WEIGHT] = second.bias, second.weight[0]
     if torch.compiler.is_dynamo_compiling():
         from distfp8.functional.compiled import compiled_chain
 
+        inputs = [first_shape, second_shape]
         return compiled_chain(tensors, settings, (first, second), activation, inputs, shape, dtype)
-    grad_enabled = torch.is_grad_enabled()
-    layers = [
-        _begun(step, size, x.device, dtype, grad_enabled)
-        for step, size in zip((first, second), inputs, strict=True)
-    ]
-    steps = Chain(settings, layers[0], activation, layers[1], dtype)
+    grad_enabled, device = torch.is_grad_enabled(), x.device
+    steps = Chain(
+        settings,
+        None if first is None else _begun(first, first_shape, device, dtype, grad_enabled),
+        activation,
+        None if second is None else _begun(second, second_shape, device, dtype, grad_enabled),
+        dtype,
+    )
     y = _Fused.apply(steps, *tensors) if grad_enabled else chain.forward(steps, tensors, None)[0]
     # Outside the function, because a view that is made inside cannot be changed in place.
     return y if len(shape) == 2 else y.view(shape)
 
 
 def _begun(
-    step: LinearStep | None, shape: list[int], device: torch.device, dtype: torch.dtype, grad_enabled: bool
-) -> Layer | None:
-    if step is None:
-        return None
+    step: LinearStep, shape: list[int], device: torch.device, dtype: torch.dtype, grad_enabled: bool
+) -> Layer:
     site, _, _, is_first_microbatch, fuse_wgrad = step
     return Layer(
         site, site.begin(torch.Size(shape), device, dtype, is_first_microbatch, fuse_wgrad, grad_enabled)

@@ -55,15 +55,21 @@ def gather_copies(shards: Copies, uses: Uses, layout: Layout, runs: int) -> Copi
 
 def unpack(operands: Iterable[Operand | None]) -> tuple[list[Tensor | None], list[Block | None]]:
     """Plain tensors for `save_for_backward`, so that checkpointing and offloading see them."""
-    parts = [operand if isinstance(operand, Fp8Matrix) else (operand, None, None) for operand in operands]
-    return [tensor for part in parts for tensor in part[:2]], [part[2] for part in parts]
+    tensors: list[Tensor | None] = []
+    blocks: list[Block | None] = []
+    for operand in operands:
+        if type(operand) is Fp8Matrix:
+            tensors += operand.data, operand.scale_inv
+            blocks.append(operand.block)
+        else:
+            tensors.append(operand)  # type: ignore[arg-type]
+            blocks.append(None)
+    return tensors, blocks
 
 
 def pack(tensors: Sequence[Any], blocks: list[Block | None]) -> list[Operand | None]:
-    return [
-        tensors[2 * i] if block is None else Fp8Matrix(tensors[2 * i], tensors[2 * i + 1], block)
-        for i, block in enumerate(blocks)
-    ]
+    take = iter(tensors).__next__
+    return [take() if block is None else Fp8Matrix(take(), take(), block) for block in blocks]
 
 
 def multiply(

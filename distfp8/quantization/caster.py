@@ -20,6 +20,7 @@ Operand = Tensor | Fp8Matrix
 ScaleMemo = dict[tuple[str, Cast], Tensor]
 # Parts of one amax, or the amax of each block of the rowwise and the columnwise copy.
 _Amax = Tensor | tuple[Tensor | None, Tensor | None]
+_NOTHING_MEASURED: dict[tuple[str, Cast], _Amax] = {}
 
 _NOT_WHOLE_BLOCKS = (
     "a tensor-parallel shard is not made of whole blocks of {}. If it is gathered, it travels in high "
@@ -59,15 +60,18 @@ class Request(NamedTuple):
     def fills(self) -> list["Fill"]:
         """One for each distinct slot."""
         name, tensor, (first, second), rowwise, columnwise = self
-        if rowwise and columnwise and (first != second or _needs_both_defaults(first)):
+        if rowwise and columnwise and _differ(first, second):
             return [Fill(name, tensor, first, True, False), Fill(name, tensor, second, False, True)]
         return [Fill(name, tensor, first if rowwise else second, rowwise, columnwise)] * (
             rowwise or columnwise
         )
 
 
-def _needs_both_defaults(slot: Slot) -> bool:
-    return isinstance(slot, Transform) and slot.default is not None and not slot.default.is_symmetric
+def _differ(first: Slot, second: Slot) -> bool:
+    """Whether a tensor's two slots need a fill each."""
+    if type(first) is Transform and first.default is not None and not first.default.is_symmetric:
+        return True
+    return first is not second and first != second
 
 
 class Fill(NamedTuple):
@@ -96,12 +100,19 @@ class Caster(NamedTuple):
     runs: int = 1
 
     def prepare(self, *requests: Request) -> list[Copies]:
-        wanted = [request.fills() for request in requests]
-        measured = self._measure([fill for fills in wanted for fill in fills])
+        measured = _NOTHING_MEASURED
+        if self.amax_group is not None or self.scales.identity.layout.group is not None:
+            measured = self._measure([fill for request in requests for fill in request.fills()])
         prepared = []
-        for fills in wanted:
-            made = [self._fill(fill, measured) for fill in fills] or [Copies(None, None)]
-            prepared.append(made[0] if len(made) == 1 else Copies(made[0].rowwise, made[1].columnwise))
+        for name, tensor, (first, second), rowwise, columnwise in requests:
+            if rowwise and columnwise and _differ(first, second):
+                row = self._fill(name, tensor, first, True, False, measured).rowwise
+                copies = Copies(row, self._fill(name, tensor, second, False, True, measured).columnwise)
+            elif rowwise or columnwise:
+                copies = self._fill(name, tensor, first if rowwise else second, rowwise, columnwise, measured)
+            else:
+                copies = Copies(None, None)
+            prepared.append(copies)
         return prepared
 
     def rounded(self, name: str, result: Tensor, slot: Slot) -> Tensor:
@@ -121,7 +132,7 @@ class Caster(NamedTuple):
             self.scales.recorded.add(name)
 
     def _measure(self, fills: list[Fill]) -> dict[tuple[str, Cast], _Amax]:
-        """The amax for each cast that cannot find it by itself. They share their collectives."""
+        """The amax for each cast whose scale spans ranks. They share their collectives."""
         batches: dict[tuple[ProcessGroup, ...], list[tuple[Fill, Cast]]] = {}
         measured: dict[tuple[str, Cast], _Amax] = {}
         spanning: list[Tensor] = []
@@ -136,15 +147,12 @@ class Caster(NamedTuple):
                     )
                     measured[name, cast] = pair
                     spanning += [amax for amax in pair[columnwise:][:1] if amax is not None]
-            elif self._is_measured(name, cast):
-                batches.setdefault(self._groups(name, cast), []).append((fill, cast))
+            elif self._is_measured(name, cast) and (groups := self._groups(name, cast)):
+                batches.setdefault(groups, []).append((fill, cast))
         if spanning:
             assert self.scales.identity.layout.group is not None
             all_reduce_max_each(spanning, self.scales.identity.layout.group)
         for groups, batch in batches.items():
-            if not groups:
-                measured |= {(fill.name, cast): kernels.amax(fill.tensor) for fill, cast in batch}
-                continue
             parts = batch[0][0].tensor.new_empty((len(batch), kernels.AMAX_PARTS), dtype=torch.float32)
             for position, (fill, cast) in enumerate(batch):
                 measured[fill.name, cast] = kernels.amax(fill.tensor, out=parts[position])
@@ -174,8 +182,15 @@ class Caster(NamedTuple):
         narrow = layout.group if spans_tp and not layout.lies_within(wide) else None
         return tuple(group for group in (narrow, wide) if group is not None)
 
-    def _fill(self, fill: Fill, measured: dict[tuple[str, Cast], _Amax]) -> Copies:
-        name, tensor, slot, rowwise, columnwise = fill
+    def _fill(
+        self,
+        name: str,
+        tensor: Source,
+        slot: Slot,
+        rowwise: bool,
+        columnwise: bool,
+        measured: dict[tuple[str, Cast], _Amax],
+    ) -> Copies:
         transposed = columnwise and name != self.scales.identity.layout.gathered
         plain: Operand | None
         other: Operand | None
@@ -183,13 +198,14 @@ class Caster(NamedTuple):
             amax = measured.get((name, slot)) if measured else None
             if slot.block != PER_TENSOR:
                 assert not isinstance(amax, Tensor)
-                return self._cast_blocks(fill, slot, amax)
+                return self._cast_blocks(Fill(name, tensor, slot, rowwise, columnwise), slot, amax)
             assert not isinstance(amax, tuple)
             plain, other = self._cast(name, tensor, slot, amax, rowwise or not transposed, transposed)
         else:
-            plain = (
-                kernels.materialize(tensor).to(self.dtype) if slot is None else self._transform(fill, slot)
-            )
+            if slot is None:
+                plain = kernels.materialize(tensor).to(self.dtype)
+            else:
+                plain = self._transform(Fill(name, tensor, slot, rowwise, columnwise), slot)
             other = transpose(plain) if transposed else None
         return Copies(plain if rowwise else None, other if transposed else plain if columnwise else None)
 
@@ -272,12 +288,14 @@ class Caster(NamedTuple):
     def _cast(
         self, name: str, tensor: Source, cast: Cast, amax: Tensor | None, rowwise: bool, columnwise: bool
     ) -> tuple[Fp8Matrix | None, Fp8Matrix | None]:
+        """Without a scale or the `amax` of all ranks, the kernel measures the tensor."""
         scale = record_amax = record_scale = None
         if cast.source == "delayed":
             direction, slot = SLOT_OF[name]
             assert self.row is not None
             state = self.row.slots[direction]
-            scale = state.scale_of[slot] if amax is None else None
+            if not cast.warm_start or name in self.scales.scaled:
+                scale = state.scale_of[slot]
             if self.records:
                 record_amax = state.amax_of[slot]
                 layout = self.scales.identity.layout
