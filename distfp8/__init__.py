@@ -6,6 +6,7 @@ from distfp8 import debug, ops, recipe
 from distfp8.functional.offload import offload_activations
 from distfp8.functional.recompute import checkpoint
 from distfp8.nn.classic import ColumnParallelLinear, RowParallelLinear
+from distfp8.nn.communication import set_tp_communication
 from distfp8.nn.convert import convert, update_scales
 from distfp8.nn.layernorm_linear import LayerNormLinear
 from distfp8.nn.layernorm_mlp import LayerNormMLP
@@ -67,6 +68,7 @@ __all__ = [
     "recipe",
     "reduce_sequence_parallel_grads",
     "save_checkpoint",
+    "set_tp_communication",
     "update_scales",
 ]
 

@@ -9,8 +9,8 @@ from torch import Tensor
 import distfp8_kernels as kernels
 from distfp8.parallel.collectives import all_gather
 from distfp8.parallel.layout import Layout
-from distfp8.quantization.caster import Copies, Operand, transpose
-from distfp8.quantization.plan import Cast, Gemm, Slot, Uses
+from distfp8.quantization.caster import Operand, transpose
+from distfp8.quantization.plan import Cast, Gemm, Slot
 from distfp8_kernels import Block, Fp8Matrix
 
 
@@ -27,30 +27,15 @@ def start_gather(shard: Operand, layout: Layout, runs: int, async_op: bool = Fal
     return lambda: Fp8Matrix(data.wait(), scale_inv.wait(), shard.block)
 
 
-def gathered_copies(whole: Operand, slot: Slot, rowwise: bool, columnwise: bool) -> Copies:
-    """The operands of a gathered tensor. One that could not be cast before the gather is cast now."""
-    if isinstance(slot, Cast) and isinstance(whole, Tensor):
-        return Copies(
-            *kernels.cast_blocks(
-                whole, slot.dtype, slot.block, rule=slot.rule, rowwise=rowwise, columnwise=columnwise
-            )
-        )
-    return Copies(whole if rowwise else None, transpose(whole) if columnwise else None)
-
-
-def gather_copies(shards: Copies, uses: Uses, layout: Layout, runs: int) -> Copies:
-    """Both operands of the whole tensor, with one gather if they come from the same bytes."""
-    first, second = shards
-    rowwise = None if first is None else start_gather(first, layout, runs)()
-    columnwise = (
-        rowwise if second is first else None if second is None else start_gather(second, layout, runs)()
-    )
-    if rowwise is not None and columnwise is rowwise and uses.rowwise == uses.columnwise:
-        return gathered_copies(rowwise, uses.rowwise, True, True)
-    return Copies(
-        None if rowwise is None else gathered_copies(rowwise, uses.rowwise, True, False).rowwise,
-        None if columnwise is None else gathered_copies(columnwise, uses.columnwise, False, True).columnwise,
-    )
+def from_gathered(whole: Operand, slot: Slot, columnwise: bool) -> Operand:
+    """An operand of a gathered tensor. One that could not be cast before the gather is cast now."""
+    if not (isinstance(slot, Cast) and isinstance(whole, Tensor)):
+        return transpose(whole) if columnwise else whole
+    copy = kernels.cast_blocks(
+        whole, slot.dtype, slot.block, rule=slot.rule, rowwise=not columnwise, columnwise=columnwise
+    )[columnwise]
+    assert copy is not None
+    return copy
 
 
 def unpack(operands: Iterable[Operand | None]) -> tuple[list[Tensor | None], list[Block | None]]:
@@ -80,14 +65,25 @@ def multiply(
     dtype: torch.dtype,
     bias: Tensor | None = None,
     out: Tensor | None = None,
+    accumulate: bool = False,
 ) -> Tensor:
-    """left @ right.T + bias in `dtype`. A high-precision GEMM takes its operands in `compute_dtype`."""
+    """left @ right.T + bias in `dtype`, written or added to `out` if that is given.
+
+    A high-precision GEMM takes its operands in `compute_dtype`.
+    """
     if gemm.fp8 and isinstance(left, Fp8Matrix) and isinstance(right, Fp8Matrix):
-        return kernels.gemm(left, right, dtype, bias=bias, fast_accum=gemm.fast_accum, out=out)
+        return kernels.gemm(
+            left, right, dtype, bias=bias, fast_accum=gemm.fast_accum, out=out, accumulate=accumulate
+        )
     a, b = (m if isinstance(m, Tensor) else m.dequantize(compute_dtype) for m in (left, right))
     if a.shape[1] != b.shape[1]:
         depth = min(a.shape[1], b.shape[1])  # One of them is padded.
         a, b = a[:, :depth], b[:, :depth]
+    if accumulate:
+        assert out is not None and bias is None
+        if out.dtype == a.dtype:
+            return out.addmm_(a, b.t())
+        return out.add_(multiply(gemm, a, b, compute_dtype, dtype))
     if dtype == torch.float32 and a.itemsize == 2 and bias is None:
         # An fp32 gradient gets the accumulator's precision, which is what `main_grad` is for.
         if a.is_cuda:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import distfp8_kernels as kernels
-from distfp8.functional import main_grad, operands
+from distfp8.functional import collective_gemms, main_grad, operands
 from distfp8.functional.call import Call
 from distfp8.functional.site import LinearSite
 from distfp8.quantization.caster import Caster, Copies, Operand, Request
@@ -107,16 +107,17 @@ def forward(
         watchers["weight"](values, weight_copies)
 
     left, right = x_copies.rowwise, weight_copies.rowwise
-    if left is not None and layout.gathered == "activation":
-        whole = operands.start_gather(left, layout, call.runs)()
-        left = operands.gathered_copies(whole, fprop.left, True, False).rowwise
     assert left is not None and right is not None
     if layout.partial == "output":
-        y = layout.complete("output", operands.multiply(fprop, left, right, dtype, dtype), call.runs).wait()
+        y = collective_gemms.multiply_and_sum(site, call, fprop, left, right, is_hidden=False)()
         if bias is not None:
             y.add_(bias)
     else:
-        y = operands.multiply(fprop, left, right, dtype, dtype, None if bias is None else bias.to(dtype))
+        bias = bias if bias is None or bias.dtype is dtype else bias.to(dtype)
+        if layout.gathered is None:
+            y = operands.multiply(fprop, left, right, dtype, dtype, bias)
+        else:
+            y = collective_gemms.gather_and_multiply(site, call, fprop, left, right, dtype, bias)[0]
     y = caster.rounded("output", y, fprop.result)
     if "output" in watchers:
         watchers["output"](y, None)
@@ -139,20 +140,41 @@ def _weight_again(site: LinearSite, call: Call, weight: Weight) -> Operand | Non
 def _weight_gradient(
     site: LinearSite, call: Call, caster: Caster, dy: Operand, x: Operand, weight: Tensor
 ) -> Tensor | None:
-    gemm = call.plan.wgrad
+    gemm, watcher = call.plan.wgrad, call.watchers.get("wgrad")
     target = main_grad.checked(weight, site.identity.name) if call.fuses_wgrad else weight
     overwrites = call.fuses_wgrad and main_grad.take_overwrite(weight)
-    wgrad = operands.multiply(gemm, dy, x, call.dtype, target.dtype, out=target if overwrites else None)
-    wgrad = caster.rounded("wgrad", wgrad, gemm.result)
-    if "wgrad" in call.watchers:
-        call.watchers["wgrad"](wgrad, None)
+    if call.fuses_wgrad and watcher is None and gemm.result is None:
+        operands.multiply(gemm, dy, x, call.dtype, target.dtype, out=target, accumulate=not overwrites)
+        return main_grad.autograd_result(weight)
+    wgrad = caster.rounded("wgrad", operands.multiply(gemm, dy, x, call.dtype, target.dtype), gemm.result)
+    if watcher is not None:
+        watcher(wgrad, None)
     if not call.fuses_wgrad:
         return wgrad
-    if not overwrites:
-        target.add_(wgrad)
-    elif wgrad is not target:
+    if overwrites:
         target.copy_(wgrad)
+    else:
+        target.add_(wgrad)
     return main_grad.autograd_result(weight)
+
+
+def _gathered_dgrad(
+    site: LinearSite, call: Call, shards: Copies, weight: Operand | None, dtype: torch.dtype
+) -> tuple[Tensor | None, Operand | None]:
+    """A sequence-parallel row layer's dgrad, and the gathered gradient as wgrad takes it."""
+    (first, second), plan = shards, call.plan
+    if first is None or weight is None:
+        dgrad = None
+        whole = None if second is None else operands.start_gather(second, site.identity.layout, call.runs)
+    else:
+        # Copies with the same bytes are gathered once.
+        other = None if second is first else second
+        dgrad, whole = collective_gemms.gather_and_multiply(
+            site, call, plan.dgrad, first, weight, dtype, other=other
+        )
+    if second is None or whole is None:
+        return dgrad, None
+    return dgrad, operands.from_gathered(whole(), plan.wgrad.left, columnwise=True)
 
 
 def backward(
@@ -177,8 +199,6 @@ def backward(
     (copies,) = caster.prepare(Request("gradient", dy, plan.uses["gradient"], needs.input, needs.weight))
     if "gradient" in watchers:
         watchers["gradient"](kernels.materialize(dy), copies)
-    if layout.gathered == "gradient":
-        copies = operands.gather_copies(copies, plan.uses["gradient"], layout, call.runs)
     x = saved.activation if needs.weight else None
     if needs.weight and x is None and input_again is not None:
         x = _cast_again(site, call, "activation", input_again)
@@ -187,19 +207,25 @@ def backward(
     if x is not None and layout.gathered == "activation":
         regather = operands.start_gather(x, layout, call.runs, async_op=True)
 
-    dgrad = dx = wgrad = None
-    if right is not None and copies.rowwise is not None:
-        # A partial sum travels in the output's type, which under torch.autocast is the smaller.
-        dtype = call.dtype if layout.partial == "dgrad" else x_dtype
-        product = operands.multiply(plan.dgrad, copies.rowwise, right, call.dtype, dtype)
-        dgrad = layout.complete("dgrad", product, call.runs, async_op=True)
+    dx = wgrad = summed = None
+    left, dy_columns = copies
+    if layout.gathered == "gradient":
+        dx, dy_columns = _gathered_dgrad(site, call, copies, right, x_dtype)
+    elif left is not None and right is not None:
+        if layout.partial == "dgrad":
+            # A partial sum travels in the output's type, which under torch.autocast is the smaller.
+            summed = collective_gemms.multiply_and_sum(site, call, plan.dgrad, left, right, x is not None)
+        else:
+            dx = operands.multiply(plan.dgrad, left, right, call.dtype, x_dtype)
     if regather is not None:
-        x = operands.gathered_copies(regather(), plan.wgrad.right, False, True).columnwise
-    if x is not None and copies.columnwise is not None:
-        wgrad = _weight_gradient(site, call, caster, copies.columnwise, x, weight[0])
+        x = operands.from_gathered(regather(), plan.wgrad.right, columnwise=True)
+    if x is not None and dy_columns is not None:
+        wgrad = _weight_gradient(site, call, caster, dy_columns, x, weight[0])
     bias_grad = kernels.column_sums(dy, bias_dtype) if needs.bias else None
-    if dgrad is not None:
-        dx = caster.rounded("dgrad", dgrad.wait(), plan.dgrad.result)
+    if summed is not None:
+        dx = summed()
+    if dx is not None:
+        dx = caster.rounded("dgrad", dx, plan.dgrad.result)
         if "dgrad" in watchers:
             watchers["dgrad"](dx, None)
     return dx, wgrad, bias_grad

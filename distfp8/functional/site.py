@@ -13,6 +13,7 @@ from distfp8.functional.call import Call, WeightSource
 from distfp8.functional.weight_cache import WeightCache
 from distfp8.parallel.distributed_tensors import is_dtensor, layout_of_weight
 from distfp8.parallel.layout import Layout
+from distfp8.parallel.pipeline import Communication
 from distfp8.quantization import autograd_state, stored_scales
 from distfp8.quantization.compiler_state import ticket_for
 from distfp8.quantization.context import enter_layer
@@ -46,6 +47,7 @@ class LinearSite:
         # What it follows outside `autocast`.
         self.own_scope: Scope | None = None
         self.fp8_all_gather = False
+        self.communication = Communication()
         # Whether a first microbatch replaces `main_grad`. Not if someone else zeroes it.
         self.overwrites_main_grad = True
         self.source: WeightSource | None = None
@@ -61,11 +63,11 @@ class LinearSite:
         """A copy is a new layer with the same scales, and no cache or place in a table."""
         identity = self.identity
         sizes = (identity.in_features, identity.out_features)
-        state = (stored_scales.encode(self.scales), self.own_scope, self.fp8_all_gather)
+        state = (stored_scales.encode(self.scales), self.own_scope, self.fp8_all_gather, self.communication)
         return type(self), (identity.given_name, *sizes, identity.layout, self.weight_name), state
 
-    def __setstate__(self, state: tuple[Tensor, Scope | None, bool]) -> None:
-        scales, self.own_scope, self.fp8_all_gather = state
+    def __setstate__(self, state: tuple[Tensor, Scope | None, bool, Communication]) -> None:
+        scales, self.own_scope, self.fp8_all_gather, self.communication = state
         self.identity.is_copy = True
         stored_scales.decode(self.scales, scales)
 

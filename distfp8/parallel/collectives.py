@@ -8,6 +8,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from distfp8_kernels.partial_exchange import pack_partial, packed_width, sum_partials
+
 
 class InFlight(NamedTuple):
     """A collective that has started. `wait` orders later work behind it and returns its result."""
@@ -20,10 +22,11 @@ class InFlight(NamedTuple):
     def wait(self) -> Tensor:
         if self.work is not None:
             self.work.wait()
-        return self.result if self.regroup is None else _regrouped(self.result, *self.regroup)
+        return self.result if self.regroup is None else regrouped(self.result, *self.regroup)
 
 
-def _regrouped(tensor: Tensor, outer: int, inner: int) -> Tensor:
+def regrouped(tensor: Tensor, outer: int, inner: int) -> Tensor:
+    """Rows that are `outer` groups of `inner` runs, as `inner` groups of `outer`."""
     raw = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
     return raw.unflatten(0, (outer, inner, -1)).transpose(0, 1).flatten(0, 2).view(tensor.dtype)
 
@@ -50,9 +53,25 @@ def reduce_scatter(partial: Tensor, group: ProcessGroup, async_op: bool = False,
     if not shard.numel():
         return InFlight(shard)
     if runs > 1:
-        partial = _regrouped(partial, runs, group.size())
+        partial = regrouped(partial, runs, group.size())
     scatter = _spelled("reduce_scatter_single", "reduce_scatter_tensor")
     return InFlight(shard, scatter(shard, partial.contiguous(), group=group, async_op=async_op))
+
+
+def reduce_scatter_in_fp8(
+    partial: Tensor, group: ProcessGroup, async_op: bool, runs: int
+) -> Callable[[], Tensor]:
+    """Sends each rank its rows as block-scaled bytes. Returns the function that waits and adds them up."""
+    rank, size = group.rank(), group.size()
+    if runs > 1:
+        partial = regrouped(partial, runs, size)
+    start, end = rank * len(partial) // size, (rank + 1) * len(partial) // size
+    outgoing = partial.new_empty((len(partial), packed_width(partial.shape[1])), dtype=torch.uint8)
+    for others in (slice(None, start), slice(end, None)):
+        pack_partial(partial[others], outgoing[others])
+    received = torch.empty_like(outgoing)
+    arrival = InFlight(received, dist.all_to_all_single(received, outgoing, group=group, async_op=async_op))
+    return lambda: sum_partials(arrival.wait(), partial[start:end], rank, size)
 
 
 def all_reduce(partial: Tensor, group: ProcessGroup, async_op: bool = False) -> InFlight:

@@ -4,11 +4,7 @@ import math
 from collections.abc import Sequence
 
 import torch.distributed as dist
-from torch import Tensor
 from torch.distributed import ProcessGroup
-
-from distfp8.parallel import collectives
-from distfp8.parallel.collectives import InFlight
 
 _Splits = dict[str | None, dict[str, int | None]]
 _SPLIT_BY_FEATURES: _Splits = {
@@ -81,12 +77,3 @@ class Layout:
         elif self.gathered == "gradient":
             result[self.sequence_dim] //= self.size
         return result
-
-    def complete(self, name: str, result: Tensor, runs: int, async_op: bool = False) -> InFlight:
-        """Sums a GEMM's result over the ranks if it is a partial sum."""
-        if name != self.partial:
-            return InFlight(result)
-        assert self.group is not None
-        if self.sequence_parallel:
-            return collectives.reduce_scatter(result, self.group, async_op, runs)
-        return collectives.all_reduce(result, self.group, async_op)

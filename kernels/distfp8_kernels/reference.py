@@ -122,7 +122,7 @@ def block_amax(
     )
 
 
-def _cast_in_blocks(
+def cast_in_blocks(
     x: Tensor, dtype: torch.dtype, block: Block, rule: ScaleRule, amax: Tensor | None
 ) -> Fp8Matrix:
     amax = _amax_of_blocks(x, block) if amax is None else amax
@@ -142,11 +142,11 @@ def cast_blocks(
     row_amax: Tensor | None,
     column_amax: Tensor | None,
 ) -> tuple[Fp8Matrix | None, Fp8Matrix | None]:
-    first = _cast_in_blocks(x, dtype, block, rule, row_amax) if rowwise else None
+    first = cast_in_blocks(x, dtype, block, rule, row_amax) if rowwise else None
     if not columnwise:
         return first, None
     shared = first if block == block.transposed() else None
-    second = shared or _cast_in_blocks(x, dtype, block.transposed(), rule, column_amax)
+    second = shared or cast_in_blocks(x, dtype, block.transposed(), rule, column_amax)
     return first, Fp8Matrix(transpose(second.data), second.scale_inv.t(), block) if transposed else second
 
 
