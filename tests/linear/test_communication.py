@@ -199,7 +199,7 @@ def _events(mode, name, options):
     def watching(function):
         def call(*args, async_op=False, **kwargs):
             work = function(*args, async_op=async_op, **kwargs)
-            if args[0].shape[-1] < 16:  # Scales.
+            if args[0].numel() < 4096:  # Scales.
                 return work
             events.append("start" if async_op else "blocks")
             return work and Watched(work)

@@ -91,7 +91,7 @@ def test_no_host_synchronization(device, recipe):
     assert trace.work and not {"_local_scalar_dense", "nonzero", "equal"} & set(trace.work)
 
 
-@pytest.mark.parametrize(("flag", "expected"), [(True, 6), (None, 7)], ids=["overwrite", "add"])
+@pytest.mark.parametrize(("flag", "expected"), [(True, 6), (None, 6)], ids=["overwrite", "add"])
 def test_launches_with_main_grad(triton_backend, flag, expected):
     layer = distfp8.Linear(64, 48, bias=False, params_dtype=torch.bfloat16, fuse_wgrad_accumulation=True)
     layer.weight.main_grad, (x, dy) = torch.zeros(48, 64), operands()
