@@ -6,6 +6,7 @@ import json
 import os
 import re
 import sys
+import unicodedata
 from collections.abc import Iterable
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
@@ -32,6 +33,8 @@ _AMBIGUOUS = {
         r"[-+]?[1-9][0-9]{0,2}(?:,[0-9]{3})+|[-+]?[1-9][0-9]{0,2}\.000"
     ): "it may or may not mean thousands",
 }
+# Text that was pasted from a page: YAML takes these for part of a word.
+_LOOK_ALIKE = re.compile("[\u00a0\u200b\u202f\ufeff]|^[\u2018\u201c\u201e]")
 
 
 def printable(text: str) -> str:
@@ -100,6 +103,15 @@ def _refuse(mark: Any, problem: str) -> NoReturn:
     raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
+def _check_unquoted(node: yaml.ScalarNode) -> None:
+    if reason := _ambiguity(node.value):
+        advice = "Write a plain number or a list, or put text in quotes"
+        _refuse(node.start_mark, f"{node.value} is ambiguous: {reason}. {advice}")
+    if found := _LOOK_ALIKE.search(node.value):
+        name = unicodedata.name(found[0]).lower()
+        _refuse(node.start_mark, f"found a {name}; type a plain space or quote, or put the text in quotes")
+
+
 class _Extent(NamedTuple):
     """Of a node with its aliases written out. A value's size is its characters and one more."""
 
@@ -150,9 +162,8 @@ class _Loader(yaml.SafeLoader):
     def _check_node(self, event: Any, node: yaml.Node) -> None:
         if node.tag.removeprefix(_TAG) not in (*_PLAIN_VALUES, "str", "seq", "map"):
             _refuse(node.start_mark, f"a config takes no tag such as {node.tag.replace(_TAG, '!!')}")
-        if isinstance(node, yaml.ScalarNode) and event.implicit[0] and (reason := _ambiguity(node.value)):
-            advice = "Write a plain number or a list, or put text in quotes"
-            _refuse(node.start_mark, f"{node.value} is ambiguous: {reason}. {advice}")
+        if isinstance(node, yaml.ScalarNode) and event.implicit[0]:
+            _check_unquoted(node)
         if isinstance(node, yaml.MappingNode):
             self._check_keys(node)
 

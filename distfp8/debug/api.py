@@ -12,10 +12,12 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from distfp8.config_files import did_you_mean
-from distfp8.debug.config import ConfigSource, load_config
+from distfp8.debug import agreement
+from distfp8.debug.config import ConfigSource, load_config, read_config
 from distfp8.debug.features import custom
 from distfp8.debug.given import with_copies
 from distfp8.debug.layer_rules import Due
+from distfp8.debug.reduction import world
 from distfp8.debug.session import Session
 from distfp8.debug.sighting import Sighting
 from distfp8.debug.stat_names import SCALAR, Source, Stat
@@ -52,7 +54,7 @@ def initialize(
     tb_writer: Any = None,
     default_logging_enabled: bool = False,
 ) -> None:
-    """Starts the debugger. Call it on every rank with the same config, a path or a dict.
+    """Starts the debugger. Call it on every rank with the same config, a path or a dict, which is checked.
 
     `tb_writer.add_scalar` and `statistics_logger.log_scalar` get (name, value, step) on the ranks that pass
     them. Either replaces the text form of the log unless `default_logging_enabled`; `stats.jsonl` stays.
@@ -60,16 +62,21 @@ def initialize(
     global _session
     if _session is not None:
         raise ValueError("the debugger is already running: call distfp8.debug.end_debug first")
-    custom.load_directories(
-        [feature_dirs] if isinstance(feature_dirs, str | os.PathLike) else feature_dirs or []
-    )
-    sections = load_config(config_file)
-    sinks = [] if tb_writer is None else [tb_writer.add_scalar]
-    sinks += [] if statistics_logger is None else [statistics_logger.log_scalar]
-    with_text = default_logging_enabled or not sinks
-    _session = Session(
-        sections, Path(log_dir).absolute(), _checked_step(init_training_step), sinks, with_text
-    )
+    ranks = list(range(world()[1]))
+    try:
+        custom.load_directories(
+            [feature_dirs] if isinstance(feature_dirs, str | os.PathLike) else feature_dirs or []
+        )
+        document = read_config(config_file)
+        sections, description = load_config(document), agreement.describe(document)
+        folder, first_step = Path(log_dir).absolute(), _checked_step(init_training_step)
+        sinks = {} if tb_writer is None else {"tb_writer": tb_writer.add_scalar}
+        sinks |= {} if statistics_logger is None else {"statistics_logger": statistics_logger.log_scalar}
+    except Exception as error:
+        agreement.report_failure(error, "debug.initialize", ranks)
+        raise
+    agreement.check_agreement(description, first_step, "debug.initialize", ranks)
+    _session = Session(sections, description, folder, first_step, sinks, default_logging_enabled or not sinks)
     hooks.install(_session.hook)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 import distfp8_kernels as kernels
+from distfp8.config_files import printable
 from distfp8.debug.block_range import block_range, block_shapes
 from distfp8.debug.part_cast import PartCast, share_amax
 from distfp8.debug.prefixes import described_copy
@@ -104,7 +105,7 @@ class Collector:
         axis = seen.split_axis
         if axis is not None and any(seen.run_length(matrix) % shape[axis] for shape in shapes):
             warnings.warn(
-                f"{seen.layer}: a rank's part of the {seen.name} is not made of whole blocks of "
+                f"{printable(seen.layer)}: a rank's part of the {seen.name} is not made of whole blocks of "
                 f"{source.blocks[0]}, so its blockwise range depends on the tensor-parallel size",
                 stacklevel=2,
             )

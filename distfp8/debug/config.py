@@ -61,13 +61,18 @@ def _section_rules(section: Settings, instances: dict[type, Any]) -> Iterable[Ru
         yield from watching.log_any_tensor_stats(body)
 
 
-def load_config(source: ConfigSource) -> list[Section]:
-    """The enabled sections of a YAML file or of an equal dict. Raises ConfigError."""
+def read_config(source: ConfigSource) -> Mapping[str, Any]:
     if not isinstance(source, str | os.PathLike | Mapping | None):
         raise TypeError(f"a debug config is a path or a dict, not {type(source).__name__}")
     document = source if isinstance(source, Mapping) else load_yaml(source) if source else {}
     if source and not document:
         warnings.warn(f"{source}: the debug config is empty", stacklevel=2)
+    return document
+
+
+def load_config(source: ConfigSource) -> list[Section]:
+    """The enabled sections of a YAML file or of an equal dict. Raises ConfigError."""
+    document = read_config(source)
     sections, instances = [], dict[type, Any]()
     for name, content in document.items():
         if not isinstance(content, Mapping):

@@ -1,6 +1,7 @@
 """Writes tensors to files that `torch.load(weights_only=True)` reads."""
 
 import glob
+import hashlib
 import re
 from collections import Counter
 from pathlib import Path
@@ -9,11 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from distfp8.config_files import printable
+from distfp8.debug.messages import global_rank
 from distfp8.debug.rules import Dump
 from distfp8.debug.sighting import Sighting
 from distfp8_kernels import Fp8Matrix
 
-_UNSAFE = re.compile(r'[\s/\\:*?"<>|.\x00-\x1f]')
+_UNSAFE = re.compile(r'[\s/\\:*?"<>|.]')
+_MAX_STEM_BYTES = 200
 
 
 def _own_copy(tensor: Tensor) -> Tensor:
@@ -42,18 +46,42 @@ def _content(seen: Sighting, dump: Dump) -> dict[str, Any]:
     return content
 
 
+def _save(content: dict[str, Any], path: Path) -> None:
+    try:
+        with path.open("wb") as file:
+            torch.save(content, file)
+    except (OSError, RuntimeError) as error:
+        # Half a file is of no use, and the next checkpoint needs the room.
+        path.unlink(missing_ok=True)
+        # torch's writer covers a failed write with an error of its own.
+        raise next((e for e in (error, error.__context__) if isinstance(e, OSError)), error) from None
+
+
 class DumpWriter:
-    """Writes one step's dumps."""
-
-    def __init__(self) -> None:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
         self._written: Counter[Path] = Counter()
+        self._owners: dict[str, tuple[str, str]] = {}
 
-    def write(self, folder: Path, seen: Sighting, dump: Dump) -> None:
+    def end_step(self) -> None:
+        self._written.clear()
+
+    def _stem(self, seen: Sighting) -> str:
+        """A file name that stays in its folder, and that no other tensor has."""
+        owner = seen.layer, seen.name
+        stem = _UNSAFE.sub("_", printable("_".join(owner)))
+        # Some file systems ignore case.
+        if len(stem.encode()) <= _MAX_STEM_BYTES and self._owners.setdefault(stem.lower(), owner) == owner:
+            return stem
+        digest = hashlib.sha256(ascii(owner).encode()).hexdigest()[:12]
+        return f"{stem.encode()[:_MAX_STEM_BYTES].decode(errors='ignore')}-{digest}"
+
+    def write(self, seen: Sighting, dump: Dump) -> None:
         content = _content(seen, dump)
         if not content:
             return
-        stem = _UNSAFE.sub("_", f"{seen.layer}_{seen.name}")
-        path = folder / f"iter_{seen.step:06d}" / f"{stem}.pt"
+        stem = self._stem(seen)
+        path = self.folder / f"rank_{global_rank()}" / f"iter_{seen.step:06d}" / f"{stem}.pt"
         path.parent.mkdir(parents=True, exist_ok=True)
         # The plain name is the last microbatch's. Earlier ones are numbered from 0.
         if earlier := self._written[path]:
@@ -62,4 +90,4 @@ class DumpWriter:
             for of_another_run in path.parent.glob(f"{glob.escape(stem)}.*.pt"):
                 of_another_run.unlink()
         self._written[path] += 1
-        torch.save(content, path)
+        _save(content, path)

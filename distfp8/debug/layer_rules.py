@@ -9,6 +9,9 @@ from distfp8.debug.sighting import Sighting
 from distfp8.debug.stat_names import Stat
 from distfp8.quantization.plan import Plan
 
+# A loop may make a new recipe, and so a new plan, at every step.
+_MAX_PLANS = 16
+
 
 class Due(NamedTuple):
     """All that is to be done with one tensor."""
@@ -55,6 +58,8 @@ class LayerRules:
     def plan(self, recipe_plan: Plan, step: int, announce: Callable[[str, Plan], None]) -> Plan:
         entry = self._plans.get(id(recipe_plan))
         if entry is None:
+            if len(self._plans) == _MAX_PLANS:
+                self._plans.clear()
             plan = (
                 edited(recipe_plan, self.edits, EditContext(self.name, step)) if self.edits else recipe_plan
             )

@@ -1,14 +1,20 @@
 """The message log. Rank 0 writes it; the others' messages reach it on the next logged step."""
 
+import contextlib
 import datetime
 import logging
 import os
 import sys
+from collections import OrderedDict
 from pathlib import Path
 
 import torch.distributed as dist
 
+from distfp8.config_files import printable
+from distfp8.debug.fuse import Fuse
+
 FILE_NAME = "nvdlfw_inspect_globalrank-0.log"
+MAX_REMEMBERED, MAX_UNSENT = 2**15, 2**10
 
 Message = tuple[int, str]
 
@@ -24,36 +30,49 @@ def timestamp() -> str:
     return datetime.datetime.now().isoformat(" ", "milliseconds").replace(".", ",")
 
 
-def one_line(text: str) -> str:
-    """A name or a message cannot start a line of its own."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+class _Recent:
+    """The keys that came last. A caller may bring a new one at every step."""
+
+    def __init__(self) -> None:
+        self._keys: OrderedDict[object, None] = OrderedDict()
+
+    def add(self, key: object) -> bool:
+        """Whether it is new."""
+        is_new = key not in self._keys
+        self._keys[key] = None
+        self._keys.move_to_end(key)
+        if len(self._keys) > MAX_REMEMBERED:
+            self._keys.popitem(last=False)
+        return is_new
 
 
 class Messages:
-    def __init__(self, log_dir: Path) -> None:
+    def __init__(self, log_dir: Path, fuse: Fuse) -> None:
         self._path = log_dir / "nvdlfw_inspect_logs" / FILE_NAME
-        self._logged: set[object] = set()
-        self._written: set[str] = set()
+        self._fuse, self._logged, self._written = fuse, _Recent(), _Recent()
         self.unsent: list[Message] = []
 
     def log(self, level: int, text: str, layer: str | None, key: object) -> None:
         """Once for each `key` and layer."""
-        if (key, layer) in self._logged:
+        if not self._logged.add((key, layer)):
             return
-        self._logged.add((key, layer))
         text = text if layer is None else f"LAYER={layer}: {text}"
         if global_rank() == 0:
             self.write(level, text)
             return
+        if len(self.unsent) == MAX_UNSENT:
+            self.show_unsent()
         self.unsent.append((level, text))
         if level >= logging.WARNING:
             self._show(f"rank {global_rank()}: {text}")
 
     def write(self, level: int, text: str, show: bool = True) -> None:
         self._written.add(text)
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write(f"{timestamp()} - {logging.getLevelName(level)} - {one_line(text)}\n")
+        if self._fuse.intact:
+            with self._fuse.writing(self._path):
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                with self._path.open("a", encoding="utf-8") as file:
+                    file.write(f"{timestamp()} - {logging.getLevelName(level)} - {printable(text)}\n")
         if show and level >= logging.WARNING:
             self._show(text)
 
@@ -63,14 +82,16 @@ class Messages:
 
     def receive(self, rank: int, messages: list[Message]) -> None:
         for level, text in messages if global_rank() == 0 else ():
-            if text not in self._written:
-                self._written.add(text)
+            if self._written.add(text):
                 self.write(level, f"{text} (rank {rank})", show=False)
 
-    def close(self) -> None:
+    def show_unsent(self) -> None:
+        """Warnings have been shown already."""
         for level, text in self.take_unsent():
             if level < logging.WARNING:
                 self._show(f"rank {global_rank()}: {text}")
 
     def _show(self, text: str) -> None:
-        print(f"distfp8: {one_line(text)}", file=sys.stderr, flush=True)
+        # It may go to the same full disk.
+        with contextlib.suppress(OSError):
+            print(f"distfp8: {printable(text)}", file=sys.stderr, flush=True)

@@ -30,6 +30,8 @@ def _window(settings: Settings, key: str, start: int, end: int) -> tuple[int, fl
 
 
 def parse_schedule(settings: Settings) -> Schedule:
+    if "freq" in settings and settings.values["freq"] is None:
+        settings.warn("freq", "freq has no value, so every step counts")
     freq = settings.integer("freq", 1, least=1)
     start, end = settings.integer("start_step", 0, least=-1), settings.integer("end_step", -1, least=-1)
     key = "start_end_list"

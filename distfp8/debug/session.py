@@ -7,12 +7,17 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
+from distfp8.config_files import printable
+from distfp8.debug.agreement import Description, check_agreement
 from distfp8.debug.collector import Collector
 from distfp8.debug.config import Section
 from distfp8.debug.dumps import DumpWriter
 from distfp8.debug.exchange import Exchange
+from distfp8.debug.fuse import Fuse
 from distfp8.debug.layer_rules import Due, LayerRules
 from distfp8.debug.messages import Messages, global_rank
 from distfp8.debug.part_cast import with_bytes
@@ -28,6 +33,8 @@ from distfp8.quantization.delayed import live_layers
 from distfp8.quantization.identity import LayerIdentity
 from distfp8.quantization.plan import GEMM_TENSORS, Cast, Plan
 
+# What `log_scalar` and `inspect_tensor` give waits for a logged step, and must not pile up meanwhile.
+MAX_STEPS_WITHOUT_EXCHANGE = 1000
 # Takes (name, value, step).
 ScalarSink = Callable[[str, float, int], object]
 
@@ -41,10 +48,19 @@ def _scales(cast: Cast) -> str:
 
 class Session:
     def __init__(
-        self, sections: list[Section], log_dir: Path, step: int, sinks: list[ScalarSink], with_text: bool
+        self,
+        sections: list[Section],
+        description: Description,
+        log_dir: Path,
+        step: int,
+        sinks: dict[str, ScalarSink],
+        with_text: bool,
     ) -> None:
         self.sections, self.log_dir, self.step, self.sinks = sections, log_dir, step, sinks
-        self.messages, self.writer = Messages(log_dir), LogWriter(log_dir, with_text)
+        self._description, self._fuse = description, Fuse()
+        # The TP groups that have compared configs. None once all ranks have.
+        self._compared: set[ProcessGroup] | None = set() if world()[1] == 1 else None
+        self.messages, self.writer = Messages(log_dir, self._fuse), LogWriter(log_dir, with_text)
         self.exchange, self.collector = Exchange(self.messages), Collector()
         watches = [rule for section in sections for rule in section.rules if isinstance(rule, Watch)]
         self.watched_tensors = {watch.tensor for watch in watches}
@@ -53,12 +69,14 @@ class Session:
         self._stat_order = {label: position for position, label in enumerate(labels)}
         self._layers: dict[str, LayerRules] = {}
         self._weights_seen: set[tuple[LayerIdentity | str, int]] = set()
-        self._dumps = DumpWriter()
-        self._has_trained = self._has_stepped = False
+        self._dumps = DumpWriter(log_dir / "tensor_dumps")
+        self._steps_without_exchange = 0
+        self._has_trained = False
         # Any other step means a start or a resume.
         self._log_continues_at: int | None = None
         if global_rank() == 0:
-            self.writer.create()
+            with self._fuse.writing(log_dir):
+                self.writer.create()
             self.messages.write(logging.INFO, f"Debugging with {len(sections)} enabled sections")
 
     def rules_for(self, name: str) -> LayerRules:
@@ -69,6 +87,8 @@ class Session:
     def hook(
         self, layer: LayerIdentity, recipe_plan: Plan, training: bool, shape: torch.Size
     ) -> tuple[Plan, Watchers]:
+        if self._compared is not None:
+            self._compare_within(layer.layout.group, self._compared)
         rules, step = self.rules_for(layer.name), self.step
         due = rules.at_step(step)
         plan = rules.plan(recipe_plan, step, self._announce)
@@ -86,6 +106,13 @@ class Session:
 
         return plan, {name: functools.partial(watch, name) for name in due}
 
+    def _compare_within(self, group: ProcessGroup | None, compared: set[ProcessGroup]) -> None:
+        """For a debugger that started before the process group. Other stages cannot be waited for yet."""
+        if group is not None and group not in compared:
+            ranks = dist.get_process_group_ranks(group)
+            check_agreement(self._description, self.step, "debug.initialize", ranks)
+            compared.add(group)
+
     def see(self, seen: Sighting, due: Due, owner: LayerIdentity | str) -> None:
         """The weight of an `owner` counts once a step."""
         if seen.name == "weight":
@@ -95,8 +122,9 @@ class Session:
         if due.dump.quantized or due.callbacks:
             seen = with_bytes(seen)
         self.collector.observe(seen, due.stats)
-        if any(due.dump):
-            self._dumps.write(self.log_dir / "tensor_dumps" / f"rank_{global_rank()}", seen, due.dump)
+        if any(due.dump) and self._fuse.intact:
+            with self._fuse.writing(self._dumps.folder):
+                self._dumps.write(seen, due.dump)
         for callback in due.callbacks:
             callback(seen)
 
@@ -113,20 +141,39 @@ class Session:
 
     def end_step(self) -> None:
         step = self.step
-        if not self._has_stepped:
-            self._has_stepped = True
-            self._warn_of_unmatched_sections()
-        if step != self._log_continues_at and global_rank() == 0:
-            for path in self.writer.start_at(step):
-                self.messages.write(logging.WARNING, f"A new run starts at step 0; the old log is now {path}")
+        if step != self._log_continues_at:
+            self._start_at(step)
         self.step = self._log_continues_at = step + 1
-        self._weights_seen, self._dumps = set(), DumpWriter()
-        # All ranks must decide alike, so with several only the config has a say.
-        if self.collector.observations if world()[1] == 1 else any(s.fires(step) for s in self._schedules):
+        self._weights_seen = set()
+        self._dumps.end_step()
+        self._steps_without_exchange += 1
+        if self._exchanges_at(step):
+            self._steps_without_exchange = 0
             collector, self.collector = self.collector, Collector()
             self._publish(self.exchange.run(collector, step, list(self._layers)))
-        elif self.collector.observations and not any(s.fires_after(step) for s in self._schedules):
+        elif self.collector.observations and not self._logs_after(step):
             self._drop_unlogged()
+
+    def _start_at(self, step: int) -> None:
+        check_agreement(self._description, step, "debug.step", list(range(world()[1])))
+        self._compared = None
+        if self._log_continues_at is None:
+            self._warn_of_unmatched_sections()
+        if global_rank() == 0 and self._fuse.intact:
+            with self._fuse.writing(self.log_dir):
+                for path in self.writer.start_at(step):
+                    text = f"A new run starts at step 0; the old log is now {path}"
+                    self.messages.write(logging.WARNING, text)
+
+    def _logs_after(self, step: int) -> bool:
+        return any(schedule.fires_after(step) for schedule in self._schedules)
+
+    def _exchanges_at(self, step: int) -> bool:
+        if world()[1] == 1:
+            return bool(self.collector.observations)
+        # All ranks must decide alike, so only the config and the step have a say.
+        overdue = self._steps_without_exchange >= MAX_STEPS_WITHOUT_EXCHANGE and self._logs_after(step)
+        return overdue or any(schedule.fires(step) for schedule in self._schedules)
 
     def _drop_unlogged(self) -> None:
         text = "statistics were dropped: with several ranks they need a step on which the config logs"
@@ -143,10 +190,10 @@ class Session:
                 examples and f" (names here: {examples})"
             )
             self.messages.write(logging.WARNING, text, show=False)
-            warnings.warn(text, stacklevel=4)
+            warnings.warn(printable(text), stacklevel=5)
 
     def _publish(self, records: Iterable[Record]) -> None:
-        if global_rank() != 0 and not self.sinks:
+        if not self._fuse.intact or (global_rank() != 0 and not self.sinks):
             return
         layers: dict[str, int] = {}
         tensors: dict[tuple[str, str], int] = {}
@@ -160,11 +207,14 @@ class Session:
             ),
         )
         if global_rank() == 0:
-            self.writer.write(ordered)
-        for sink in self.sinks:
-            for record in ordered:
-                sink(scalar_name(record), record["value"], record["step"])
+            with self._fuse.writing(self.log_dir):
+                self.writer.write(ordered)
+        for name, sink in self.sinks.items():
+            # Each library has its own errors for a full disk or a lost connection.
+            with self._fuse.writing(name, Exception):
+                for record in ordered if self._fuse.intact else ():
+                    sink(scalar_name(record), record["value"], record["step"])
 
     def close(self) -> None:
         self._drop_unlogged()
-        self.messages.close()
+        self.messages.show_unsent()

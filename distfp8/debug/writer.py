@@ -7,7 +7,8 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from distfp8.debug.messages import FILE_NAME, one_line, timestamp
+from distfp8.config_files import printable
+from distfp8.debug.messages import FILE_NAME, timestamp
 from distfp8.debug.reader import LOG_NAME, Record, parse_record
 
 _SEPARATOR = " \t\t\t\t "
@@ -15,7 +16,7 @@ _ITERATION = re.compile(rb"\t iteration=(\d+) \t")
 
 
 def scalar_name(record: Record) -> str:
-    return f"{record['layer']}_{record['tensor']}_{record['stat']}"
+    return printable(f"{record['layer']}_{record['tensor']}_{record['stat']}")
 
 
 def _strict(value: float) -> float | str:
@@ -49,12 +50,15 @@ def _text_step(line: bytes) -> int | None:
 def _keep_before(path: Path, step: int, step_of: Callable[[bytes], int | None]) -> None:
     """Drops the steps that will be run again, and a torn line. A kill meanwhile leaves the old file."""
     kept = path.with_name(path.name + ".tmp")
-    with path.open("rb") as old, kept.open("wb") as new:
-        for line in old:
-            found = step_of(line)
-            if found is not None and found < step:
-                new.write(line.rstrip(b"\r\n") + b"\n")
-    kept.replace(path)
+    try:
+        with path.open("rb") as old, kept.open("wb") as new:
+            for line in old:
+                found = step_of(line)
+                if found is not None and found < step:
+                    new.write(line.rstrip(b"\r\n") + b"\n")
+        kept.replace(path)
+    finally:
+        kept.unlink(missing_ok=True)
 
 
 class LogWriter:
@@ -89,7 +93,7 @@ class LogWriter:
             start = f"{timestamp()} - INFO - "
             with self._text.open("a", encoding="utf-8") as file:
                 file.writelines(
-                    f"{start}{one_line(scalar_name(record))}{_SEPARATOR}iteration={record['step']:06d}"
+                    f"{start}{scalar_name(record)}{_SEPARATOR}iteration={record['step']:06d}"
                     f"{_SEPARATOR}value={_plain_decimal(record['value'])}\n"
                     for record in records
                 )

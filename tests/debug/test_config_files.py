@@ -83,6 +83,8 @@ REFUSED = {
     "twice by value": ("yes: 1\non: 2", "2: .*twice"),
     "two merges": ("a: &a {x: 1}\nb:\n  <<: *a\n  <<: *a", r"4: .*\[\*a, \*b\]"),
     "tab": ("a:\n\tb: 1", "2: .*tab"),
+    "no-break space": ("a:\n  b:\u00a01\n  c: 2", "2: found a no-break space"),
+    "curly quotes": ("a: [\u201cfc1\u201d]", "1: found a left double quotation mark"),
     "octal": ("a: 1\nb: 010", "2: 010 is ambiguous"),
     "base 60": ("a: 1:30", "1: 1:30 is ambiguous"),
     "thousands": ("a: 1,000", "1: 1,000 is ambiguous"),

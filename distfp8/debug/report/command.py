@@ -5,9 +5,9 @@ import re
 import sys
 from pathlib import Path
 
+from distfp8.config_files import printable
 from distfp8.debug.reader import LOG_NAME, iter_records
 from distfp8.debug.report.findings import Findings
-from distfp8.debug.report.names import printable
 from distfp8.debug.report.page import render_page
 from distfp8.debug.report.suggest import suggested_config
 from distfp8.debug.report.summary import Summary

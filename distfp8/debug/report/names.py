@@ -66,12 +66,5 @@ def model_order(layers: Iterable[str]) -> list[str]:
     return sorted(layers, key=key)
 
 
-def printable(text: str) -> str:
-    """Spells out line breaks, escape codes and direction marks, so that a name cannot act on the screen."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -5,9 +5,10 @@ import re
 
 import yaml
 
+from distfp8.config_files import printable
 from distfp8.debug.report import tables
 from distfp8.debug.report.findings import Findings
-from distfp8.debug.report.names import GEMMS_OF, TENSORS, parse_fp8, printable
+from distfp8.debug.report.names import GEMMS_OF, TENSORS, parse_fp8
 from distfp8.debug.report.remedies import Remedy, remedies
 from distfp8.debug.report.summary import TensorLog
 

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
+from distfp8.config_files import printable
 from distfp8.debug.report.findings import Apart, Cast, Findings, apart_in
-from distfp8.debug.report.names import ERROR, OVERFLOW, UNDERFLOW, counted, printable
+from distfp8.debug.report.names import ERROR, OVERFLOW, UNDERFLOW, counted
 from distfp8.debug.report.summary import TensorLog
 
 EXAMPLE_CONFIG = """\
