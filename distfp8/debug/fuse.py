@@ -1,10 +1,17 @@
 """Keeps a failure to write from ending the training."""
 
 import contextlib
+import itertools
+import os
 import warnings
 from collections.abc import Iterator
 
+import torch.distributed as dist
+
 from distfp8.config_files import printable
+from distfp8.debug.reduction import world
+
+_serials = itertools.count()
 
 
 class Fuse:
@@ -12,6 +19,7 @@ class Fuse:
 
     def __init__(self) -> None:
         self.intact = True
+        self._serial = next(_serials) if world()[1] > 1 else "early"
 
     @contextlib.contextmanager
     def writing(self, target: object, failures: type[Exception] = OSError) -> Iterator[None]:
@@ -19,6 +27,19 @@ class Fuse:
             yield
         except failures as error:
             self.intact = False
-            cause = getattr(error, "strerror", None) or repr(error)
-            text = f"cannot write to {target}: {cause}. This rank's debug output stops here; training goes on"
-            warnings.warn(printable(text), RuntimeWarning, stacklevel=1)
+            # Rank 0 has the log, and is often the only one whose output is shown.
+            if self._is_first_to_fail() or world()[0] == 0:
+                cause = getattr(error, "strerror", None) or repr(error)
+                effect = f"Debug output stops on rank {world()[0]} and any other that fails; training goes on"
+                warnings.warn(printable(f"cannot write to {target}: {cause}. {effect}"), stacklevel=1)
+
+    def _is_first_to_fail(self) -> bool:
+        """A disk that all ranks share fails them all."""
+        if world()[1] == 1:
+            return True
+        # torchrun keeps its store when it restarts the ranks.
+        key = f"distfp8/failed writes/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{self._serial}"
+        # A store in a file may be on that disk.
+        with contextlib.suppress(RuntimeError):
+            return dist.distributed_c10d._get_default_store().add(key, 1) == 1
+        return True

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 LOG_NAME = "stats.jsonl"
+_MAX_LINE_BYTES = 2**20
 
 Record = dict[str, Any]
 
@@ -19,7 +20,7 @@ def parse_record(line: bytes) -> Record | None:
             holder["value"] = float(holder["value"])
         numbers = (record["step"], record["lowest"]["rank"], record["highest"]["rank"])
         names = (record["layer"], record["tensor"], record["stat"])
-    except (ValueError, TypeError, KeyError):
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
         return None
     return record if all(type(n) is int for n in numbers) and all(type(n) is str for n in names) else None
 
@@ -28,12 +29,14 @@ def iter_records(path: str | os.PathLike[str]) -> Iterator[Record]:
     """Streams the records of a log, given its folder or its file."""
     file = Path(path) / LOG_NAME if Path(path).is_dir() else Path(path)
     with file.open("rb") as lines:
-        for number, line in enumerate(lines, 1):
+        for number, line in enumerate(iter(lambda: lines.readline(_MAX_LINE_BYTES), b""), 1):
+            if len(line) == _MAX_LINE_BYTES:
+                raise ValueError(f"{file}:{number}: not a statistics record")
             record = parse_record(line)
             if record is not None:
                 yield record
             # A last line with no end was being written when the run stopped.
-            elif line.strip() and line.endswith(b"\n") and (line.rstrip().endswith(b"}") or any(lines)):
+            elif line.strip() and line.endswith(b"\n") and (line.rstrip().endswith(b"}") or lines.read(1)):
                 raise ValueError(f"{file}:{number}: not a statistics record")
 
 

@@ -109,7 +109,7 @@ FAULTS = {
     "records": (0, 2, lambda folder: fill_disk_under(folder / "stats.jsonl")),
     "text": (0, 2, lambda folder: fill_disk_under(folder / TEXT)),
     "no dump folder": (1, -1, lambda folder: put_file_at(folder / "tensor_dumps/rank_1")),
-    "half a dump": (1, 2, lambda folder: resource.setrlimit(resource.RLIMIT_FSIZE, (2**16, -1))),
+    "half a dump": (1, 2, lambda folder: resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, -1))),
 }
 
 
@@ -126,7 +126,7 @@ def _train_through(folder, victim=None, at=None, fault=None):
                 if hit and at == number:
                     fault(folder)
                 debug.log_message("step", extra_cachable_args=number)
-                train_one_step(layer, tokens=2048)
+                train_one_step(layer, tokens=2**14 if number == 2 else 4)
     resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     return [str(warning.message) for warning in caught], layer.fp8_meta["scaling_fwd"].scale.tolist()
 
@@ -147,7 +147,7 @@ def test_output_that_cannot_be_written_stops_with_one_warning(ranks, tmp_path):
     assert [key[0] for key in logged(tmp_path / "text")] == [0, 1, 2]
     assert logged(tmp_path / "half a dump") == logged(tmp_path / "none")
     dumps = sorted((tmp_path / "half a dump/tensor_dumps/rank_1").rglob("*.pt"))
-    assert [len(torch.load(path)["high_precision"]) for path in dumps] == [2048, 2048]
+    assert [len(torch.load(path)["high_precision"]) for path in dumps] == [4, 4]
 
 
 def test_a_full_disk_under_tensorboard(tmp_path, monkeypatch):

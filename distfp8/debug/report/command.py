@@ -1,19 +1,24 @@
 """The arguments of `distfp8 report`, and what it does with them."""
 
 import argparse
+import contextlib
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
-from distfp8.config_files import printable
-from distfp8.debug.reader import LOG_NAME, iter_records
+from distfp8.config_files import MAX_SIZE, printable
+from distfp8.debug.reader import LOG_NAME, Record, iter_records
 from distfp8.debug.report.findings import Findings
 from distfp8.debug.report.page import render_page
+from distfp8.debug.report.sieve import sifted
 from distfp8.debug.report.suggest import suggested_config
-from distfp8.debug.report.summary import Summary
+from distfp8.debug.report.summary import Summary, TooManySeries
 from distfp8.debug.report.terminal import print_report
 
 _DEFAULT_TOP = 5
+# Of about 2 kB each.
+MAX_SERIES = 50_000
 
 
 def _top(text: str) -> int:
@@ -80,10 +85,7 @@ def _report(args: argparse.Namespace) -> None:
         raise ValueError("--top shortens the tables, and --suggest with no FILE prints none")
     _check_outputs(log, [path for path in (page, config) if path])
 
-    records = iter_records(args.log)
-    if args.steps is not None:
-        records = (record for record in records if record["step"] in args.steps)
-    summary = Summary(records)
+    summary = _summarize(log, args.steps)
     if not summary.steps:
         raise ValueError(f"{log} has no records" + (" at those steps" if args.steps else ""))
     findings, top = Findings(summary), args.top or _DEFAULT_TOP
@@ -91,15 +93,32 @@ def _report(args: argparse.Namespace) -> None:
     # Files come first, so that a pager that quits early does not lose them.
     if page:
         _write(page, render_page(findings, top, title=log.absolute().parent.name))
+    suggestion = suggested_config(findings) if args.suggest else ""
+    if len(suggestion) > MAX_SIZE:
+        print(
+            "The suggestion is too long to load. Keep its first sections: those failed first.",
+            file=sys.stderr,
+        )
     if config:
-        _write(config, suggested_config(findings))
+        _write(config, suggestion)
     if only_yaml:
-        sys.stdout.write(suggested_config(findings))
+        sys.stdout.write(suggestion)
     else:
         print_report(findings, top)
     sys.stdout.flush()
     for path in filter(None, (page, config)):
         print(f"Wrote {printable(str(path))}", file=sys.stderr)
+
+
+def _summarize(log: Path, steps: range | None) -> Summary:
+    def records() -> Iterator[Record]:
+        return (record for record in iter_records(log) if steps is None or record["step"] in steps)
+
+    with contextlib.suppress(TooManySeries):
+        return Summary(records(), MAX_SERIES)
+    if not log.is_file():
+        raise ValueError(f"{log} has so many tensors that it must be read twice; give a file, not a pipe")
+    return sifted(records(), MAX_SERIES)
 
 
 def _check_outputs(log: Path, outputs: list[Path]) -> None:

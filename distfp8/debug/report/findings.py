@@ -75,6 +75,15 @@ class Findings:
         casts = [cast for log in self.logs for cast in casts_of(log, measure)]
         return sorted(casts, key=lambda cast: -cast.series.peak / (cast.series.limit or 1))
 
+    def largest(self) -> dict[str, list[TensorLog]]:
+        """For each statistic, the tensors by its peak."""
+        by_stat: dict[str, list[TensorLog]] = {}
+        for log in self.logs:
+            for stat, series in log.series.items():
+                if series.count and series.measure != "mse":
+                    by_stat.setdefault(stat, []).append(log)
+        return {s: sorted(logs, key=lambda log: -abs(log.series[s].peak)) for s, logs in by_stat.items()}
+
     def _time_in_step(self, log: TensorLog) -> tuple[bool, int, bool]:
         backward, position = log.tensor in _BACKWARD, self._position[log.layer]
         return backward, -position if backward else position, log.tensor in ("output", "dgrad", "wgrad")

@@ -1,5 +1,6 @@
-"""Reads a log once. Memory grows with the layers and statistics, not with the steps."""
+"""Reads a log once. Memory grows with its series (one statistic of one tensor), not with its steps."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable
@@ -17,6 +18,17 @@ _SUMS = ("mean", "l1_norm", "l2_norm", "mse")
 _EXTREMES = ("cur_amax", "min", "max")
 # A gradient that underflowed to zero leaves the layers before it on scale 1 for another step.
 _MAX_START_UP_STEPS = 3
+
+
+class TooManySeries(Exception):
+    pass
+
+
+class Whole(NamedTuple):
+    """A log of which a summary has only a part: its tensors, and how many of them are over a limit."""
+
+    tensors: int
+    flagged: int
 
 
 class NonFinite(NamedTuple):
@@ -43,23 +55,39 @@ class TensorLog:
     cast_steps: int = 0
     start_up_steps: int = 0
 
+    @property
+    def size(self) -> int:
+        return len(self.freq)
+
 
 class Summary:
-    def __init__(self, records: Iterable[Record]) -> None:
+    def __init__(self, records: Iterable[Record], max_series: float = math.inf) -> None:
+        """Raises TooManySeries before it holds more than `max_series`."""
         self.tensors: dict[tuple[str, str], TensorLog] = {}
         self.timeline = Timeline()
         self.steps = 0
+        self.whole: Whole | None = None
+        room = max_series
         for step, group in itertools.groupby(records, key=lambda record: record["step"]):
             by_tensor: dict[tuple[str, str], dict[str, Record]] = {}
             for record in group:
-                by_tensor.setdefault((record["layer"], record["tensor"]), {})[record["stat"]] = record
+                key, stat = (record["layer"], record["tensor"]), record["stat"]
+                stats = by_tensor.setdefault(key, {})
+                if stat not in stats and not (key in self.tensors and stat in self.tensors[key].freq):
+                    room -= 1
+                    if room < 0:
+                        raise TooManySeries
+                stats[stat] = record
             self.steps += 1
             self.timeline.start_step(step)
             for key, stats in by_tensor.items():
                 if key not in self.tensors:
                     self.tensors[key] = TensorLog(*key)
                 self._add(self.tensors[key], step, stats)
-        self.layers = model_order(dict.fromkeys(layer for layer, _ in self.tensors))
+
+    @functools.cached_property
+    def layers(self) -> list[str]:
+        return model_order(dict.fromkeys(layer for layer, _ in self.tensors))
 
     def _add(self, log: TensorLog, step: int, stats: dict[str, Record]) -> None:
         starting = _is_start_up(log, step, stats)

@@ -43,7 +43,10 @@ def heading(findings: Findings) -> str:
     summary = findings.summary
     first, last = summary.timeline.spans[0][0], summary.timeline.spans[-1][1]
     layers, steps = counted(len(summary.layers), "layer"), counted(summary.steps, "logged step")
-    return f"{layers}, {steps} ({first} to {last})"
+    text = f"{layers}, {steps} ({first} to {last})"
+    if summary.whole is None:
+        return text
+    return f"the {len(summary.tensors):,} worst of {summary.whole.tensors:,} tensors: {text}"
 
 
 def describe_cast(cast: Cast) -> str:
@@ -80,7 +83,8 @@ def verdict(findings: Findings) -> list[str]:
         lines.append(f"First NaN or inf: {_place(log)}, at step {found.step}{rank}.")
     if findings.offences:
         first = findings.offences[0]
-        tensors = len({id(cast.log) for cast in findings.offences})
+        whole = findings.summary.whole
+        tensors = whole.flagged if whole else len({id(cast.log) for cast in findings.offences})
         lines.append(f"{counted(tensors, 'tensor')} over a limit. The earliest is {_place(first.log)}:")
         lines += _evidence(findings, first.log)
         # A blip in the warm-up comes early, but is seldom what the reader is looking for.
@@ -101,6 +105,8 @@ def verdict(findings: Findings) -> list[str]:
 
 def notes(findings: Findings) -> list[str]:
     lines = []
+    if findings.summary.whole:
+        lines.append("All tensors were judged, but only the worst are kept for the tables and the maps.")
     if any(log.start_up_steps for log in findings.logs):
         lines.append("Start-up casts are left out: delayed scaling begins with a scale of 1.")
     if any(log.unsized_error for log in findings.logs):
@@ -179,15 +185,10 @@ def _non_finite(findings: Findings) -> Table | None:
 
 
 def _other_statistics(findings: Findings) -> list[Table]:
-    by_stat: dict[str, list[TensorLog]] = {}
-    for log in findings.logs:
-        for stat, series in log.series.items():
-            if series.count and series.measure != "mse":
-                by_stat.setdefault(stat, []).append(log)
     result = []
-    for stat, logs in by_stat.items():
+    for stat, logs in findings.largest().items():
         rows = []
-        for log in sorted(logs, key=lambda log: -abs(log.series[stat].peak)):
+        for log in logs:
             series = log.series[stat]
             cells = [number(series.peak), str(series.peak_step), number(series.mean)]
             rows.append(_row(log, stat, cells, False))

@@ -28,10 +28,12 @@ class Timeline:
         self.steps_per_column = 1
         self._steps = 0
 
+    def _affordable(self) -> int:
+        return max(MIN_COLUMNS, min(MAX_COLUMNS, MAX_CELLS // max(len(self.rows), 1)))
+
     def start_step(self, step: int) -> None:
         if self._steps % self.steps_per_column == 0:
-            affordable = max(MIN_COLUMNS, min(MAX_COLUMNS, MAX_CELLS // max(len(self.rows), 1)))
-            if len(self.spans) >= affordable and len(self.spans) % 2 == 0:
+            if len(self.spans) >= self._affordable() and len(self.spans) % 2 == 0:
                 self._halve()
             self.spans.append((step, step))
         else:
@@ -41,12 +43,17 @@ class Timeline:
     def add(self, key: Key, value: float) -> None:
         row = self.rows.get(key)
         if row is None:
+            # A single late step may bring most of the rows.
+            if len(self.spans) > 2 * self._affordable():
+                self._halve()
             row = self.rows[key] = array("f")
         if not math.isfinite(value):
             value = math.inf
         missing = len(self.spans) - len(row)
         if missing:
             row.extend([math.nan] * (missing - 1) + [value])
+        elif math.isnan(row[-1]):
+            row[-1] = value
         elif _keeps_smallest(key):
             row[-1] = min(row[-1], value)
         elif abs(value) > abs(row[-1]):
@@ -58,6 +65,8 @@ class Timeline:
         return cells
 
     def _halve(self) -> None:
+        if len(self.spans) % 2:
+            self.spans.append(self.spans[-1])
         for key in self.rows:
             cells = self.cells(key)
             left, right = cells[::2], cells[1::2]
