@@ -17,31 +17,37 @@ from distfp8_kernels.formats import (
     aligned,
 )
 
+_EXPONENT_BITS = 0x7F800000
+# These go with tensors on any device.
+_LIMITS = {limit: torch.tensor(limit, dtype=torch.float32, device="cpu") for limit in FP8_MAX.values()}
+_E4M3_VALUES = torch.arange(256, dtype=torch.uint8, device="cpu").view(torch.float8_e4m3fn).float()
+_LINES = PER_ROW, PER_ROW.transposed()
 
-def _constant(value: float, dtype: torch.dtype) -> Tensor:
-    """Goes with tensors on any device, and is not wrapped anew on each call as a number is."""
-    return torch.tensor(value, dtype=dtype, device="cpu")
+
+def _in_fp32(x: Tensor) -> Tensor:
+    return x if x.dtype is torch.float32 else x.float()
 
 
-_EXPONENT_BITS = _constant(0x7F800000, torch.int32)
-_LIMITS = {limit: _constant(limit, torch.float32) for limit in FP8_MAX.values()}
+def _finite_sizes(x: Tensor) -> Tensor:
+    return x.abs().nan_to_num_(0.0, 0.0)
 
 
 def _finite_amax(x: Tensor) -> Tensor:
     """One fp32 element."""
     if not x.numel():
         return x.new_zeros(1, dtype=torch.float32)
-    amax = x.abs().nan_to_num_(0.0, 0.0).ravel().amax(0, True)
-    return amax if amax.dtype is torch.float32 else amax.float()
+    return _in_fp32(_finite_sizes(x).ravel().amax(0, True))
 
 
 def _divide(limit: float, denominator: Tensor) -> Tensor:
     # `number / tensor` is a reciprocal and a product, which rounds twice.
-    return torch.div(_LIMITS[limit], denominator)
+    # Fake tensors refuse real ones.
+    numerator = _LIMITS[limit] if type(denominator) is Tensor else torch.full_like(denominator, limit)
+    return torch.div(numerator, denominator)
 
 
 def _e8m0_exponent(amax: Tensor, fp8_max: float) -> Tensor:
-    bits = (amax * _LIMITS[fp8_max].reciprocal()).view(torch.int32)
+    bits = (amax * amax.new_full((), fp8_max).reciprocal()).view(torch.int32)
     # Any mantissa bit rounds up. 2**-127 itself is the subnormal with only the first one set.
     return torch.where(bits > 0x400000, (bits + 0x7FFFFF) >> 23, 0)
 
@@ -57,7 +63,7 @@ def scale_from_amax(amax: Tensor, fp8_max: float, rule: ScaleRule) -> Tensor:
         scale = torch.where(amax > 0, scale / torch.full_like(scale, 2.0**rule.margin), 1.0)
     scale.clamp_max_(FP32_MAX)
     if rule.power_of_two:
-        scale = scale.view(torch.int32).bitwise_and(_EXPONENT_BITS).view(torch.float32)
+        scale.view(torch.int32).bitwise_and_(_EXPONENT_BITS)
     return scale
 
 
@@ -68,8 +74,8 @@ def scale_inv_from_amax(amax: Tensor, fp8_max: float, rule: ScaleRule) -> Tensor
 
 
 def _to_fp8(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    limit, wide = FP8_MAX[dtype], x if x.dtype is torch.float32 else x.float()
-    scaled = wide.nan_to_num(math.nan, math.nan, math.nan).mul_(scale).clamp_(-limit, limit)
+    limit = FP8_MAX[dtype]
+    scaled = _in_fp32(x).nan_to_num(math.nan, math.nan, math.nan).mul_(scale).clamp_(-limit, limit)
     return scaled.to(dtype=dtype).contiguous()
 
 
@@ -100,35 +106,42 @@ def cast(
     return data if rowwise else None, transpose(data) if columnwise else None, scale.reciprocal()
 
 
-def _amax_of_blocks(x: Tensor, block: Block) -> Tensor:
-    rows, cols = block.grid(*x.shape)
-    if not x.numel():
-        return x.new_zeros((rows, cols), dtype=torch.float32)
-    height, width = block.rows or x.shape[0], block.cols or x.shape[1]
-    sizes = x.abs().nan_to_num_(0.0, 0.0)
-    if block in (PER_ROW, PER_ROW.transposed()):
-        return sizes.amax(1 if block.rows else 0, True).float()
+def _amax_of_blocks(sizes: Tensor, block: Block) -> Tensor:
+    if block in _LINES and sizes.numel():
+        return _in_fp32(sizes.amax(1 if block.rows else 0, True))
+    rows, cols = block.grid(*sizes.shape)
+    if not sizes.numel():
+        return sizes.new_zeros((rows, cols), dtype=torch.float32)
+    height, width = block.rows or sizes.shape[0], block.cols or sizes.shape[1]
     if sizes.shape != (rows * height, cols * width):
-        sizes = torch.nn.functional.pad(sizes, (0, cols * width - x.shape[1], 0, rows * height - x.shape[0]))
-    return sizes.reshape(rows, height, cols, width).amax((1, 3)).float()
+        missing = 0, cols * width - sizes.shape[1], 0, rows * height - sizes.shape[0]
+        sizes = torch.nn.functional.pad(sizes, missing)
+    return _in_fp32(sizes.reshape(rows, height, cols, width).amax((1, 3)))
 
 
 def block_amax(
     x: Tensor, block: Block, rowwise: bool, columnwise: bool
 ) -> tuple[Tensor | None, Tensor | None]:
+    sizes = _finite_sizes(x)
     return (
-        _amax_of_blocks(x, block) if rowwise else None,
-        _amax_of_blocks(x, block.transposed()) if columnwise else None,
+        _amax_of_blocks(sizes, block) if rowwise else None,
+        _amax_of_blocks(sizes, block.transposed()) if columnwise else None,
     )
+
+
+def _per_element(scales: Tensor, like: Tensor, block: Block) -> Tensor:
+    if block in _LINES and scales.dtype is torch.float32:
+        return scales
+    return Fp8Matrix(like, scales, block).element_scale_inv()
 
 
 def cast_in_blocks(
     x: Tensor, dtype: torch.dtype, block: Block, rule: ScaleRule, amax: Tensor | None
 ) -> Fp8Matrix:
-    amax = _amax_of_blocks(x, block) if amax is None else amax
+    amax = _amax_of_blocks(_finite_sizes(x), block) if amax is None else amax
     scale = scale_from_amax(amax, FP8_MAX[dtype], rule)
     scale_inv = scale_inv_from_amax(amax, FP8_MAX[dtype], rule) if rule.e8m0 else scale.reciprocal()
-    return Fp8Matrix(_to_fp8(x, Fp8Matrix(x, scale, block).element_scale_inv(), dtype), scale_inv, block)
+    return Fp8Matrix(_to_fp8(x, _per_element(scale, x, block), dtype), scale_inv, block)
 
 
 def cast_blocks(
@@ -172,6 +185,18 @@ def update_scales(history: Tensor, scale: Tensor, fp8_max: float, rule: ScaleRul
     history.copy_(torch.where(used, rolled(history), history))
 
 
+def _decoded(data: Tensor) -> Tensor:
+    if (
+        data.numel() < 4096
+        or data.dtype is not torch.float8_e4m3fn
+        or not data.is_cpu
+        or type(data) is not Tensor
+    ):
+        return data.float()
+    # Four times as fast as torch's conversion of this format.
+    return _E4M3_VALUES.index_select(0, data.view(torch.uint8).flatten().int()).view(data.shape)
+
+
 def gemm(
     a: Fp8Matrix,
     b: Fp8Matrix,
@@ -182,7 +207,10 @@ def gemm(
     accumulate: bool = False,
 ) -> Tensor:
     per_tensor = a.block == b.block == PER_TENSOR
-    left, right = (a.data.float(), b.data.float()) if per_tensor else (a.dequantize(), b.dequantize())
+    left, right = _decoded(a.data), _decoded(b.data)
+    if not per_tensor:
+        left.mul_(_per_element(a.scale_inv, left, a.block))
+        right.mul_(_per_element(b.scale_inv, right, b.block))
     (rows, depth), (cols, other_depth) = left.shape, right.shape
     if depth != other_depth:
         left, right = left[:, :other_depth], right[:, :depth]  # One of them is padded.

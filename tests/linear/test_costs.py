@@ -91,11 +91,11 @@ def test_no_host_synchronization(device, recipe):
     assert trace.work and not {"_local_scalar_dense", "nonzero", "equal"} & set(trace.work)
 
 
-@pytest.mark.parametrize(("flag", "expected"), [(True, 6), (None, 6)], ids=["overwrite", "add"])
-def test_launches_with_main_grad(triton_backend, flag, expected):
+@pytest.mark.parametrize("flag", [True, None], ids=["overwrite", "add"])
+def test_main_grad_costs_no_launch(triton_backend, flag):
     layer = distfp8.Linear(64, 48, bias=False, params_dtype=torch.bfloat16, fuse_wgrad_accumulation=True)
     layer.weight.main_grad, (x, dy) = torch.zeros(48, 64), operands()
     forward_and_backward(layer, DelayedScaling(), x, dy, flag)
     with launches() as trace:
         forward_and_backward(layer, DelayedScaling(), x, dy, flag)
-    assert len([name for name in trace.work if name != "_update_kernel"]) == expected, trace.work
+    assert len([name for name in trace.work if name != "_update_kernel"]) == 6, trace.work
