@@ -61,6 +61,8 @@ class FileMapping(dict[Any, Any]):
     path: str
     line: int
     key_lines: dict[Any, int]
+    # The keys whose values are used elsewhere through an alias, and may be there only for that.
+    templates: set[Any]
 
 
 def locate(mapping: object, key: object = None) -> str:
@@ -128,6 +130,7 @@ class _Loader(yaml.SafeLoader):
         super().__init__(text)
         self.origin = origin
         self._extents: dict[yaml.Node, _Extent] = {}
+        self._aliased: set[yaml.Node] = set()
         self._size = self._depth = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
@@ -142,6 +145,7 @@ class _Loader(yaml.SafeLoader):
             if node not in self._extents:
                 _refuse(event.start_mark, f"*{event.anchor} stands inside its own anchor")
             self._size += self._extents[node].size
+            self._aliased.add(node)
         else:
             self._size += 1 + (len(node.value) if isinstance(node, yaml.ScalarNode) else 0)
             below = max((self._extents[child].depth for child in _children(node)), default=0)
@@ -192,6 +196,12 @@ class _Loader(yaml.SafeLoader):
         mapping = FileMapping(self.construct_mapping(node, deep=True))
         mapping.path, mapping.line = self.origin, node.start_mark.line + 1
         mapping.key_lines = {self.construct_object(key): key.start_mark.line + 1 for key, _ in node.value}
+        # An alias is the node that it names, which stands before its key.
+        mapping.templates = {
+            self.construct_object(key)
+            for key, value in node.value
+            if value in self._aliased and value.start_mark.index > key.start_mark.index
+        }
         return mapping
 
     def only_document(self) -> Any:

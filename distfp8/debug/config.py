@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from distfp8.config_files import did_you_mean, load_yaml
+from distfp8.config_files import FileMapping, did_you_mean, load_yaml
 from distfp8.debug.features import BUILT_IN, custom, watching
 from distfp8.debug.rules import Edit, Rule, check_claims
 from distfp8.debug.selectors import Selector, parse_selector
@@ -75,6 +75,9 @@ def load_config(source: ConfigSource) -> list[Section]:
     document = read_config(source)
     sections, instances = [], dict[type, Any]()
     for name, content in document.items():
+        is_whole = isinstance(content, Mapping) and {"enabled", "layers"} <= content.keys()
+        if not is_whole and isinstance(document, FileMapping) and name in document.templates:
+            continue
         if not isinstance(content, Mapping):
             Settings(str(name), document).fail(name, "a section must hold `enabled`, `layers` and features")
         section = Settings(str(name), content)

@@ -156,6 +156,18 @@ def test_a_mappings_own_keys_and_then_the_first_merged_win():
     assert (locate(merged, "x"), locate(merged, "y")) == ("text:4: ", "text:2: ")
 
 
+def test_a_key_may_be_there_only_for_its_anchor(tmp_path):
+    path = tmp_path / "debug.yaml"
+    templates = "often: &often 300\nbase: &base {enabled: true}\n"
+    text = templates + DEBUG.replace("300", "*often").replace("enabled: true", "<<: *base")
+    path.write_text(text)
+    assert [s.rules for s in load_config(path)] == [s.rules for s in load_config(yaml.safe_load(DEBUG))]
+    for idle in ("unused: &unused 1", "copy: *often"):
+        path.write_text(text + idle)
+        with pytest.raises(ConfigError, match=":9: .*a section must hold"):
+            load_config(path)
+
+
 def test_numbers_in_text():
     assert [read_number(text) for text in ("3e-4", " -12 ", "9007199254740993")] == [3e-4, -12, 2**53 + 1]
     for other in ("010", "1.000", "1,5", "nan", "1e999", "", True, None, [1], 10**400):
