@@ -132,10 +132,12 @@ def backward(
     kept: Kept,
     dy: Tensor,
     needs: Sequence[bool],
+    residual: Tensor | None = None,
 ) -> list[Tensor | None]:
     """The gradients of `tensors`, but one for all parts of the first weight.
 
     Of `tensors` it reads the weights, the norm's parameters and what `keeps_input` says.
+    The norm adds `residual` to the input's gradient.
     """
     _, first, activation, second, dtype = chain
     first_needs, second_needs = _layer_needs(tuple(needs))
@@ -165,7 +167,7 @@ def backward(
     if gradient is not None:
         found[X] = kernels.materialize(gradient)
         if norm is not None:
-            found[:FIRST_BIAS] = kernels.norm_backward(found[X], norm, needs[GAIN] or needs[SHIFT])
+            found[:FIRST_BIAS] = kernels.norm_backward(found[X], norm, needs[GAIN] or needs[SHIFT], residual)
     return found
 
 

@@ -43,8 +43,12 @@ def fused(
     first: LinearStep | None = None,
     activation: Activation | None = None,
     second: LinearStep | None = None,
+    residuals: list[Tensor] | None = None,
 ) -> Tensor:
-    """second(activation(first(norm(x)))), where any step may be left out. `second` needs `activation`."""
+    """second(activation(first(norm(x)))), where any step may be left out. `second` needs `activation`.
+
+    With a norm, `residuals` may get a view of `x` whose gradient costs no pass of its own.
+    """
     x = plain(x)
     dtype = x.dtype if norm is None else checks.norm_dtype(x, norm.weight)
     tensors: list[Any] = [as_matrix(x), None, None, None, None, None, None]
@@ -75,7 +79,13 @@ def fused(
         None if second is None else _begun(second, second_shape, device, dtype, grad_enabled),
         dtype,
     )
-    y = _Fused.apply(steps, *tensors) if grad_enabled else chain.forward(steps, tensors, None)[0]
+    if not grad_enabled:
+        y = chain.forward(steps, tensors, None)[0]
+    elif residuals is None or not x.requires_grad:
+        y = _Fused.apply(steps, *tensors)
+    else:
+        y, residual = _FusedWithResidual.apply(steps, *tensors)
+        residuals.append(residual.view(x.shape))
     # Outside the function, because a view that is made inside cannot be changed in place.
     return y if len(shape) == 2 else y.view(shape)
 
@@ -106,7 +116,7 @@ class _Fused(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dy: Tensor, residual: Tensor | None = None) -> tuple[Tensor | None, ...]:
         steps: Chain = ctx.steps
         if torch.is_grad_enabled():
             layer = steps.first or steps.second
@@ -119,5 +129,11 @@ class _Fused(torch.autograd.Function):
                 edge = sum(dtype is not None for dtype in ctx.dtypes[:position])
                 needs[position] = will_run(ctx.next_functions[edge][0])
         tensors, kept = (*saved[:3], None, None, *ctx.weights), Kept(*operands.pack(saved[3:], ctx.blocks))
-        *gradients, wgrad = chain.backward(steps, tensors, ctx.dtypes, kept, dy, needs)
+        *gradients, wgrad = chain.backward(steps, tensors, ctx.dtypes, kept, dy, needs, residual)
         return None, *gradients, *chain.split_like(wgrad, ctx.weights[1:])
+
+
+class _FusedWithResidual(_Fused):
+    @staticmethod
+    def forward(ctx: Any, steps: Chain, *tensors: Any) -> Any:
+        return _Fused.forward(ctx, steps, *tensors), tensors[X]

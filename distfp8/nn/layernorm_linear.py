@@ -16,6 +16,7 @@ class LayerNormLinear(PreNormModule):
 
     weight: nn.Parameter
     bias: nn.Parameter | None
+    _takes_residuals = True
 
     def __init__(
         self,
@@ -66,8 +67,9 @@ class LayerNormLinear(PreNormModule):
     def _init_methods(self) -> Sequence[InitMethod]:
         return [self.init_method]
 
-    def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
+    def forward(
+        self, inp: Tensor, is_first_microbatch: bool | None = None, *, _residuals: list[Tensor] | None = None
+    ) -> Any:
         """Returns the output, followed by the bias and the norm's output if those were asked for."""
-        return self._run(
-            inp, self._norm_step(), self._step(0, not self.return_bias, is_first_microbatch), None, None
-        )
+        step = self._step(0, not self.return_bias, is_first_microbatch)
+        return self._run(inp, self._norm_step(), step, None, None, _residuals)

@@ -25,6 +25,7 @@ class LayerNormMLP(PreNormModule):
     fc1_bias: nn.Parameter | None
     fc2_weight: nn.Parameter
     fc2_bias: nn.Parameter | None
+    _takes_residuals = True
 
     def __init__(
         self,
@@ -89,7 +90,9 @@ class LayerNormMLP(PreNormModule):
     def _init_methods(self) -> Sequence[InitMethod]:
         return [self.init_method, self.output_layer_init_method]
 
-    def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
+    def forward(
+        self, inp: Tensor, is_first_microbatch: bool | None = None, *, _residuals: list[Tensor] | None = None
+    ) -> Any:
         """Returns the output, followed by `fc2_bias` and the norm's output if those were asked for."""
         function, gated, _ = ACTIVATIONS[self.activation]
         steps = (
@@ -101,7 +104,7 @@ class LayerNormMLP(PreNormModule):
         if self.checkpoint and torch.is_grad_enabled():
             # The steps hold this call's parameters, which may be others by the time of backward.
             return recomputed(lambda x: self._run(x, *steps), inp)
-        return self._run(inp, *steps)
+        return self._run(inp, *steps, _residuals)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, activation={self.activation!r}"

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
 
 from distfp8.functional.chain import Activation, Norm
 from distfp8.functional.fused import fused
@@ -58,10 +59,11 @@ class PreNormModule(TensorParallelModule):
         first: LinearStep,
         activation: Activation | None,
         second: LinearStep | None,
+        residuals: list[Tensor] | None = None,
     ) -> Any:
         extras = [self._returned_bias()] if self.return_bias else []
         if not self.return_layernorm_output:
-            y = fused(x, norm, first, activation, second)
+            y = fused(x, norm, first, activation, second, residuals)
             return (y, *extras) if extras else y
         normalized, layout = fused(x, norm), first.site.identity.layout
         y = fused(normalized, None, first, activation, second)
@@ -71,3 +73,23 @@ class PreNormModule(TensorParallelModule):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, normalization={self.normalization!r}"
+
+
+def with_residual(module: nn.Module, x: Tensor, is_first_microbatch: bool | None) -> tuple[Tensor, Tensor]:
+    """A module's output, and what that is to be added to: the norm's output if it returns that, or `x`."""
+    residuals: list[Tensor] = []
+    if not torch.compiler.is_compiling() and _sees_input_as_given(module):
+        result = module(x, is_first_microbatch, _residuals=residuals)
+    else:
+        result = module(x, is_first_microbatch)
+    return result if isinstance(result, tuple) else (result, residuals[0] if residuals else x)
+
+
+def _sees_input_as_given(module: nn.Module) -> bool:
+    """A wrapper or a hook, such as FSDP2's, may change the input or watch its gradient."""
+    return (
+        "_takes_residuals" in vars(type(module))
+        and "forward" not in vars(module)
+        and not (module._forward_pre_hooks or module._backward_hooks or module._compiled_call_impl)
+        and not (torch_module._global_forward_pre_hooks or torch_module._global_backward_hooks)
+    )

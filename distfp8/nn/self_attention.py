@@ -12,6 +12,7 @@ from distfp8.functional.recompute import checkpoint
 from distfp8.nn.layernorm_linear import LayerNormLinear
 from distfp8.nn.linear import Linear
 from distfp8.nn.norms import WithoutScales
+from distfp8.nn.pre_norm import with_residual
 from distfp8.nn.tensor_parallel import skip_init
 from distfp8_kernels.rotary import Packing
 
@@ -104,8 +105,7 @@ class SelfAttention(nn.Module):
         recomputes_core: bool,
     ) -> tuple[Tensor, Tensor]:
         """The result, and the residual that it is to be added to."""
-        projected = self.projection_in(x, is_first_microbatch)
-        mixed, residual = projected if isinstance(projected, tuple) else (projected, x)
+        mixed, residual = with_residual(self.projection_in, x, is_first_microbatch)
         order = (0, 2, 1, 3) if self.packing.batch_first else (1, 2, 0, 3)
         # Views. The fused kernels take these strides, and give their results the same.
         query, key, value = (part.permute(order) for part in split_heads(mixed, self.packing, angles))

@@ -12,6 +12,7 @@ from distfp8.functional.dropout import add_dropped
 from distfp8.functional.heads import Angles
 from distfp8.nn.layernorm_mlp import LayerNormMLP
 from distfp8.nn.norms import LayerNorm, RMSNorm
+from distfp8.nn.pre_norm import with_residual
 from distfp8.nn.self_attention import Heads, SelfAttention
 from distfp8.nn.tensor_parallel import InitMethod, TensorParallelModule
 from distfp8.parallel.layout import checked_group
@@ -228,8 +229,8 @@ class TransformerLayer(nn.Module):
         )
         if self.parallel_attention_mlp:
             return self._added(residual, attended + self.layernorm_mlp(hidden_states, is_first_microbatch))
-        x = self._added(residual, attended)
-        result = self.layernorm_mlp(x, is_first_microbatch)
-        mixed, residual = result if isinstance(result, tuple) else (result, x)
+        mixed, residual = with_residual(
+            self.layernorm_mlp, self._added(residual, attended), is_first_microbatch
+        )
         x = self._added(residual, mixed)
         return x if self.layernorm is None else self.layernorm(x)

@@ -127,11 +127,16 @@ def column_sums(x: Source, dtype: torch.dtype | None) -> Tensor:
 
 
 def norm_backward(
-    dy: Tensor, norm: Normalized, for_parameters: bool = True
+    dy: Tensor, norm: Normalized, for_parameters: bool = True, residual: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The gradients of `x`, `weight` and `bias`, each in its own dtype. `norm` has its statistics."""
+    """The gradients of `x`, `weight` and `bias`, each in its own dtype. `norm` has its statistics.
+
+    `residual` is another gradient of `x`, which is added.
+    """
+    if residual is not None:
+        check_operand("residual", residual, norm.shape, norm.device)
     check_operand("dy", dy, norm.shape, norm.device)
-    return producer_backend(norm, dy.dtype).norm_backward(dy, norm, for_parameters)
+    return producer_backend(norm, dy.dtype).norm_backward(dy, norm, for_parameters, residual)
 
 
 def amax(x: Source, out: Tensor | None = None) -> Tensor:

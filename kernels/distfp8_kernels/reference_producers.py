@@ -77,7 +77,7 @@ def add_up(parts: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def norm_backward(
-    dy: Tensor, norm: Normalized, for_parameters: bool
+    dy: Tensor, norm: Normalized, for_parameters: bool, residual: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     dy, unit = _wide(dy), _standardized(norm)
     assert norm.rstd is not None
@@ -86,6 +86,8 @@ def norm_backward(
     if not norm.rms:
         dx -= scaled.mean(1, keepdim=True)
     dx = (dx * norm.rstd[:, None]).to(norm.x.dtype)
+    if residual is not None:
+        dx += residual
     if not for_parameters:
         return dx, None, None
     return (

@@ -14,6 +14,7 @@ import distfp8
 import oracle
 import plain_blocks as plain
 from distfp8 import RotaryPositionEmbedding, TransformerLayer, debug
+from distfp8.nn.pre_norm import with_residual
 from layers import uneven
 from plain_blocks import expected, results, shaken
 from probes import Trace
@@ -66,6 +67,33 @@ def test_matches_plain_pytorch(place, layout, order):
 
     theirs = expected(lambda x, p: plain.layer(x, p, 4, LAYOUTS[layout], FUTURE, angles), x, layer)
     close(results(ours, x, layer.parameters()), theirs)
+
+
+@pytest.mark.parametrize(
+    ("hidden", "dtype"), [(32, torch.float32), (32, torch.bfloat16), (4100, torch.float32)]
+)
+def test_the_norm_adds_the_gradient_of_the_residual(device, hidden, dtype):
+    module = distfp8.LayerNormLinear(hidden, 16, params_dtype=dtype, device=device)
+    x, found = uneven(5, 2, hidden).to(device, dtype), []
+
+    def block(x):
+        y, residual = with_residual(module, x, None)
+        found.append(residual is x)
+        return torch.cat((y, residual), -1)
+
+    joined = results(block, x, module.parameters())
+    module.register_forward_pre_hook(lambda *_: None)
+    # A GPU may fuse the last product with the sum in fp32.
+    close(joined, results(block, x, module.parameters()), 1e-7)
+    assert found == [False, True]
+
+
+def test_a_hook_on_the_mlps_input_leaves_the_residual_alone():
+    layer, x = shaken(build(**LLAMA)), uneven(9, 2, 32)
+    layer.layernorm_mlp.register_forward_pre_hook(lambda _, args: (0 * args[0], *args[1:]))
+    silent = copy.deepcopy(layer)
+    silent.layernorm_mlp.forward = lambda x, _: 0 * x
+    close(results(layer, x, []), results(silent, x, []))
 
 
 PADDING = (torch.arange(9) >= torch.tensor([[9], [5]])).view(2, 1, 1, 9)
@@ -369,6 +397,11 @@ def test_compiled_on_two_ranks(ranks):
         (lambda: build(num_gqa_groups=3), "multiple of num_gqa_groups"),
         (lambda: build(num_gqa_groups=1, set_parallel_mode=True, tp_size=2), "1 key heads"),
         (lambda: build(sequence_parallel=True, tp_size=2), "needs set_parallel_mode"),
+        (
+            lambda: build()(torch.ones(9, 2, 32), rotary_pos_emb=torch.ones(9, 1, 1, 8, device="meta")),
+            "is on meta",
+        ),
+        (lambda: build()(torch.ones(9, 2, 32), rotary_pos_emb=(torch.ones(9, 1, 1, 8),) * 3), "or a pair"),
         (lambda: build(fuse_wgrad_accumulation=True), "fuse_qkv_params=True"),
         (lambda: build(self_attn_mask_type="padding")(torch.ones(9, 2, 32)), "needs an attention_mask"),
         (lambda: build()(torch.ones(9, 2, 32), PADDING[:, 0, 0]), "4 dimensions"),

@@ -41,6 +41,7 @@ def _unit(
 @triton.jit
 def _store_dx(
     dx_ptr: tl.tensor,
+    residual: tl.tensor,
     scaled: tl.tensor,
     unit: tl.tensor,
     along_unit: tl.tensor,
@@ -56,6 +57,9 @@ def _store_dx(
     if operands.mean_ptr is not None:
         dx -= (along_ones * reciprocal)[:, None]
     dx *= load_line(operands.rstd_ptr, top, shape[0], dx.shape[0])[:, None]
+    if residual is not None:
+        # Rounded first, as it would be for a pass of its own.
+        dx = dx.to(residual.dtype).to(tl.float32) + residual.to(tl.float32)
     store_window(dx_ptr, dx.to(dx_ptr.dtype.element_ty), top, left, shape[0], shape[1])
 
 
@@ -81,6 +85,7 @@ def _norm_backward_kernel(
     dy_ptr: tl.tensor,
     dy_row_stride: tl.tensor,
     dy_col_stride: tl.tensor,
+    residual_ptr: tl.tensor,
     dx_ptr: tl.tensor,
     weight_parts_ptr: tl.tensor,
     bias_parts_ptr: tl.tensor,
@@ -97,6 +102,7 @@ def _norm_backward_kernel(
     x, dy = _load(xs, top, left, shape, FORM), _load(dys, top, left, shape, FORM)
     while top < rows:
         unit, wide_dy = _unit(x, operands, top, left, shape, FORM), dy.to(tl.float32)
+        residual = None if residual_ptr is None else _load((residual_ptr, cols, 1), top, left, shape, FORM)
         # Too few programs share an SM to hide a load, so the next band is fetched during this one's sums.
         below = top + tl.num_programs(0) * FORM.rows
         x, dy = _load(xs, below, left, shape, FORM), _load(dys, below, left, shape, FORM)
@@ -104,7 +110,7 @@ def _norm_backward_kernel(
         bias_sums += wide_dy
         scaled = wide_dy * gain
         along_unit, along_ones = tl.sum(scaled * unit, axis=1), tl.sum(scaled, axis=1)
-        _store_dx(dx_ptr, scaled, unit, along_unit, along_ones, operands, top, left, shape)
+        _store_dx(dx_ptr, residual, scaled, unit, along_unit, along_ones, operands, top, left, shape)
         top = below
     _add_to_parts(weight_parts_ptr, weight_sums, left, cols, None)
     _add_to_parts(bias_parts_ptr, bias_sums, left, cols, None)
@@ -119,6 +125,7 @@ def _wide_norm_backward_kernel(
     dy_ptr: tl.tensor,
     dy_row_stride: tl.tensor,
     dy_col_stride: tl.tensor,
+    residual_ptr: tl.tensor,
     dx_ptr: tl.tensor,
     weight_parts_ptr: tl.tensor,
     bias_parts_ptr: tl.tensor,
@@ -148,7 +155,10 @@ def _wide_norm_backward_kernel(
             unit = _unit(_load(xs, top, left, shape, FORM), operands, top, left, shape, FORM)
             dy = _load(dys, top, left, shape, FORM).to(tl.float32)
             scaled = dy * load_gain(operands.weight_ptr, left, cols, FORM)
-            _store_dx(dx_ptr, scaled, unit, along_unit, along_ones, operands, top, left, shape)
+            residual = (
+                None if residual_ptr is None else _load((residual_ptr, cols, 1), top, left, shape, FORM)
+            )
+            _store_dx(dx_ptr, residual, scaled, unit, along_unit, along_ones, operands, top, left, shape)
             _add_to_parts(weight_parts_ptr, dy * unit, left, cols, filled)
             _add_to_parts(bias_parts_ptr, dy, left, cols, filled)
         # The thread that reads a sum back need not be the one that stored it.
@@ -168,7 +178,7 @@ def _plan(x: Tensor, dy: Tensor) -> tuple[Any, int, int]:
 
 
 def norm_backward(
-    dy: Tensor, norm: Normalized, for_parameters: bool
+    dy: Tensor, norm: Normalized, for_parameters: bool, residual: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     ensure_statistics(norm)
     rows, cols = norm.shape
@@ -181,12 +191,12 @@ def norm_backward(
             return None, None
         return parameter.new_empty((programs, cols), dtype=torch.float32), parameter.new_empty(cols)
 
-    dx = norm.x.new_empty((rows, cols))
+    dx, residual = norm.x.new_empty((rows, cols)), None if residual is None else residual.contiguous()
     (weight_parts, dweight), (bias_parts, dbias) = buffers(norm.weight), buffers(norm.bias)
     launch(
         kernel,
         programs,
-        (*norm_args(norm), dy, *dy.stride(), dx, weight_parts, bias_parts, rows, cols),
+        (*norm_args(norm), dy, *dy.stride(), residual, dx, weight_parts, bias_parts, rows, cols),
         FORM=form,
         num_warps=height * width // ELEMENTS_A_WARP,
     )
