@@ -5,6 +5,7 @@ import signal
 from collections.abc import Sequence
 from typing import Any
 
+from distfp8 import doctor
 from distfp8.debug import report
 
 
@@ -63,11 +64,23 @@ def _add_report(commands: Any) -> None:
     parser.set_defaults(run=report.run)
 
 
+def _add_doctor(commands: Any) -> None:
+    parser = commands.add_parser(
+        "doctor",
+        help="check this installation and its kernels",
+        description="Prints versions and what each recipe will run on, and checks every kernel.",
+        allow_abbrev=False,
+    )
+    doctor.add_arguments(parser)
+    parser.set_defaults(run=doctor.run)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="distfp8", description="FP8 training for parallel transformers.")
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
     _add_train(commands)
     _add_report(commands)
+    _add_doctor(commands)
     # argparse takes only the first run of positionals, but `CONFIG --nproc 2 key=value` has two.
     options, rest = parser.parse_known_args(argv)
     unknown = [word for word in rest if word.startswith("-") or "arguments" not in options]

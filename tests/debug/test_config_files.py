@@ -164,7 +164,7 @@ def test_a_key_may_be_there_only_for_its_anchor(tmp_path):
     assert [s.rules for s in load_config(path)] == [s.rules for s in load_config(yaml.safe_load(DEBUG))]
     for idle in ("unused: &unused 1", "copy: *often"):
         path.write_text(text + idle)
-        with pytest.raises(ConfigError, match=":9: .*a section must hold"):
+        with pytest.raises(ConfigError, match=r":9: .*a section must hold"):
             load_config(path)
 
 

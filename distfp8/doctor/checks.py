@@ -1,0 +1,215 @@
+"""A small case for each kernel. Most shapes end inside a tile, and span more than one."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+import distfp8_kernels as kernels
+from distfp8.doctor.comparison import Check, Inputs
+from distfp8.doctor.recipes import PLANS, WHOLE_BLOCKS, casts_of
+from distfp8.quantization.plan import E4M3, E5M2, Cast, Gemm
+from distfp8_kernels import (
+    PER_ROW,
+    PER_TENSOR,
+    Block,
+    Fp8Matrix,
+    ScaleRule,
+    dropout,
+    partial_exchange,
+    reference,
+    rotary,
+    tally,
+)
+from distfp8_kernels.backend import backend_for
+
+ROWS, COLS = 70, 144
+FP32, BF16 = torch.float32, torch.bfloat16
+# Sums run in another order, and a GPU's exponentials are approximate.
+FP32_ERROR = 1e-4
+# Tensor cores accumulate in about 14 bits, and a bf16 result may then round the other way.
+GEMM_ERROR = 2 * torch.finfo(BF16).eps
+
+_BLOCKS = {
+    "row and column": (PER_ROW, ScaleRule(power_of_two=True)),
+    "1x128": (kernels.BLOCK_1X128, kernels.PLAIN_RULE),
+    "128x128": (kernels.BLOCK_128X128, kernels.PLAIN_RULE),
+    "1x32": (kernels.BLOCK_1X32, kernels.MX_RULE),
+    "32x32": (kernels.BLOCK_32X32, kernels.MX_RULE),
+}
+
+
+def _delayed_cast(given: Inputs) -> object:
+    scale, amax = (torch.tensor([value], device=given.device) for value in (3.3, 0.0))
+    return kernels.cast(given.wild(ROWS, COLS), E4M3, scale=scale, columnwise=True, record_amax=amax), amax
+
+
+def _current_cast(given: Inputs) -> object:
+    x = given.wild(ROWS, COLS)
+    copy = kernels.cast(x, E5M2)[0]
+    assert copy is not None
+    return kernels.amax(x).max(), copy, kernels.transpose(copy)
+
+
+def _block_cast(block: Block, rule: ScaleRule, given: Inputs) -> object:
+    return kernels.cast_blocks(given.wild(ROWS, COLS), E4M3, block, rule=rule, columnwise=True)
+
+
+def _row_cast(given: Inputs) -> object:
+    x = given.wild(ROWS, COLS)
+    return kernels.cast_blocks(x, E4M3, PER_ROW), kernels.block_amax(x, kernels.BLOCK_1X128, columnwise=True)
+
+
+def _scale_update(given: Inputs) -> object:
+    history, scale = given.normal(5, 7, dtype=FP32).abs(), given.normal(7, dtype=FP32).abs()
+    history[0, 2] = 0
+    kernels.update_scales(history, scale, 448.0, ScaleRule(margin=1), False)
+    return history, scale
+
+
+def _norm(given: Inputs, rms: bool, rows: int, cols: int, dtype: torch.dtype = FP32) -> kernels.Normalized:
+    x, weight, bias = (given.normal(*shape, dtype=dtype) for shape in ((rows, cols), (cols,), (cols,)))
+    return kernels.Normalized(x, weight, None if rms else bias, 1e-5, rms, False, dtype)
+
+
+def _norm_and_gradients(rms: bool, rows: int, cols: int, given: Inputs) -> object:
+    norm, dy = _norm(given, rms, rows, cols), given.normal(rows, cols, dtype=FP32)
+    unmeasured = kernels.Normalized(norm.x, norm.weight, norm.bias, norm.eps, rms, False, FP32)
+    return kernels.materialize(norm), kernels.norm_backward(dy, unmeasured)
+
+
+def _activation(function: str, gated: bool, given: Inputs) -> object:
+    x, dy = given.normal(9, 48 * (1 + gated), dtype=FP32), given.normal(9, 48, dtype=FP32)
+    gradient = kernels.ActivationGradient(dy, x, function, gated, sums_columns=True)
+    values = kernels.materialize(kernels.Activated(x, function, gated))
+    return values, kernels.materialize(gradient), kernels.column_sums(gradient, FP32)
+
+
+def _activations(given: Inputs) -> object:
+    return [_activation(function, function == "silu", given) for function in kernels.producers.FUNCTIONS]
+
+
+def _fused_casts(given: Inputs) -> object:
+    """How far each is from the cast of the same back end's values: a last bit of those can change a byte."""
+    norm, x, dy = _norm(given, True, 20, COLS, BF16), given.normal(20, 2 * COLS), given.normal(20, COLS)
+    producers = (
+        partial(kernels.Normalized, norm.x, norm.weight, None, norm.eps, True, False, BF16),
+        partial(kernels.Activated, x, "silu", True),
+        partial(kernels.ActivationGradient, dy, x, "silu", True),
+    )
+    casts = (partial(kernels.cast, dtype=E4M3), partial(kernels.cast_blocks, dtype=E4M3, block=Block(1, 128)))
+    errors = []
+    for make in producers:
+        values = kernels.materialize(make())
+        for cast in casts:
+            fused, plain = cast(make())[0], cast(values)[0]
+            assert fused is not None and plain is not None
+            errors.append(fused.dequantize() - plain.dequantize())
+    return errors
+
+
+def _operand(x: Tensor, cast: Cast, device: torch.device) -> Fp8Matrix:
+    """By the reference, so that a fault in a cast is not blamed on the GEMM."""
+    # Rows and runs of columns differ in size, so that a scale in the wrong place shows.
+    sizes = (1 + torch.arange(len(x))[:, None] % 3) * (1 + torch.arange(x.shape[1]) // 32 % 3)
+    data, scale_inv, block = reference.cast_in_blocks(
+        x.cpu() * sizes, cast.dtype, cast.block, cast.rule, None
+    )
+    return Fp8Matrix(
+        data.to(device), (scale_inv.view(1) if block == PER_TENSOR else scale_inv).to(device), block
+    )
+
+
+def _gemms(gemms: list[Gemm], given: Inputs) -> object:
+    results = []
+    # cuBLAS takes the first shape for all the scales that it has, and the second for few.
+    for gemm in gemms:
+        for rows, depth, cols in ((WHOLE_BLOCKS, 2 * WHOLE_BLOCKS, WHOLE_BLOCKS), (ROWS, COLS, 40)):
+            a, b = (
+                _operand(given.normal(lines, depth, dtype=FP32), cast, given.device)
+                for lines, cast in zip((rows, cols), casts_of(gemm), strict=True)
+            )
+            results.append(kernels.gemm(a, b, BF16, bias=given.normal(cols) * 64, fast_accum=gemm.fast_accum))
+    return results
+
+
+def _accumulating_gemms(given: Inputs) -> object:
+    results = []
+    for name in ("DelayedScaling", "Float8BlockScaling"):
+        casts = casts_of(PLANS[name].wgrad)
+        a, b = (_operand(given.normal(ROWS, COLS, dtype=FP32), cast, given.device) for cast in casts)
+        results.append(
+            kernels.gemm(a, b, FP32, out=given.normal(ROWS, ROWS, dtype=FP32) * 64, accumulate=True)
+        )
+    return results
+
+
+def _swizzled_scales(given: Inputs) -> object:
+    cast = casts_of(PLANS["MXFP8BlockScaling"].fprop)[0]
+    operand = _operand(given.wild(130, 160).float(), cast, given.device)
+    if backend_for(operand.data) is not reference:
+        from distfp8_kernels.gpu.operands import swizzled_scales
+
+        return swizzled_scales(operand).view(torch.uint8)
+    # Patches of 128 rows by 4 blocks, in which rows 32 apart are neighbours.
+    scales = pad(operand.scale_inv.view(torch.uint8), (0, 3, 0, 126))
+    return scales.view(2, 4, 32, 2, 4).permute(0, 3, 2, 1, 4).flatten()
+
+
+def _statistics(given: Inputs) -> object:
+    x, scale = given.normal(20, 300), torch.tensor([200.0], device=given.device)
+    copy, tallies = kernels.cast(x, E4M3, scale=scale)[0], tally.blank(2, given.device)
+    assert copy is not None
+    kernels.statistics(x, tallies[0])
+    kernels.fp8_statistics(x, copy, tallies[1])
+    # Each field is held to its own size.
+    return tallies.flatten().split(1)
+
+
+def _rotary(given: Inputs) -> object:
+    packing, angles = rotary.Packing(2, 16, True, False), given.normal(5, 1, 1, 16, dtype=FP32)
+    parts = rotary.unpack(given.normal(5, 2, 128, dtype=FP32), packing, angles, angles)
+    gradients = [given.normal(*part.shape, dtype=FP32) for part in parts]
+    return parts, rotary.pack_gradients(gradients, packing, angles, angles)
+
+
+def _dropout(given: Inputs) -> object:
+    x, residual = given.normal(9, 50, dtype=FP32), given.normal(9, 50, dtype=FP32)
+    return dropout.dropout(x, 0.25, torch.tensor(2**40 + 7, device=given.device), 1, residual)
+
+
+def _partial_sums(given: Inputs) -> object:
+    packed = torch.zeros(3 * 9, partial_exchange.packed_width(COLS), dtype=torch.uint8, device=given.device)
+    partial_exchange.pack_partial(given.wild(3 * 9, COLS), packed)
+    return partial_exchange.sum_partials(packed, given.normal(9, COLS), 1, 3)
+
+
+def _gemm_checks() -> Iterator[Check]:
+    def kind(gemm: Gemm) -> object:
+        return gemm.fast_accum, *((cast.dtype, cast.block) for cast in casts_of(gemm))
+
+    for name, plan in PLANS.items():
+        distinct = {kind(gemm): gemm for gemm in (plan.fprop, plan.dgrad, plan.wgrad)}
+        yield Check(f"GEMMs of {name}", partial(_gemms, list(distinct.values())), GEMM_ERROR)
+
+
+CHECKS = [
+    Check("cast with amax", _delayed_cast),
+    Check("amax, cast and transpose", _current_cast),
+    *(Check(f"{name} cast", partial(_block_cast, *form)) for name, form in _BLOCKS.items()),
+    Check("row cast and block amax", _row_cast),
+    Check("scale update", _scale_update),
+    Check("LayerNorm", partial(_norm_and_gradients, False, 20, COLS), FP32_ERROR),
+    Check("RMSNorm of wide rows", partial(_norm_and_gradients, True, 3, 8200), FP32_ERROR),
+    Check("activations", _activations, FP32_ERROR),
+    Check("casts fused with a norm or an activation", _fused_casts),
+    *_gemm_checks(),
+    Check("accumulating GEMM", _accumulating_gemms, GEMM_ERROR),
+    Check("MXFP8 scales for Blackwell", _swizzled_scales),
+    Check("statistics", _statistics, 1e-9),
+    Check("rotary positions", _rotary, FP32_ERROR),
+    Check("dropout", _dropout, FP32_ERROR),
+    Check("FP8 partial sums", _partial_sums),
+]

@@ -1,0 +1,81 @@
+"""Runs a check on a back end and on the CPU's reference, and compares the results."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+
+class Inputs:
+    """Draws the same numbers for every device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self._generator = device, torch.Generator().manual_seed(0)
+
+    def normal(self, *shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+        return torch.randn(shape, generator=self._generator).to(self.device, dtype)
+
+    def wild(self, rows: int, cols: int) -> Tensor:
+        """Magnitudes from those that underflow to those that are clipped, and values that are not finite."""
+        x = torch.randn(rows, cols, generator=self._generator) * torch.logspace(-5, 3, cols)
+        x[1, 2], x[2, 3], x[3, 1] = torch.inf, torch.nan, 0.0
+        return x.to(self.device, torch.bfloat16)
+
+
+class Check(NamedTuple):
+    name: str
+    # Returns tensors, in any nesting of lists and tuples.
+    compute: Callable[[Inputs], object]
+    # The error allowed in any element, as a share of the tensor's largest. With 0 they must be equal.
+    tolerance: float = 0.0
+
+
+@contextlib.contextmanager
+def _backend(name: str) -> Iterator[None]:
+    before = os.environ.get("DISTFP8_BACKEND")
+    os.environ["DISTFP8_BACKEND"] = name
+    try:
+        yield
+    finally:
+        del os.environ["DISTFP8_BACKEND"]
+        os.environ.update({} if before is None else {"DISTFP8_BACKEND": before})
+
+
+def _results(check: Check, backend: str, device: torch.device) -> list[Tensor]:
+    with _backend(backend), warnings.catch_warnings():
+        # The table of recipes says so.
+        warnings.filterwarnings("ignore", ".*MXFP8 is emulated")
+        return [leaf.cpu() for leaf in tree_leaves(check.compute(Inputs(device))) if isinstance(leaf, Tensor)]
+
+
+def _difference(actual: Tensor, expected: Tensor, tolerance: float) -> str | None:
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return f"it is {actual.dtype} {tuple(actual.shape)}, not {expected.dtype} {tuple(expected.shape)}"
+    actual, expected = actual.double().flatten(), expected.double().flatten()
+    allowed = tolerance * expected.nan_to_num(0, 0, 0).abs().max().item()
+    wrong = ~torch.isclose(actual, expected, rtol=0, atol=allowed, equal_nan=True)
+    if not wrong.any():
+        return None
+    first = f"{actual[wrong][0].item():.8g}, not {expected[wrong][0].item():.8g}"
+    return f"{int(wrong.sum()):,} of {len(wrong):,} values differ; the first is {first}"
+
+
+def fault_of(check: Check, backend: str, device: torch.device) -> str | None:
+    """What is wrong, if anything."""
+    expected = _results(check, "reference", torch.device("cpu"))
+    try:
+        actual = _results(check, backend, device)
+    except Exception as error:
+        # A kernel that does not compile must not hide the others.
+        return f"{type(error).__name__}: {' '.join(str(error).split())[-300:]}"
+    if len(actual) != len(expected):
+        return f"{len(actual)} results, not {len(expected)}"
+    for index, pair in enumerate(zip(actual, expected, strict=True), 1):
+        if difference := _difference(*pair, check.tolerance):
+            return f"in result {index} of {len(expected)}, {difference}"
+    return None
