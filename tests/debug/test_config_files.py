@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from pathlib import Path
 
 import pytest
 import yaml
@@ -166,6 +167,12 @@ def test_a_key_may_be_there_only_for_its_anchor(tmp_path):
         path.write_text(text + idle)
         with pytest.raises(ConfigError, match=r":9: .*a section must hold"):
             load_config(path)
+
+
+def test_the_manuals_example():
+    page = (Path(__file__).parents[2] / "docs" / "config-files.md").read_text()
+    (section,) = load_config(config_files.parse_yaml(page.split("```")[1].removeprefix("yaml"), "page"))
+    assert [(rule.tensor, rule.schedule.freq) for rule in section.rules] == [("activation", 5)] * 2
 
 
 def test_numbers_in_text():
