@@ -1,7 +1,6 @@
 """The commands that users type, as real processes."""
 
 import contextlib
-import io
 import json
 import os
 import pty
@@ -16,8 +15,7 @@ from pathlib import Path
 import pytest
 
 from distfp8.train.arguments import parse_config
-from distfp8.train.data import Corpus
-from distfp8.train.loop import train
+from training_runs import EVERY_STEP, SMALL, checkpoints, log, run, text_log
 
 ROOT = Path(__file__).parents[2]
 TRAIN = [sys.executable, "-m", "distfp8", "train"]
@@ -87,12 +85,11 @@ def test_local_sh_learns_in_fp8_at_tp2_and_logs(start, tmp_path):
     assert parse_config([str(folder / "resolved_config.yaml")]) == asked
 
 
-def test_triton_kernels_train_like_the_reference_in_a_run_beside_it(start, tmp_path):
-    small = ["model.num_layers=1", "train.seq_len=8", "train.global_batch_size=4", "train.micro_batch_size=2"]
-    command = [*TRAIN, "--nproc", "2", "parallel.tp=2", *BRIEF, *small, "train.steps=3"]
-    triton = start(*command, "out_dir=triton", DISTFP8_BACKEND="triton", TRITON_INTERPRET="1")
-    finish(start(*command, "out_dir=reference", DISTFP8_BACKEND="reference"))
-    finish(triton)
+def test_triton_kernels_train_like_the_reference(start, tmp_path, ranks):
+    words = "parallel.tp=2 train.steps=3 train.global_batch_size=4 checkpoint.every=0 debug.config=default"
+    command = [*TRAIN, "--nproc", "2", *SMALL.split(), *words.split(), "out_dir=triton"]
+    finish(start(*command, DISTFP8_BACKEND="triton", TRITON_INTERPRET="1"))
+    ranks(2).run(run, tmp_path / "reference", words)
     ours, theirs = (records(tmp_path / name / "metrics.jsonl") for name in ("triton", "reference"))
     # The two GEMMs differ in fp32's last bit, which tips a few later FP8 roundings the other way.
     # test_train_numerics.py takes that difference away and gets equal bits.
@@ -119,8 +116,8 @@ def test_plain_python_draws_a_bar_on_a_terminal_and_keeps_earlier_runs(start, tm
 
 
 def test_a_failed_run_has_a_failing_status_and_no_traceback(start):
-    _, err = finish(start(*TRAIN, "--nproc", "2", "device=cpu", "optim.lr=1e30", "train.seq_len=8"), status=1)
-    assert "training diverged at step" in err and "Traceback" not in err
+    _, err = finish(start(*TRAIN, *SMALL.split(), "optim.lr=1e30", "train.steps=20"), status=1)
+    assert "training diverged: steps 1 to 11" in err and "Traceback" not in err
 
 
 def listening_addresses(pid):
@@ -142,44 +139,73 @@ def children(pid):
     return found
 
 
+def read_up_to(process, start):
+    assert any(line.startswith(start) for line in process.stdout), process.stderr.read()
+
+
+def rank_ids(launcher):
+    """The process ids, in the order of the ranks."""
+
+    def rank(pid):
+        return re.search(rb"\0RANK=(\d+)", b"\0" + Path(f"/proc/{pid}/environ").read_bytes())[1]
+
+    return sorted(children(launcher.pid), key=rank)
+
+
 @linux_only
 @pytest.mark.parametrize(
-    ("victim", "sent"), [("launcher", signal.SIGINT), ("launcher", signal.SIGTERM), ("rank", signal.SIGKILL)]
+    ("size", "victim", "sent", "status", "last_words"),
+    [
+        (2, "launcher", "SIGTERM", 143, "stopped by SIGTERM"),
+        (2, "rank", "SIGSTOP", 3, "rank 1 was stopped for parallel.timeout=5 seconds, and has been killed"),
+        (1, "rank", "SIGKILL", 137, "rank 0 was killed by SIGKILL"),
+        (1, "launcher", "SIGINT", 130, "stopped by SIGINT"),
+        (1, "launcher", "SIGKILL", -9, "on SIGHUP; resume with out_dir=mon café $$"),
+    ],
+    ids=lambda value: str(value).split()[0],
 )
-def test_ranks_stay_on_loopback_and_a_signal_leaves_no_process(victim, sent, start, tmp_path):
-    process = start(ROOT / "launch/local.sh", "device=cpu", "train.steps=100000", "out_dir=run")
-    assert any(line.startswith("step") for line in process.stdout), process.stderr.read()
-    workers = children(process.pid)
-    assert len(workers) == 2
+def test_ranks_stay_on_loopback_and_a_signal_leaves_no_process(
+    size, victim, sent, status, last_words, start, tmp_path
+):
+    words = [*SMALL.split(), "checkpoint.every=0", "train.steps=100000", "out_dir=mon café $$"]
+    words += ["parallel.timeout=5"] * (sent == "SIGSTOP")
+    process = start(ROOT / "launch/local.sh", f"--nproc={size}", *words, TMPDIR=str(tmp_path))
+    read_up_to(process, "step")
+    workers = rank_ids(process)
+    assert len(workers) == size
     for pid in (process.pid, *workers):
         assert listening_addresses(pid) <= {"0100007F", "00000000000000000000000001000000"}
     assert listening_addresses(process.pid)
-    os.kill(process.pid if victim == "launcher" else workers[1], sent)
-    _, err = finish(process, status=128 + sent)
-    assert err.splitlines()[-1].endswith(sent.name)
-    assert not any(Path(f"/proc/{pid}").exists() for pid in workers)
-    assert records(tmp_path / "run/metrics.jsonl")[0]["step"] == 0
+    os.kill(process.pid if victim == "launcher" else workers[-1], signal.Signals[sent])
+    # The ranks hold the pipes, so this also waits for them.
+    _, err = finish(process, status)
+    assert err.splitlines()[-1].endswith(last_words) and "Traceback" not in err
+    assert status == -9 or not any(Path(f"/proc/{pid}").exists() for pid in workers)
+    steps = len(log(tmp_path / "mon café $$"))
+    if status in (143, -9):
+        assert checkpoints(tmp_path / "mon café $$") == [steps]
+    assert steps
 
 
-def train_here(words):
-    config = parse_config(words)
-    with contextlib.redirect_stdout(io.StringIO()):
-        train(config, Corpus(config))
-
-
-def test_the_same_command_resumes_after_a_kill(start, tmp_path, ranks):
-    small = ["model.num_layers=1", "train.seq_len=8", "train.steps=45", "parallel.fsdp=true"]
-    command = [sys.executable, "-m", "distfp8.train", *BRIEF, *small]
-    killed = start(*command, "out_dir=run", "checkpoint.every=3")
-    assert any(line.startswith("step 20") for line in killed.stdout), killed.stderr.read()
-    killed.kill()
-    finish(killed, status=-signal.SIGKILL)
-    out, err = finish(start(*command, "out_dir=run", "checkpoint.every=3"))
-    assert "resume  from run/checkpoints/step_0000" in out and err == ""
-    ranks(1).run(train_here, [*BRIEF, *small, f"out_dir={tmp_path}/unbroken"])
-    for name in ("metrics.jsonl", "stats.jsonl"):
-        ours, theirs = (records(tmp_path / folder / name) for folder in ("run", "unbroken"))
-        assert [r | {"tokens_per_s": 0} for r in ours] == [r | {"tokens_per_s": 0} for r in theirs]
+@linux_only
+def test_torchrun_restarts_a_killed_rank_and_the_logs_are_those_of_an_unbroken_run(start, tmp_path, ranks):
+    (tmp_path / "debug.yaml").write_text(EVERY_STEP.replace("freq: 1", "freq: 3"))
+    words = f"parallel.tp=2 train.steps=40 eval.every=0 checkpoint.every=7 debug.config={tmp_path}/debug.yaml"
+    # Like the launcher, own the port first: torchrun would listen on every interface.
+    program = (
+        "import sys; from distfp8.train.launcher import _loopback_store, torchrun; "
+        "store = _loopback_store(); torchrun.main([f'--master-port={store.port}', *sys.argv[1:]])"
+    )
+    options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", "--max-restarts=1", "-m", "distfp8.train"]
+    process = start(sys.executable, "-c", program, *options, *SMALL.split(), *words.split(), "out_dir=run")
+    read_up_to(process, "step 10")
+    os.kill(rank_ids(process)[1], signal.SIGKILL)
+    out, _ = finish(process)
+    assert "resume  from run/checkpoints/step_0000" in out
+    ranks(2).run(run, tmp_path / "unbroken", f"{words} checkpoint.every=0")
+    for read in (log, lambda folder: log(folder, "stats.jsonl"), text_log):
+        assert read(tmp_path / "run") == read(tmp_path / "unbroken")
+    assert len(log(tmp_path / "run")) == 40
 
 
 def test_the_convergence_benchmark_pairs_seeds_and_keeps_its_runs(start, tmp_path):
@@ -225,9 +251,9 @@ def test_slurm_script_joins_two_nodes_through_torchrun(start, tmp_path):
         "MASTER_PORT": free_port(),
         "GLOO_SOCKET_IFNAME": "lo",
     }
-    out, _ = finish(start(ROOT / "launch/slurm.sbatch", *BRIEF, "out_dir=a run", **variables))
+    out, _ = finish(start(ROOT / "launch/slurm.sbatch", *BRIEF, "out_dir=a é $$", **variables))
     assert "TP=1 x DP=2" in out
-    assert len(records(tmp_path / "a run/metrics.jsonl")) == 2
+    assert len(records(tmp_path / "a é $$/metrics.jsonl")) == 2
 
 
 @pytest.mark.parametrize(
