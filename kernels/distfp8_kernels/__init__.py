@@ -205,20 +205,20 @@ def cast_blocks(
     """As `cast`, with a scale for each `block` of `x`, and for each `block` of its transpose.
 
     Without `transposed` the second copy keeps the layout of `x`, for gathering along rows. `amax` is what
-    `block_amax` returns. Without it, blocks of a fixed size are measured in the same read.
+    `block_amax` returns. Without it, blocks of a fixed size are measured in the same read, and so are the
+    rows of a first copy alone, up to a length.
     """
     x = _readable(x)
     _check_block(block)
-    backend = backend_for(x)
     if amax is None:
-        amax = backend.block_amax(x, block, rowwise, columnwise) if None in block else (None, None)
+        amax = None, None
     else:
         for given, shape, wanted in zip(
             amax, (block, block.transposed()), (rowwise, columnwise), strict=True
         ):
             if wanted:
                 _check_amax(given, shape, x)
-    return backend.cast_blocks(x, dtype, block, rule, rowwise, columnwise, transposed, *amax)
+    return backend_for(x).cast_blocks(x, dtype, block, rule, rowwise, columnwise, transposed, *amax)
 
 
 def transpose(matrix: Fp8Matrix) -> Fp8Matrix:

@@ -49,6 +49,8 @@ class Producer:
     has_float64: bool = field(init=False)
     # Set once it is materialized. Later casts read that.
     value: Tensor | None = field(init=False, default=None)
+    # Set it if the values will be needed too. A block cast then writes them on the way.
+    keeps_value: bool = field(init=False, default=False)
 
     def _describe(self, rows: int, cols: int, dtype: torch.dtype, device: torch.device) -> None:
         self.shape, self.dtype, self.device = torch.Size((rows, cols)), dtype, device
@@ -84,7 +86,7 @@ class Normalized(Producer):
     rstd: Tensor | None = None
 
     def __post_init__(self) -> None:
-        self._describe(len(self.x), self.x.shape[1], self.result_dtype, self.x.device)
+        self._describe(self.x.shape[0], self.x.shape[1], self.result_dtype, self.x.device)
         rows, cols = self.shape
         self._take("a norm's input", self.x, rows, cols)
         self._take("a norm's weight", self.weight, cols)
@@ -105,11 +107,11 @@ class Activated(Producer):
     gated: bool
 
     def __post_init__(self) -> None:
-        self._describe(len(self.x), self.x.shape[1] // (1 + self.gated), self.x.dtype, self.x.device)
+        self._describe(self.x.shape[0], self.x.shape[1] // (1 + self.gated), self.x.dtype, self.x.device)
         _check_function(self.function)
         if self.gated and self.x.shape[1] % 2:
             raise ValueError(f"a gated activation needs an even number of columns, not {self.x.shape[1]}")
-        self._take("an activation's input", self.x, len(self.x), self.x.shape[1])
+        self._take("an activation's input", self.x, self.x.shape[0], self.x.shape[1])
 
 
 @dataclass(eq=False)
@@ -127,9 +129,9 @@ class ActivationGradient(Producer):
     partial_sums: Tensor | None = None
 
     def __post_init__(self) -> None:
-        self._describe(len(self.dy), self.dy.shape[1] * (1 + self.gated), self.dy.dtype, self.dy.device)
+        self._describe(self.dy.shape[0], self.dy.shape[1] * (1 + self.gated), self.dy.dtype, self.dy.device)
         _check_function(self.function)
-        self._take("an activation's gradient", self.dy, len(self.dy), self.dy.shape[1])
+        self._take("an activation's gradient", self.dy, self.dy.shape[0], self.dy.shape[1])
         if not isinstance(self.x, Fp8Matrix):
             self._take("an activation's input", self.x, *self.shape)
         elif self.x.block == BLOCK_1X32 and self.x.is_mx():

@@ -18,10 +18,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import distfp8_kernels as kernels
-from distfp8_kernels import AMAX_PARTS, Fp8Matrix, ScaleRule, gpu, reference, tally
+from distfp8_kernels import AMAX_PARTS, Fp8Matrix, ScaleRule, backend, gpu, reference, tally
+from distfp8_kernels.gpu import dropout, partial_exchange, rotary
 from distfp8_kernels.gpu.matmul import matmul
 from distfp8_kernels.gpu.operands import decoded, swizzled_scales
 from distfp8_kernels.gpu.sources import ensure_statistics
+from distfp8_kernels.rotary import Packing
 
 E4M3, E5M2, BF16 = torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16
 BLOCKS = {
@@ -61,6 +63,11 @@ def in_blocks(name, x, columnwise=True):
     block, rule = BLOCKS[name]
     amax = reference.block_amax(x, block, True, True) if None in block else (None, None)
     return gpu.cast_blocks, (x, E4M3, block, rule, True, columnwise, True, *amax)
+
+
+def whole_rows(x):
+    x.keeps_value = True
+    return gpu.cast_blocks, (x, E4M3, *BLOCKS["row"], True, False, True, None, None)
 
 
 def norm(cols, rms=False, measured=False, dtype=BF16):
@@ -104,6 +111,12 @@ def everywhere():
     yield "activation aligned", gpu.materialize, (kernels.Activated(ALIGNED, "gelu", False),)
     yield "activation gradient cast aligned", *delayed(gradient())
     yield "partial sums", gpu.add_up, (empty(512, torch.float32), BF16)
+    heads, angles = torch.empty(64, 2, 6144, dtype=BF16), torch.empty(64, 1, 1, 128)
+    yield "rotary aligned", rotary.unpack, (heads, Packing(4, 128, True, False), angles, angles)
+    yield "dropout aligned", dropout.dropout, (heads, heads, torch.tensor(1), 0, 100, 1.1)
+    packed = empty(528, torch.uint8)
+    yield "block pack aligned", partial_exchange.pack_partial, (ALIGNED, packed)
+    yield "block sum aligned", partial_exchange.sum_partials, (packed, ALIGNED[:128], 0, 2)
 
 
 def on_hopper():
@@ -116,9 +129,14 @@ def on_hopper():
     yield "statistics of fp8 ragged", gpu.fp8_statistics, (RAGGED, copy, COUNTS)
     for name in ("row", "1x128", "128x128"):
         yield f"block cast {name} aligned", *in_blocks(name, ALIGNED)
+    yield "block cast whole rows aligned", *whole_rows(empty(4096))
+    yield "activation cast whole rows aligned", *whole_rows(kernels.Activated(empty(28672), "silu", True))
     yield "block cast 1x128 ragged", *in_blocks("1x128", RAGGED)
     fp32, e5m2 = empty(256, torch.float32), operand("1x128", dtype=E5M2)
     yield "fp8 gemm wgrad aligned", matmul, (e5m2, operand("1x128"), None, fp32, True)
+    for name in ("tensor", "row"):
+        pair = operand(name, dtype=E5M2), operand(name)
+        yield f"fp8 gemm wgrad {name} aligned", matmul, (*pair, None, fp32, True)
     ragged = operand("1x128", (17, 35)), operand("1x128", (19, 35))
     yield "fp8 gemm ragged", matmul, (*ragged, torch.empty(19), torch.empty(17, 19), True)
     fine = Fp8Matrix(e5m2.data, torch.empty(256, 128), kernels.Block(1, 4))
@@ -157,10 +175,13 @@ def describe(compiled):
     return {
         "kernel": compiled.name,
         "registers": int(usage["REG"]),
+        "warps": compiled.metadata.num_warps,
         "spilled_bytes": int(usage["STACK"]) + int(usage["LOCAL"]),
         "shared_bytes": compiled.metadata.shared,
         "tensor_core_ops": sorted(set(re.findall(r"\b(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync)\S*", ptx))),
         "async_copies": [int(size, 0) for size in re.findall(r"cp\.async\.c[ag]\S*.*?\], (\w+)[,;]", ptx)],
+        "tma_loads": ptx.count("cp.async.bulk.tensor"),
+        "maximum_keeps_nan": bool(re.search(r"max\S*\.NaN", ptx)),
         "flushes_subnormals": ".ftz" in SIGMOID.sub("", ptx),
         "loads": widths("ld"),
         "stores": widths("st"),
@@ -185,6 +206,7 @@ def main(arch):
     report = {}
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(backend, "platform", lambda device: backend.Platform(divmod(arch, 10), (13, 0))),
         mock.patch.object(gpu.cast_transpose, "converts_via_fp16", lambda device: arch < 90),
         mock.patch.object(gpu.norm_gradients, "add_up_into"),
     ):

@@ -8,6 +8,7 @@ import torch
 import block_oracle
 import distfp8_kernels as kernels
 import oracle
+import probes
 from distfp8_kernels import MX_RULE, PLAIN_RULE, ScaleRule
 from kernel_checks import BLOCKS, DTYPES, FP8, LAYOUTS, as_bytes, assert_transposed, every_value, sample
 
@@ -53,6 +54,23 @@ def test_copies_that_keep_the_layout(device, name, rowwise, columnwise):
     for copy, shape in zip(copies, (block, block.transposed()), strict=True):
         if copy is not None:
             assert_copy(copy, x, oracle.E5M2, shape, rule)
+
+
+@pytest.mark.parametrize("cols", [0, 1, 300, 8193, 16385])
+def test_rows_of_any_length(device, cols):
+    x, (block, rule) = torch.randn(3, cols, device=device), BLOCKS["row"]
+    x[0, -1:], x[1], x[2, :1] = 100.0, math.nan, math.inf
+    assert_copy(kernels.cast_blocks(x, oracle.E4M3, block, rule=rule)[0], x, oracle.E4M3, block, rule)
+
+
+@pytest.mark.parametrize(
+    ("cols", "columnwise", "reads"), [(16384, False, 1), (16385, False, 2), (64, True, 2)]
+)
+def test_what_a_row_cast_launches(triton_backend, cols, columnwise, reads):
+    x = torch.ones(2, cols)
+    with probes.launches() as trace:
+        kernels.cast_blocks(x, oracle.E4M3, kernels.PER_ROW, columnwise=columnwise)
+    assert trace.work == ["zero_", "_block_amax_kernel"] * (reads - 1) + ["_block_cast_kernel"]
 
 
 @pytest.mark.parametrize("name", BLOCKS)

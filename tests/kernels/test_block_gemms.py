@@ -116,6 +116,68 @@ def test_accumulation_into_more_tiles_than_a_group(device, pair):
     oracle.assert_close(after, before + left @ right.T, tolerance(FP32, device))
 
 
+def check_accumulation(pair, shape, dtype, device):
+    rows, depth, cols = shape
+    a, left = operand(pair[0], rows, depth, E5M2, device, transposed=True)
+    b, right = operand(pair[1], cols, depth, E4M3, device, transposed=True)
+    if pair[0] == "tensor":
+        a, b = (m._replace(scale_inv=m.scale_inv.view(1)) for m in (a, b))
+    bias, product = torch.randn(cols, device=device), left @ right.T
+    # Most of the product cancels, which shows if it was rounded before the sum.
+    before = (product * -0.9).to(dtype)
+    frame = torch.full((rows + 1, cols + 16), 7.0, dtype=dtype, device=device)
+    out = frame[:rows, :cols].copy_(before)
+    assert kernels.gemm(a, b, dtype, bias=bias, out=out, accumulate=True) is out
+    limit = max(10 * tolerance(FP32, device), torch.finfo(dtype).eps)
+    oracle.assert_close(out, before.double() + product + bias.double().cpu(), limit)
+    assert (frame[rows] == 7).all() and (frame[:, cols:] == 7).all()
+
+
+WGRAD_PAIRS = [("tensor", "tensor"), ("row", "row"), ("1x128", "1x128"), ("1x32", "1x32")]
+
+
+@pytest.mark.parametrize("dtype", [FP32, BF16])
+@pytest.mark.parametrize("pair", WGRAD_PAIRS, ids=" by ".join)
+def test_accumulation(device, pair, dtype):
+    check_accumulation(pair, (131, 150, 133) if dtype == FP32 else (80, 256, 48), dtype, device)
+
+
+@pytest.mark.parametrize("shape", [(16, 0, 16), (0, 16, 16)], ids=str)
+def test_accumulation_of_nothing(device, shape):
+    check_accumulation(("row", "row"), shape, FP32, device)
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("pair", [*WGRAD_PAIRS[:3], ("1x128", "128x128")], ids=" by ".join)
+def test_accumulation_with_hoppers_tiles(triton_backend, pair):
+    with probes.gemms_of(HOPPER):
+        check_accumulation(pair, (131, 150, 133), FP32, "cpu")
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize(
+    ("capability", "name", "up_to", "work"),
+    [
+        *((HOPPER, name, 256, ["_gemm_kernel"]) for name, _ in WGRAD_PAIRS[:3]),
+        *((HOPPER, name, 255, ["_scaled_mm", "add_"]) for name, _ in WGRAD_PAIRS[:3]),
+        (BLACKWELL, "1x32", 256, ["_swizzle_kernel"] * 2 + ["_scaled_mm", "add_"]),
+        (BLACKWELL, "1x128", 0, ["_gemm_kernel"]),
+    ],
+    ids=str,
+)
+def test_the_tunings_choose_who_accumulates(triton_backend, monkeypatch, capability, name, up_to, work):
+    from distfp8_kernels.gpu.tuning import tunings
+
+    a, out = operand(name, 32, 256, E4M3, "cpu")[0], torch.zeros(32, 32)
+    with probes.gemms_of(capability):
+        for job in ("gemm", "block gemm"):
+            monkeypatch.setitem(tunings(out.device), f"{job} accumulates up to", up_to)
+        with probes.launches() as trace:
+            kernels.gemm(a, a, FP32, out=out, accumulate=True)
+        check_accumulation((name, name), (32, 256, 32), BF16, "cpu")
+    assert trace.work == work
+
+
 @pytest.mark.interpreter
 @pytest.mark.parametrize(
     ("capability", "pair", "shape", "dtype"),
@@ -147,7 +209,7 @@ CUBLAS, OURS = ["_scaled_mm"], ["_gemm_kernel"]
     ("platform", "pair", "dtype", "work"),
     [
         *(((HOPPER, (12, 9)), pair, BF16, CUBLAS) for pair in [RECIPE_PAIRS[0], *RECIPE_PAIRS[2:5]]),
-        ((HOPPER, (12, 9)), ("row", "tensor"), BF16, ["clone", *CUBLAS]),
+        ((HOPPER, (12, 9)), ("row", "tensor"), BF16, ["copy_", *CUBLAS]),
         ((HOPPER, (12, 9)), ("128x128", "128x128"), BF16, OURS),
         ((HOPPER, (12, 9)), ("1x128", "128x128"), FP16, OURS),
         ((HOPPER, (12, 9)), ("1x32", "1x32"), BF16, ["_decode_kernel"] * 2 + OURS),
@@ -203,5 +265,8 @@ def test_shapes_that_do_not_fit_are_refused(device):
         kernels.gemm(a, a, FP32, out=torch.empty(4, 3, device=device))
     with pytest.raises(ValueError, match="bias"):
         kernels.gemm(a, a, FP32, bias=torch.empty(3, device=device))
+    for out in (None, torch.empty(4, 4, dtype=BF16, device=device)):
+        with pytest.raises(ValueError, match="to accumulate into"):
+            kernels.gemm(a, a, FP32, out=out, accumulate=True)
     with pytest.raises(RuntimeError):
         kernels.gemm(a, a._replace(scale_inv=a.scale_inv[:3]), FP32)

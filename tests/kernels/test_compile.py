@@ -71,15 +71,30 @@ def test_gemms_are_pipelined_and_use_the_newest_tensor_cores(report, arch):
     instruction = {89: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}[arch]
     for name, launch in report.items():
         if name.startswith(("fp8 gemm", "bf16 gemm")):
-            assert set(launch["async_copies"]) == {16}, name
+            if arch == 90 and name.startswith("fp8"):
+                assert launch["tma_loads"], name
+            else:
+                # Scales may be fetched ahead one at a time.
+                assert set(launch["async_copies"]) - {4} == {16}, name
             (op,) = launch["tensor_core_ops"]
             assert op.startswith(instruction), name
             assert ("e4m3" in op or "f8" in op) == name.startswith("fp8"), name
             assert "aligned" not in name or set(launch["stores"]) == {16}, name
 
 
-def test_shared_memory_fits_the_smallest_gpu(report):
-    assert max(launch["shared_bytes"] for launch in report.values()) <= 99 * 1024
+def test_shared_memory_fits(report, arch):
+    assert max(launch["shared_bytes"] for launch in report.values()) <= (99 if arch == 89 else 227) * 1024
+
+
+def test_two_programs_share_an_sm(report, arch):
+    """One loads while the other computes. Kernels that fetch ahead by themselves need no second."""
+    for name, launch in report.items():
+        if arch == 90 and "aligned" in name and not any(word in name for word in ("gemm", "norm backward")):
+            assert 2 * launch["registers"] * 32 * launch["warps"] <= 2**16, name
+
+
+def test_maxima_skip_nan(report):
+    assert [name for name, launch in report.items() if launch["maximum_keeps_nan"]] == []
 
 
 def test_subnormal_scales_are_not_flushed_to_zero(report):

@@ -141,7 +141,9 @@ def test_non_finite_values_stay_in_their_rows(device, rms):
 
 @pytest.mark.parametrize("shape", [(150, 100), (5, 8200)])
 def test_gradients_of_more_bands_than_programs(device, monkeypatch, shape):
-    monkeypatch.setattr("distfp8_kernels.gpu.norm_gradients.PROGRAMS", 4)
+    from distfp8_kernels.gpu.tuning import tunings
+
+    monkeypatch.setitem(tunings(torch.device(device)), "norm backward programs", 4)
     norm, dy = make((*shape, "contiguous", FP32, FP32, FP32), False, device), random(*shape, FP32, device)
     first = check_backward(norm, dy)
     assert all(map(torch.equal, first, kernels.norm_backward(dy, norm)))

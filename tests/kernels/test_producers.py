@@ -8,7 +8,7 @@ import distfp8_kernels as kernels
 import oracle
 import probes
 from distfp8_kernels import Activated, ActivationGradient, Normalized
-from kernel_checks import BLOCKS
+from kernel_checks import BLOCKS, as_bytes
 
 
 def norm(x, weight=None, **given):
@@ -16,13 +16,14 @@ def norm(x, weight=None, **given):
     return Normalized(x, weight, weight, 1e-5, False, False, x.dtype, **given)
 
 
-def producers():
-    x = torch.ones(8, 256, dtype=torch.bfloat16)
+def producers(x=None):
+    x = torch.ones(8, 256, dtype=torch.bfloat16) if x is None else x
+    ones = torch.ones(len(x), device=x.device)
     return {
         "norm": norm(x),
-        "measured norm": norm(x, mean=torch.ones(8), rstd=torch.ones(8)),
+        "measured norm": norm(x, mean=ones, rstd=ones),
         "activation": Activated(x, "silu", True),
-        "gradient": ActivationGradient(x[:, :128], x, "silu", True, sums_columns=True),
+        "gradient": ActivationGradient(x[:, : x.shape[1] // 2], x, "silu", True, sums_columns=True),
     }
 
 
@@ -57,6 +58,20 @@ def test_launches_in_high_precision(triton_backend):
         *["_materialize_kernel", "_norm_backward_kernel", "_partial_sums_kernel"],
         *["_materialize_kernel", "_partial_sums_kernel"],
     ]
+
+
+@pytest.mark.parametrize(("name", "columnwise"), [("row", False), ("row", True), ("1x128", False)])
+@pytest.mark.parametrize("kind", producers())
+def test_a_block_cast_keeps_the_values_if_asked(device, kind, name, columnwise):
+    x = torch.randn(9, 320, device=device).bfloat16()
+    made, plain = producers(x)[kind], kernels.materialize(producers(x)[kind])
+    made.keeps_value = True
+    copy, expected = (
+        kernels.cast_blocks(source, oracle.E4M3, BLOCKS[name][0], columnwise=columnwise)[0]
+        for source in (made, plain)
+    )
+    assert torch.equal(made.value, plain)
+    assert torch.equal(as_bytes(copy), as_bytes(expected)) and torch.equal(copy.scale_inv, expected.scale_inv)
 
 
 def test_a_materialized_producer_is_read_back(device):

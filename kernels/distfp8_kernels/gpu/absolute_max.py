@@ -6,11 +6,9 @@ from torch import Tensor
 
 from distfp8_kernels.formats import AMAX_PARTS
 from distfp8_kernels.gpu.launcher import launch
-from distfp8_kernels.gpu.sources import reading, source_tiles
-from distfp8_kernels.gpu.tiles import finite_magnitude
+from distfp8_kernels.gpu.sources import reading, source_tiles, tile_for
+from distfp8_kernels.gpu.tiles import RUN, largest_finite, runs
 from distfp8_kernels.producers import Source
-
-TILE = 32, 256
 
 
 @triton.jit(do_not_specialize=["shares", "rows"])
@@ -27,13 +25,13 @@ def _amax_kernel(
     FORM: tl.constexpr,
 ) -> None:
     program = tl.program_id(0)
-    largest = tl.full((FORM.rows,), 0.0, tl.float32)
+    largest = tl.full((FORM.rows, FORM.cols // RUN), 0.0, tl.float32)
     share = program
     while share < shares:
         for step in range(FORM.steps):
             tiles = source_tiles(x_ptr, row_stride, col_stride, operands, share, step, rows, cols, FORM)
             for side in tl.static_range(len(tiles)):
-                largest = tl.maximum(largest, tl.max(finite_magnitude(tiles[side][0]), axis=1))
+                largest = tl.maximum(largest, largest_finite(runs(tiles[side][0]), 2))
         share += tl.num_programs(0)
     tl.store(parts_ptr + program, tl.max(largest))
     if program == 0:
@@ -42,11 +40,11 @@ def _amax_kernel(
 
 
 def amax(x: Source, out: Tensor) -> None:
-    source = reading(x, TILE)
+    source = reading(x, tile_for("amax", x))
     launch(
         _amax_kernel,
         min(source.shares, AMAX_PARTS),
         (*source.args, out, source.shares, *x.shape),
         PARTS=AMAX_PARTS,
-        **source.constants(),
+        **source.constants,
     )

@@ -6,15 +6,13 @@ import triton
 import triton.language as tl
 
 from distfp8_kernels.gpu.blocks import as_fp32, spread
-from distfp8_kernels.gpu.launcher import INTERPRETED
-from distfp8_kernels.gpu.tiles import load_tile, load_window, store_line, window_mask
+from distfp8_kernels.gpu.tiles import COMPILED, load_tile, load_window, store_line, window_mask
 
 # tanh(u) = 2 sigmoid(2 u) - 1, so GELU is x * sigmoid(LINEAR * x + CUBIC * x**3).
 LINEAR = tl.constexpr(2 * math.sqrt(2 / math.pi))
 CUBIC = tl.constexpr(0.044715 * LINEAR.value)
 QUICK = tl.constexpr(1.702)
 MINUS_LOG2_E = tl.constexpr(-math.log2(math.e))
-COMPILED = tl.constexpr(not INTERPRETED)
 
 
 @triton.jit

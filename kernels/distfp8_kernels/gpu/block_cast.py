@@ -5,16 +5,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from distfp8_kernels.formats import FP8_MAX, Block, Fp8Matrix, ScaleRule, aligned
+from distfp8_kernels.formats import FP8_MAX, PER_ROW, Block, Fp8Matrix, ScaleRule, aligned
 from distfp8_kernels.gpu import cast_transpose
 from distfp8_kernels.gpu.block_quantize import quantize_and_store
 from distfp8_kernels.gpu.blocks import WHOLE, addressable, cell_amax, cells, extents
 from distfp8_kernels.gpu.launcher import launch
-from distfp8_kernels.gpu.sources import Reading, reading, source_tiles
-from distfp8_kernels.producers import Source
+from distfp8_kernels.gpu.sources import Reading, for_rows, measuring_tile, reading, source_tiles, tile_for
+from distfp8_kernels.gpu.tiles import store_window
+from distfp8_kernels.gpu.tuning import tunings
+from distfp8_kernels.producers import Activated, Normalized, Producer, Source
 
-# A tile is as low as its blocks allow. On 128 rows, 16 warps spend more instructions on scales, and spill.
-LEAST_TILE_ROWS, TILE_COLS = 64, 128
+# A row of up to this many tiles is still cast in one read, by as many times the warps.
+ROW_GROWTH = 2
 
 
 @triton.jit
@@ -47,6 +49,7 @@ def _block_amax_kernel(
     row_stride: tl.tensor,
     col_stride: tl.tensor,
     operands: tl.tuple,
+    value_ptr: tl.tensor,
     first_amax_ptr: tl.tensor,
     second_amax_ptr: tl.tensor,
     rows: tl.tensor,
@@ -61,31 +64,32 @@ def _block_amax_kernel(
         )
         for side in tl.static_range(len(tiles)):
             x, top, left = tiles[side]
+            if value_ptr is not None:
+                store_window(value_ptr, x.to(FORM.dtype), top, left, rows, cols)
             if first_amax_ptr is not None:
                 _store_amax(first_amax_ptr, x, top, left, rows, cols, BLOCK_ROWS, BLOCK_COLS)
             if second_amax_ptr is not None:
                 _store_amax(second_amax_ptr, x, top, left, rows, cols, BLOCK_COLS, BLOCK_ROWS)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "first_stride", "second_stride"])
 def _block_cast_kernel(
     x_ptr: tl.tensor,
     row_stride: tl.tensor,
     col_stride: tl.tensor,
     operands: tl.tuple,
+    value_ptr: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
     padded_rows: tl.tensor,
     first_ptr: tl.tensor,
     first_amax_ptr: tl.tensor,
     first_scale_ptr: tl.tensor,
-    first_row_stride: tl.tensor,
-    first_col_stride: tl.tensor,
+    first_stride: tl.tensor,
     second_ptr: tl.tensor,
     second_amax_ptr: tl.tensor,
     second_scale_ptr: tl.tensor,
-    second_row_stride: tl.tensor,
-    second_col_stride: tl.tensor,
+    second_stride: tl.tensor,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
     TRANSPOSED: tl.constexpr,
@@ -102,42 +106,80 @@ def _block_cast_kernel(
         )
         for side in tl.static_range(len(tiles)):
             x, top, left = tiles[side]
+            if value_ptr is not None:
+                store_window(value_ptr, x.to(FORM.dtype), top, left, rows, cols)
             quantize_and_store(
                 x, top, left, rows, cols, padded_rows,
-                first_ptr, first_amax_ptr, first_scale_ptr, first_row_stride, first_col_stride,
-                second_ptr, second_amax_ptr, second_scale_ptr, second_row_stride, second_col_stride,
+                first_ptr, first_amax_ptr, first_scale_ptr, first_stride,
+                second_ptr, second_amax_ptr, second_scale_ptr, second_stride,
                 BLOCK_ROWS, BLOCK_COLS, TRANSPOSED, FP8_MAX, HEADROOM, EPSILON, POWER_OF_TWO, VIA_FP16,
             )  # fmt: skip
 
 
-def _reading(x: Source, block: Block, columnwise: bool) -> Reading:
+def _reading(x: Source, block: Block, columnwise: bool, job: str) -> Reading:
     unit = block.rows or 1, block.cols or 1
     if columnwise:
         unit = max(unit), max(unit)
-    tile = max(LEAST_TILE_ROWS, unit[0]), TILE_COLS
-    if tile[0] > LEAST_TILE_ROWS and isinstance(x, Tensor) and 1 not in x.stride():
-        # Without a contiguous axis, a tall tile spills under Triton 3.6.
-        x = x.contiguous()
-    return reading(x, tile, unit, by_rows=block.rows == 1 and not columnwise)
+    if unit[0] > 64:
+        job = "large square cast"
+        if isinstance(x, Tensor) and 1 not in x.stride():
+            # Without a contiguous axis, a tall tile spills under Triton 3.6.
+            x = x.contiguous()
+    elif unit[0] > 1:
+        job = "small square cast"
+    return reading(x, tile_for(job, x), unit, by_rows=block.rows == 1 and not columnwise)
+
+
+def _whole_rows(x: Source) -> Reading | None:
+    """A reading in which each tile holds whole rows, if they are short enough and contiguous."""
+    if isinstance(x, Normalized) and x.rstd is None:
+        tile = measuring_tile(x)
+    elif (
+        isinstance(x, Tensor | Normalized | Activated)
+        and (x if isinstance(x, Tensor) else x.x).stride(1) == 1
+    ):
+        tile = for_rows(tunings(x.device)["whole row cast"], x.shape[1], ROW_GROWTH)
+    else:
+        return None
+    return reading(x, tile) if x.shape[1] <= tile.cols else None
+
+
+def _kept_value(x: Source) -> Tensor | None:
+    """Where the launch that follows must write a producer's values, if they are wanted."""
+    if isinstance(x, Producer) and x.keeps_value:
+        x.value = x.new_empty(x.shape, dtype=x.dtype)
+        return x.value
+    return None
+
+
+def _amax_grids(
+    x: Source, block: Block, rowwise: bool, columnwise: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    shapes = block.grid(*x.shape), block.transposed().grid(*x.shape)
+    # Each starts 16-byte aligned.
+    start = aligned(shapes[0][0] * shapes[0][1]) * rowwise
+    both = x.new_empty(start + shapes[1][0] * shapes[1][1] * columnwise, dtype=torch.float32)
+    if None in block:
+        # Blocks that span tiles are raised from 0 by atomics.
+        both.zero_()
+    return (
+        both.as_strided(shapes[0], (shapes[0][1], 1)) if rowwise else None,
+        both.as_strided(shapes[1], (shapes[1][1], 1), start) if columnwise else None,
+    )
 
 
 def block_amax(
     x: Source, block: Block, rowwise: bool, columnwise: bool
 ) -> tuple[Tensor | None, Tensor | None]:
-    def grid(of: Block) -> Tensor:
-        amax = x.new_empty(of.grid(*x.shape), dtype=torch.float32)
-        # Blocks that span tiles are raised from 0 by atomics.
-        return amax.zero_() if None in block else amax
-
-    first, second = grid(block) if rowwise else None, grid(block.transposed()) if columnwise else None
-    source, (block_rows, block_cols) = _reading(x, block, columnwise), extents(block)
+    first, second = _amax_grids(x, block, rowwise, columnwise)
+    source, (block_rows, block_cols) = _reading(x, block, columnwise, "block amax"), extents(block)
     launch(
         _block_amax_kernel,
         source.shares,
-        (*source.args, first, second, *x.shape),
+        (*source.args, _kept_value(x), first, second, *x.shape),
         BLOCK_ROWS=block_rows,
         BLOCK_COLS=block_cols,
-        **source.constants(),
+        **source.constants,
     )
     return first, second
 
@@ -153,12 +195,11 @@ def empty_copy(
     return Fp8Matrix(x.new_empty(shape, dtype=dtype), scale_inv, block)
 
 
-def _destination(copy: Fp8Matrix | None, amax: Tensor | None, transposed: bool) -> tuple[object, ...]:
+def _destination(copy: Fp8Matrix | None, amax: Tensor | None) -> tuple[object, ...]:
     if copy is None:
-        return None, None, None, 0, 0
-    strides = copy.scale_inv.stride()
+        return None, None, None, 0
     amax = None if amax is None else amax.contiguous()
-    return copy.data, amax, addressable(copy.scale_inv), *(strides[::-1] if transposed else strides)
+    return copy.data, amax, addressable(copy.scale_inv), max(copy.scale_inv.stride())
 
 
 def cast_blocks(
@@ -173,6 +214,13 @@ def cast_blocks(
     column_amax: Tensor | None,
 ) -> tuple[Fp8Matrix | None, Fp8Matrix | None]:
     rows, cols = x.shape
+    source = None
+    if None in block and row_amax is None and column_amax is None:
+        source = _whole_rows(x) if block == PER_ROW and not columnwise else None
+        if source is None:
+            row_amax, column_amax = block_amax(x, block, rowwise, columnwise)
+            if isinstance(x, Producer) and x.value is not None:
+                x = x.value
     first = empty_copy(x, (rows, cols), dtype, block, rule) if rowwise else None
     second = None
     shared = rowwise and block.rows == block.cols
@@ -180,14 +228,17 @@ def cast_blocks(
         second = empty_copy(x, (cols, aligned(rows)), dtype, block, rule)
     elif columnwise and not shared:
         second = empty_copy(x, (rows, cols), dtype, block.transposed(), rule)
-    source, (block_rows, block_cols) = _reading(x, block, columnwise), extents(block)
+    source = source or _reading(
+        x, block, columnwise, "row and column cast" if None in block else "block cast"
+    )
+    block_rows, block_cols = extents(block)
     launch(
         _block_cast_kernel,
         source.shares,
         (
-            *(*source.args, rows, cols, aligned(rows)),
-            *_destination(first, row_amax, False),
-            *_destination(second, row_amax if shared else column_amax, transposed),
+            *(*source.args, _kept_value(x), rows, cols, aligned(rows)),
+            *_destination(first, row_amax),
+            *_destination(second, row_amax if shared else column_amax),
         ),
         BLOCK_ROWS=block_rows,
         BLOCK_COLS=block_cols,
@@ -197,6 +248,6 @@ def cast_blocks(
         EPSILON=rule.epsilon,
         POWER_OF_TWO=rule.power_of_two,
         VIA_FP16=cast_transpose.converts_via_fp16(x.device),
-        **source.constants(),
+        **source.constants,
     )
     return first, first if columnwise and second is None else second

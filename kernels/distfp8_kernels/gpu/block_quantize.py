@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from distfp8_kernels.gpu.blocks import WHOLE, cell_amax, cells, load_grid, spread
-from distfp8_kernels.gpu.tiles import scale_from_amax, store_window, to_fp8
+from distfp8_kernels.gpu.tiles import inverse, scale_from_amax, store_window, to_fp8
 
 
 @triton.jit
@@ -24,8 +24,8 @@ def tile_scales(
     cols: tl.tensor,
     amax_ptr: tl.tensor,
     scale_inv_ptr: tl.tensor,
-    scale_row_stride: tl.tensor,
-    scale_col_stride: tl.tensor,
+    scale_stride: tl.tensor,
+    COLUMN_MAJOR: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
     FP8_MAX: tl.constexpr,
@@ -42,20 +42,25 @@ def tile_scales(
     if amax_ptr is not None:
         amax = load_grid(amax_ptr, row, col, grid_rows, grid_cols, grid_cols, 1)
     else:
-        tl.static_assert(x.shape[0] % BLOCK_ROWS == 0 and x.shape[1] % BLOCK_COLS == 0)
+        tl.static_assert(
+            x.shape[0] % BLOCK_ROWS == 0 and (BLOCK_COLS == WHOLE or x.shape[1] % BLOCK_COLS == 0)
+        )
         amax = cell_amax(x, row.shape[0], col.shape[0])
     if scale_inv_ptr.dtype.element_ty == tl.uint8:
         scale, scale_inv = _e8m0_scales(amax, FP8_MAX)
     else:
         scale = scale_from_amax(amax, FP8_MAX, HEADROOM, EPSILON, POWER_OF_TWO)
-        scale_inv = tl.div_rn(tl.full((), 1.0, tl.float32), scale)
+        scale_inv = inverse(scale, POWER_OF_TWO, HEADROOM)
     stored = (row < grid_rows)[:, None] & (col < grid_cols)[None, :]
     # The first tile along a whole axis speaks for all.
     if BLOCK_ROWS == WHOLE:
         stored &= top == 0
     if BLOCK_COLS == WHOLE:
         stored &= left == 0
-    offsets = row[:, None] * scale_row_stride + col[None, :] * scale_col_stride
+    if COLUMN_MAJOR:
+        offsets = row[:, None] + col[None, :] * scale_stride
+    else:
+        offsets = row[:, None] * scale_stride + col[None, :]
     tl.store(scale_inv_ptr + offsets, scale_inv, mask=stored)
     return spread(scale, x.shape[0], x.shape[1])
 
@@ -71,13 +76,11 @@ def quantize_and_store(
     first_ptr: tl.tensor,
     first_amax_ptr: tl.tensor,
     first_scale_ptr: tl.tensor,
-    first_row_stride: tl.tensor,
-    first_col_stride: tl.tensor,
+    first_stride: tl.tensor,
     second_ptr: tl.tensor,
     second_amax_ptr: tl.tensor,
     second_scale_ptr: tl.tensor,
-    second_row_stride: tl.tensor,
-    second_col_stride: tl.tensor,
+    second_stride: tl.tensor,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
     TRANSPOSED: tl.constexpr,
@@ -89,18 +92,19 @@ def quantize_and_store(
 ) -> None:
     """Writes a tile's part of the two copies of `cast_blocks`, each unless its pointer is None.
 
-    `x` is fp32, and 0 outside its matrix. The strides are those of the scales, the way round that `x` is.
+    `x` is fp32, and 0 outside its matrix. The scales lie as `empty_copy` has them, with that longer stride.
     For square blocks the two copies are the same arithmetic, which the compiler merges.
     """
     if first_ptr is not None:
         first_scale = tile_scales(
-            x, top, left, rows, cols, first_amax_ptr, first_scale_ptr, first_row_stride, first_col_stride,
+            x, top, left, rows, cols, first_amax_ptr, first_scale_ptr, first_stride, BLOCK_ROWS == 1,
             BLOCK_ROWS, BLOCK_COLS, FP8_MAX, HEADROOM, EPSILON, POWER_OF_TWO,
         )  # fmt: skip
         store_window(first_ptr, to_fp8(x, first_scale, FP8_MAX, VIA_FP16), top, left, rows, cols)
     if second_ptr is not None:
         second_scale = tile_scales(
-            x, top, left, rows, cols, second_amax_ptr, second_scale_ptr, second_row_stride, second_col_stride,
+            x, top, left, rows, cols, second_amax_ptr, second_scale_ptr, second_stride,
+            BLOCK_ROWS != 1 if TRANSPOSED else BLOCK_COLS == 1,
             BLOCK_COLS, BLOCK_ROWS, FP8_MAX, HEADROOM, EPSILON, POWER_OF_TWO,
         )  # fmt: skip
         second = to_fp8(x, second_scale, FP8_MAX, VIA_FP16)

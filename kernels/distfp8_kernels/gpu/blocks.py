@@ -3,18 +3,21 @@
 A tile is divided into cells: the largest rectangles that never straddle two blocks. Each cell has one scale.
 """
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from distfp8_kernels.formats import Block, Fp8Matrix
-from distfp8_kernels.gpu.tiles import finite_magnitude, load_tile
+from distfp8_kernels.gpu.tiles import finite_or_nan, load_tile
 
 # The extent of a block that covers a whole axis: a power of two that no index reaches.
 WHOLE = tl.constexpr(2**62)
 
 
+@functools.cache
 def extents(block: Block) -> tuple[int, int]:
     return block.rows or WHOLE.value, block.cols or WHOLE.value
 
@@ -53,7 +56,7 @@ def cells(
 @triton.jit
 def cell_amax(x: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr) -> tl.tensor:
     """The largest finite magnitude in each of the ROWS by COLS cells of a tile."""
-    size = finite_magnitude(x)
+    size = tl.abs(finite_or_nan(x))
     if COLS == 1:
         size = tl.max(size, axis=1, keep_dims=True)
     elif x.shape[1] > COLS:
@@ -62,7 +65,8 @@ def cell_amax(x: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr) -> tl.tensor
         size = tl.max(size, axis=0, keep_dims=True)
     elif x.shape[0] > ROWS:
         size = tl.max(tl.reshape(size, (ROWS, x.shape[0] // ROWS, COLS)), axis=1)
-    return size
+    # A maximum is NaN only if all of its cell is.
+    return tl.where(size > 0, size, 0.0)
 
 
 @triton.jit

@@ -10,9 +10,9 @@ from torch import Tensor
 from distfp8_kernels.formats import AMAX_PARTS, FP8_MAX, ScaleRule, aligned
 from distfp8_kernels.gpu import absolute_max
 from distfp8_kernels.gpu.launcher import ceil_div, launch
-from distfp8_kernels.gpu.sources import reading, source_tiles
+from distfp8_kernels.gpu.sources import reading, source_tiles, tile_for
 from distfp8_kernels.gpu.tiles import (
-    finite_magnitude,
+    largest_finite,
     load_tile,
     scale_from_amax,
     store_tile,
@@ -20,10 +20,8 @@ from distfp8_kernels.gpu.tiles import (
     tile_indices,
     to_fp8,
 )
+from distfp8_kernels.gpu.tuning import tunings
 from distfp8_kernels.producers import Source
-
-# 32 elements a thread: twice that spills registers on the unaligned path.
-TILE_ROWS, TILE_COLS, WARPS = 64, 128, 8
 
 
 # One compiled copy serves every token count and every place in the table of scales. With `rows` fixed at 1,
@@ -53,6 +51,9 @@ def _cast_kernel(
     FORM: tl.constexpr,
 ) -> None:
     share = tl.program_id(0)
+    if record_amax_ptr is not None:
+        # It only ever rises, so even an outdated value spares most tiles their atomic on the one address.
+        recorded = tl.load(record_amax_ptr)
     for step in range(FORM.steps):
         tiles = source_tiles(x_ptr, row_stride, col_stride, operands, share, step, rows, cols, FORM)
         if amax_ptr is not None:
@@ -69,18 +70,20 @@ def _cast_kernel(
             if transposed_ptr is not None:
                 store_window(transposed_ptr, tl.trans(data), left, top, cols, padded_rows)
             if record_amax_ptr is not None and amax_ptr is None:
-                amax = tl.maximum(amax, tl.max(finite_magnitude(x)))
+                amax = tl.maximum(amax, largest_finite(x, None))
         if record_amax_ptr is not None:
             # Magnitudes order as their bits do, and an integer maximum is one atomic, not two.
             bits = amax.to(tl.int32, bitcast=True)
-            tl.atomic_max(record_amax_ptr.to(tl.pointer_type(tl.int32)), bits, sem="relaxed")
+            tl.atomic_max(
+                record_amax_ptr.to(tl.pointer_type(tl.int32)), bits, mask=amax > recorded, sem="relaxed"
+            )
         if share == 0 and step == FORM.steps - 1:
             tl.store(scale_inv_ptr, tl.div_rn(tl.full((), 1.0, tl.float32), scale))
             if record_scale_ptr is not None:
                 tl.store(record_scale_ptr, scale)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def _transpose_kernel(
     data_ptr: tl.tensor,
     transposed_ptr: tl.tensor,
@@ -93,8 +96,8 @@ def _transpose_kernel(
     TILE_COLS: tl.constexpr,
 ) -> None:
     row, col = tile_indices(tl.program_id(0), cols, TILE_ROWS, TILE_COLS)
-    data = load_tile(data_ptr, row, col, rows, cols, row_stride, col_stride)
-    store_tile(transposed_ptr, tl.trans(data), col, row, cols, padded_rows)
+    data = load_tile(data_ptr.to(tl.pointer_type(tl.uint8)), row, col, rows, cols, row_stride, col_stride)
+    store_tile(transposed_ptr.to(tl.pointer_type(tl.uint8)), tl.trans(data), col, row, cols, padded_rows)
 
 
 @functools.cache
@@ -123,7 +126,7 @@ def cast(
     transposed = x.new_empty((cols, padded_rows), dtype=dtype) if columnwise else None
     scale_inv = x.new_empty(1, dtype=torch.float32)
     pointers = data, transposed, scale_inv, scale, amax, record_amax, record_scale
-    source = reading(x, (TILE_ROWS, TILE_COLS), by_rows=not columnwise)
+    source = reading(x, tile_for("cast and transpose" if columnwise else "cast", x), by_rows=not columnwise)
     launch(
         _cast_kernel,
         source.shares,
@@ -134,20 +137,20 @@ def cast(
         EPSILON=rule.epsilon,
         POWER_OF_TWO=rule.power_of_two,
         VIA_FP16=converts_via_fp16(x.device),
-        **source.constants(),
+        **source.constants,
     )
     return data, transposed, scale_inv
 
 
 def transpose(data: Tensor) -> Tensor:
-    rows, cols = data.shape
-    transposed = data.new_empty((cols, aligned(rows)), dtype=torch.uint8)
+    (rows, cols), tile = data.shape, tunings(data.device)["transpose"]
+    transposed = data.new_empty((cols, aligned(rows)))
     launch(
         _transpose_kernel,
-        max(ceil_div(rows, TILE_ROWS) * ceil_div(cols, TILE_COLS), 1),
-        (data.view(torch.uint8), transposed, rows, cols, aligned(rows), *data.stride()),
-        TILE_ROWS=TILE_ROWS,
-        TILE_COLS=TILE_COLS,
-        num_warps=WARPS,
+        max(ceil_div(rows, tile.rows) * ceil_div(cols, tile.cols), 1),
+        (data, transposed, rows, cols, aligned(rows), *data.stride()),
+        TILE_ROWS=tile.rows,
+        TILE_COLS=tile.cols,
+        num_warps=tile.warps,
     )
-    return transposed.view(data.dtype)
+    return transposed

@@ -30,11 +30,14 @@ def _scaled_mm(a: Tensor, *args: Any, **options: Any) -> Tensor:
         return torch._scaled_mm(a, *args, **options)
 
 
-def _packed(scales: Tensor) -> Tensor:
-    """`scales` contiguous and 16-byte aligned, with the usual strides even along an axis of length 1."""
-    if not is_addressable(scales):
-        scales = scales.clone(memory_format=torch.contiguous_format)
-    return scales.view(-1).view(scales.shape)
+def _laid_out(scales: Tensor, strides: tuple[int, int]) -> Tensor:
+    """`scales` 16-byte aligned and with these dense strides, even along an axis of length 1."""
+    if scales.storage_offset() % 4 == 0:
+        if scales.stride() == strides:
+            return scales
+        if 1 in scales.shape and scales.is_contiguous():
+            return scales.as_strided(scales.shape, strides)
+    return scales.new_empty_strided(scales.shape, strides).copy_(scales)
 
 
 def _per_tensor(a: Fp8Matrix, b: Fp8Matrix, left: Tensor, right: Tensor, options: dict[str, Any]) -> Tensor:
@@ -42,17 +45,21 @@ def _per_tensor(a: Fp8Matrix, b: Fp8Matrix, left: Tensor, right: Tensor, options
 
 
 def _per_row(a: Fp8Matrix, b: Fp8Matrix, left: Tensor, right: Tensor, options: dict[str, Any]) -> Tensor:
-    a_scales, b_scales = scale_grid(a).expand(len(left), 1), scale_grid(b).expand(len(right), 1)
-    return _scaled_mm(left, right.t(), _packed(a_scales), _packed(b_scales.t()), **options)
+    rows, cols = left.shape[0], right.shape[0]
+    a_scales, b_scales = scale_grid(a), scale_grid(b).t()
+    if a.block != b.block:
+        a_scales, b_scales = a_scales.expand(rows, 1), b_scales.expand(1, cols)
+    return _scaled_mm(left, right.t(), _laid_out(a_scales, (1, 1)), _laid_out(b_scales, (cols, 1)), **options)
 
 
 def _scales_of_128(matrix: Fp8Matrix) -> Tensor:
     scales = scale_grid(matrix)
     if matrix.block == BLOCK_1X128:
-        return _packed(scales.t()).t()
+        return _laid_out(scales, (1, scales.shape[0]))
     # cuBLAS assumes that each row of the grid starts 16-byte aligned.
-    missing = -scales.shape[1] % 4
-    return _packed(pad(scales, (0, missing), value=1.0) if missing else scales).t()
+    if missing := -scales.shape[1] % 4:
+        scales = pad(scales, (0, missing), value=1.0)
+    return _laid_out(scales, (scales.shape[1], 1)).t()
 
 
 def _blocks_of_128(
@@ -77,23 +84,28 @@ def route(a: Fp8Matrix, b: Fp8Matrix, dtype: torch.dtype) -> Route | None:
     """How cuBLAS multiplies these operands, if every supported torch offers that on their device."""
     if a.data.dtype == b.data.dtype == torch.float8_e5m2:
         return None
-    if a.is_mx() and b.is_mx():
+    if a.block.cols == 32 and a.is_mx() and b.is_mx():
         return _mx if backend.mxfp8_support(a.data.device)[0] else None
     if not a.scale_inv.dtype == b.scale_inv.dtype == torch.float32:
         return None
-    blocks = {a.block, b.block}
-    if blocks == {PER_TENSOR}:
+    if a.block == b.block == PER_TENSOR:
         return _per_tensor
+    blocks = {a.block, b.block}
     capability, cuda = backend.platform(a.data.device)
     hopper = capability == (9, 0) and cuda >= (12, 9)
-    rows, depth, cols = len(a.data), aligned(a.data.shape[1]), len(b.data)
+    (rows, depth), cols = a.data.shape, b.data.shape[0]
     if blocks <= {PER_ROW, PER_TENSOR}:
         # Elsewhere torch runs a CUTLASS kernel, which is built for fewer types.
         cutlass = capability in ((8, 9), (9, 0), (10, 0)) and dtype == torch.bfloat16
         fits = cols % 16 == 0 and b.data.dtype == torch.float8_e4m3fn
         return _per_row if fits and (hopper or cutlass) else None
     if blocks in ({BLOCK_1X128}, {BLOCK_1X128, BLOCK_128X128}):
-        fits = rows % max(a.block.rows or 0, 16) == cols % max(b.block.rows or 0, 16) == depth % 128 == 0
+        fits = (
+            rows % max(a.block.rows or 0, 16)
+            == cols % max(b.block.rows or 0, 16)
+            == aligned(depth) % 128
+            == 0
+        )
         return _blocks_of_128 if fits and hopper and dtype != torch.float16 else None
     return None
 
@@ -107,11 +119,10 @@ def gemm(
     fast_accum: bool,
     out: Tensor | None,
 ) -> Tensor:
-    rows, depth, cols = a.data.shape[0], aligned(a.data.shape[1]), b.data.shape[0]
-    if multiply is _mx:
-        depth += -depth % 32
+    (rows, depth), cols = a.data.shape, b.data.shape[0]
+    depth += -depth % (32 if multiply is _mx else 16)
     options: dict[str, Any] = {"out_dtype": dtype, "use_fast_accum": fast_accum}
-    whole = cols == aligned(cols)
+    whole = cols % 16 == 0
     # The epilogue takes only a 16-bit bias of the result's own type.
     if whole and bias is not None and bias.dtype == dtype != torch.float32 and is_addressable(bias):
         options["bias"], bias = bias, None

@@ -5,11 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from distfp8_kernels.gpu.launcher import launch
-from distfp8_kernels.gpu.sources import reading, source_tiles
+from distfp8_kernels.gpu.sources import reading, source_tiles, tile_for
 from distfp8_kernels.gpu.tiles import store_window
 from distfp8_kernels.producers import Producer
-
-TILE = 32, 256
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -33,6 +31,6 @@ def _materialize_kernel(
 
 
 def materialize(x: Producer) -> Tensor:
-    out, source = x.new_empty(x.shape, dtype=x.dtype), reading(x, TILE)
-    launch(_materialize_kernel, source.shares, (*source.args, out, *x.shape), **source.constants())
+    out, source = x.new_empty(x.shape, dtype=x.dtype), reading(x, tile_for("values", x))
+    launch(_materialize_kernel, source.shares, (*source.args, out, *x.shape), **source.constants)
     return out

@@ -1,6 +1,7 @@
 """Repairs to Triton's interpreter."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -35,7 +36,8 @@ def one_launch() -> Iterator[None]:
     interpreter._patch_lang = patch_once
     try:
         # Kernels compute with inf and NaN on purpose.
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "All-NaN")
             yield
     finally:
         interpreter._patch_lang = patch

@@ -1,41 +1,38 @@
-"""Our own GEMM, for scales that cuBLAS does not take."""
+"""Our own GEMM: for scales that cuBLAS does not take, and to add into the output, which it cannot."""
 
 import math
-from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from distfp8_kernels.formats import PER_TENSOR, Fp8Matrix, aligned
-from distfp8_kernels.gpu.blocks import WHOLE, as_fp32, extents, scale_grid
+from distfp8_kernels.gpu.blocks import WHOLE, addressable, as_fp32, extents, scale_grid
 from distfp8_kernels.gpu.launcher import ceil_div, launch
 from distfp8_kernels.gpu.operands import decoded, fitted
-from distfp8_kernels.gpu.tiles import window
+from distfp8_kernels.gpu.tiles import COMPILED, load_line, window
+from distfp8_kernels.gpu.tuning import GemmTile, tunings
 
-
-class Tiling(NamedTuple):
-    rows: int
-    cols: int
-    depth: int
-    warps: int
-
-
-# By the operands' bytes an element. FP8 needs two accumulators and stalls the tensor cores while it adds one
-# to the other, so its tile is small enough for two programs to take turns on one multiprocessor.
-TILINGS = {1: Tiling(64, 128, 128, 4), 2: Tiling(128, 128, 64, 8), 4: Tiling(32, 64, 16, 4)}
-STAGES = 3
+# FP8 tensor cores accumulate in about 14 bits. As in cuBLAS, their sum moves to fp32 after this many terms.
+FP8_DEPTH = 128
 # An FP8 tensor core contracts this many elements at once, so they must share their scales.
 LEAST_FP8_DEPTH = 32
-# Programs that start together walk down this many tiles before moving right, and so share operands in L2.
-GROUP = tl.constexpr(16)
+# The tile and its depth for operands that were decoded first.
+DECODED = {torch.bfloat16: (GemmTile(128, 128, 8, 3), 64), torch.float32: (GemmTile(32, 64, 4, 3), 16)}
+# A warp multiplies this many rows at once. A tile of twice as many is done in two bands, one after the other,
+# so that they take turns in the registers of one FP8 accumulator.
+ROWS_A_WARP = 16
+# Programs that start together walk down this many rows before moving right, and so share operands in L2.
+GROUP_ROWS = tl.constexpr(2048)
 
 
 @triton.jit
 def _corner(
     rows: tl.tensor, cols: tl.tensor, TILE_ROWS: tl.constexpr, TILE_COLS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
+    GROUP: tl.constexpr = GROUP_ROWS // TILE_ROWS
     group_size = GROUP * tl.cdiv(cols, TILE_COLS)
     first, place = tl.program_id(0) // group_size * GROUP, tl.program_id(0) % group_size
     height = tl.minimum(tl.cdiv(rows, TILE_ROWS) - first, GROUP)
@@ -44,95 +41,148 @@ def _corner(
 
 @triton.jit
 def _lines(start: tl.tensor, length: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """Lines past the end repeat the last one, which saves masks in the loop. They are never stored."""
+    """Lines past the end repeat the last one, which saves a mask in the loop. They are never stored."""
     return tl.minimum(start + tl.arange(0, TILE), length - 1)
 
 
 @triton.jit
-def _scale_offsets(
-    start: tl.tensor, length: tl.tensor, stride: tl.tensor, EXTENT: tl.constexpr, TILE: tl.constexpr
+def _operand(
+    matrix: tl.tensor,
+    first: tl.tensor,
+    lines: tl.tensor,
+    start: tl.tensor,
+    depth: tl.tensor,
+    LINES: tl.constexpr,
+    DEPTH: tl.constexpr,
+    TMA: tl.constexpr,
 ) -> tl.tensor:
-    """Of the scale of each line of a tile, or of the one that they share."""
-    if EXTENT % TILE == 0:
-        return start // EXTENT * stride
+    if TMA:
+        # Whatever lies outside the matrix arrives as 0.
+        return matrix.load([first.to(tl.int32), start])
     else:
-        return _lines(start, length, TILE) // EXTENT * stride
+        step = tl.arange(0, DEPTH)[None, :]
+        addresses = matrix + _lines(first, lines, LINES)[:, None] * depth + step + start
+        return tl.load(addresses, mask=step < depth - start, other=0.0)
 
 
 @triton.jit
-def _load_scales(
-    pointer: tl.tensor, start: tl.tensor, stride: tl.tensor, EXTENT: tl.constexpr, AXIS: tl.constexpr
+def _scales(
+    grid: tl.tuple,
+    first: tl.tensor,
+    lines: tl.tensor,
+    start: tl.tensor,
+    BLOCK: tl.constexpr,
+    LINES: tl.constexpr,
+    AXIS: tl.constexpr,
 ) -> tl.tensor:
-    if EXTENT != WHOLE:
-        pointer += (start // EXTENT).to(tl.int64) * stride
-    scales = as_fp32(tl.load(pointer))
-    if len(scales.shape) == 1:
-        scales = tl.expand_dims(scales, 1 - AXIS)
-    return scales
+    """The scale of each line of a tile at step `start`, laid along `AXIS`, or the one that they share."""
+    pointer = grid[0]
+    if BLOCK[1] != WHOLE:
+        pointer += tl.cast(start // BLOCK[1], tl.int64) * grid[2]
+    HEIGHT: tl.constexpr = tl.constexpr(BLOCK[0])
+    if HEIGHT % LINES == 0:
+        # Part of a tile may begin past the last line.
+        return as_fp32(tl.load(pointer + tl.minimum(first, lines - 1) // HEIGHT * grid[1]))
+    else:
+        scales = as_fp32(tl.load(pointer + _lines(first, lines, LINES) // HEIGHT * grid[1]))
+        return tl.expand_dims(scales, 1 - AXIS)
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _gemm_kernel(
-    a_ptr: tl.tensor,
-    b_ptr: tl.tensor,
+@triton.jit
+def _promoted(total: tl.tensor, product: tl.tensor, scale: tl.tensor, PINNED: tl.constexpr) -> tl.tensor:
+    if PINNED:
+        # Left free, the compiler moves these behind the next band's product, keeps both, and spills.
+        return tl.inline_asm_elementwise(
+            "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [product, scale, total], tl.float32, False, 1
+        )
+    else:
+        return total + product * scale
+
+
+@triton.jit
+def _finish(
+    total: tl.tensor,
+    out: tl.tuple,
+    b_grid: tl.tuple,
     bias_ptr: tl.tensor,
+    top: tl.tensor,
+    left: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    B_BLOCK: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
+) -> None:
+    # Half of the columns at a time: few registers are left for what is loaded here.
+    BAND: tl.constexpr = total.shape[0]
+    HALF: tl.constexpr = total.shape[1] // 2
+    halves = tl.split(tl.permute(tl.reshape(total, (BAND, 2, HALF)), (0, 2, 1)))
+    for side in tl.static_range(2):
+        values, first = halves[side], left + side * HALF
+        if b_grid[0] is not None and B_BLOCK[1] == WHOLE:
+            values *= _scales(b_grid, first, cols, 0, B_BLOCK, HALF, 1)
+        if bias_ptr is not None:
+            values += load_line(bias_ptr, first, cols, HALF)[None, :]
+        addresses, inside = window(out[0], top, first, rows, cols, out[1], out[2], BAND, HALF)
+        if ACCUMULATE:
+            values += tl.load(addresses, mask=inside, other=0.0).to(tl.float32)
+        tl.store(addresses, values.to(out[0].dtype.element_ty), mask=inside)
+
+
+@triton.jit(do_not_specialize=["rows", "a_scale_step", "b_scale_step"])
+def _gemm_kernel(
     out_ptr: tl.tensor,
+    out_row_stride: tl.tensor,
+    out_col_stride: tl.tensor,
+    a: tl.tensor,
+    b: tl.tensor,
+    a_scale_ptr: tl.tensor,
+    a_scale_stride: tl.tensor,
+    a_scale_step: tl.tensor,
+    b_scale_ptr: tl.tensor,
+    b_scale_stride: tl.tensor,
+    b_scale_step: tl.tensor,
+    bias_ptr: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
     depth: tl.tensor,
-    out_row_stride: tl.tensor,
-    out_col_stride: tl.tensor,
-    a_scale_ptr: tl.tensor,
-    a_scale_row_stride: tl.tensor,
-    a_scale_col_stride: tl.tensor,
-    b_scale_ptr: tl.tensor,
-    b_scale_row_stride: tl.tensor,
-    b_scale_col_stride: tl.tensor,
-    A_BLOCK_ROWS: tl.constexpr,
-    A_BLOCK_COLS: tl.constexpr,
-    B_BLOCK_ROWS: tl.constexpr,
-    B_BLOCK_COLS: tl.constexpr,
+    A_BLOCK: tl.constexpr,
+    B_BLOCK: tl.constexpr,
     ACCUMULATE: tl.constexpr,
-    WHOLE_STEPS: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
-    TILE_COLS: tl.constexpr,
-    TILE_DEPTH: tl.constexpr,
+    TMA: tl.constexpr,
+    BANDS: tl.constexpr,
+    BAND: tl.constexpr,
+    COLS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
-    top, left = _corner(rows, cols, TILE_ROWS, TILE_COLS)
-    step = tl.arange(0, TILE_DEPTH)
-    a_tile = a_ptr + _lines(top, rows, TILE_ROWS)[:, None] * depth + step[None, :]
-    b_tile = b_ptr + _lines(left, cols, TILE_COLS)[None, :] * depth + step[:, None]
-    if a_scale_ptr is not None:
-        a_scales = a_scale_ptr + _scale_offsets(top, rows, a_scale_row_stride, A_BLOCK_ROWS, TILE_ROWS)
-        b_scales = b_scale_ptr + _scale_offsets(left, cols, b_scale_row_stride, B_BLOCK_ROWS, TILE_COLS)
-
-    total = tl.zeros((TILE_ROWS, TILE_COLS), tl.float32)
-    for start in range(0, depth, TILE_DEPTH):
-        if WHOLE_STEPS:
-            a, b = tl.load(a_tile + start), tl.load(b_tile + start)
-        else:
-            a = tl.load(a_tile + start, mask=step[None, :] < depth - start, other=0.0)
-            b = tl.load(b_tile + start, mask=step[:, None] < depth - start, other=0.0)
+    """Scales are a stride apart from line to line, and a step along the sum. Decoded operands have none."""
+    a_grid, b_grid = (a_scale_ptr, a_scale_stride, a_scale_step), (b_scale_ptr, b_scale_stride, b_scale_step)
+    top, left = _corner(rows, cols, BANDS * BAND, COLS)
+    middle = top + BAND
+    upper, lower = tl.zeros((BAND, COLS), tl.float32), tl.zeros((BAND, COLS), tl.float32)
+    if a_scale_ptr is not None and A_BLOCK[1] == WHOLE:
+        upper_scale = _scales(a_grid, top, rows, 0, A_BLOCK, BAND, 0)
+        lower_scale = _scales(a_grid, middle, rows, 0, A_BLOCK, BAND, 0)
+    # With the stages given here, Triton fetches the scales ahead too.
+    for start in tl.range(0, depth, DEPTH, num_stages=STAGES):
+        right = _operand(b, left, cols, start, depth, COLS, DEPTH, TMA).T
+        upper_left = _operand(a, top, rows, start, depth, BAND, DEPTH, TMA)
+        if BANDS == 2:
+            lower_left = _operand(a, middle, rows, start, depth, BAND, DEPTH, TMA)
         if a_scale_ptr is None:
-            total = tl.dot(a, b, total, input_precision="ieee")
+            upper = tl.dot(upper_left, right, upper, input_precision="ieee")
         else:
-            # FP8 tensor cores accumulate in about 14 bits, so each step is scaled and added in fp32.
-            scale = _load_scales(a_scales, tl.cast(start, tl.int32), a_scale_col_stride, A_BLOCK_COLS, 0)
-            if B_BLOCK_COLS != WHOLE:
-                scale *= _load_scales(b_scales, tl.cast(start, tl.int32), b_scale_col_stride, B_BLOCK_COLS, 1)
-            total += tl.dot(a, b) * scale
-    if b_scale_ptr is not None and B_BLOCK_COLS == WHOLE:
-        total *= _load_scales(b_scales, 0, 0, WHOLE, 1)
-
-    if bias_ptr is not None:
-        col = left + tl.arange(0, TILE_COLS)
-        total += tl.load(bias_ptr + col, mask=col < cols, other=0.0).to(tl.float32)[None, :]
-    out_tile, inside = window(
-        out_ptr, top, left, rows, cols, out_row_stride, out_col_stride, TILE_ROWS, TILE_COLS
-    )
-    if ACCUMULATE:
-        total += tl.load(out_tile, mask=inside, other=0.0).to(tl.float32)
-    tl.store(out_tile, total.to(out_ptr.dtype.element_ty), mask=inside)
+            if A_BLOCK[1] != WHOLE:
+                upper_scale = _scales(a_grid, top, rows, start, A_BLOCK, BAND, 0)
+                lower_scale = _scales(a_grid, middle, rows, start, A_BLOCK, BAND, 0)
+            shared = 1.0 if B_BLOCK[1] == WHOLE else _scales(b_grid, left, cols, start, B_BLOCK, COLS, 1)
+            upper = _promoted(upper, tl.dot(upper_left, right), upper_scale * shared, COMPILED and BANDS == 2)
+            if BANDS == 2:
+                lower = _promoted(lower, tl.dot(lower_left, right), lower_scale * shared, COMPILED)
+    out = out_ptr, out_row_stride, out_col_stride
+    _finish(upper, out, b_grid, bias_ptr, top, left, rows, cols, B_BLOCK, ACCUMULATE)
+    if BANDS == 2:
+        _finish(lower, out, b_grid, bias_ptr, middle, left, rows, cols, B_BLOCK, ACCUMULATE)
 
 
 def _operand_dtype(a: Fp8Matrix, b: Fp8Matrix, shared_depth: int) -> torch.dtype | None:
@@ -143,33 +193,49 @@ def _operand_dtype(a: Fp8Matrix, b: Fp8Matrix, shared_depth: int) -> torch.dtype
     return torch.float32 if shared_depth < LEAST_FP8_DEPTH else None
 
 
+def job(a: Fp8Matrix, b: Fp8Matrix) -> str:
+    """Its name among the tunings. Scales that change along the sum take registers in the loop."""
+    return "gemm" if a.block.cols is b.block.cols is None else "block gemm"
+
+
+def _grid(matrix: Fp8Matrix) -> tuple[Tensor, int, int]:
+    if matrix.block == PER_TENSOR and matrix.scale_inv.numel() == 1:
+        return addressable(matrix.scale_inv), 0, 0
+    scales = scale_grid(matrix)
+    return scales, scales.stride(0), scales.stride(1)
+
+
 def matmul(a: Fp8Matrix, b: Fp8Matrix, bias: Tensor | None, out: Tensor, accumulate: bool = False) -> Tensor:
     """Writes a @ b.T + bias to `out`, or with `accumulate` adds it. `out` has at least one element."""
-    rows, cols, depth = len(a.data), len(b.data), aligned(a.data.shape[1])
+    (rows, cols), depth = out.shape, aligned(a.data.shape[1])
     # The longest step of the loop that stays within one block of each operand.
-    shared_depth = math.gcd(TILINGS[1].depth, a.block.cols or 0, b.block.cols or 0)
-    dtype = _operand_dtype(a, b, shared_depth)
-    scales: tuple[object, ...]
+    step = math.gcd(FP8_DEPTH, a.block.cols or 0, b.block.cols or 0)
+    dtype = _operand_dtype(a, b, step)
+    grids: tuple[object, ...]
     if dtype is None:
         left, right = fitted(a.data, rows, depth), fitted(b.data, cols, depth)
-        a_scales, b_scales = scale_grid(a), scale_grid(b)
-        scales = a_scales, *a_scales.stride(), b_scales, *b_scales.stride()
-        blocks, tiling = (*extents(a.block), *extents(b.block)), TILINGS[1]._replace(depth=shared_depth)
+        grids, tile = (*_grid(a), *_grid(b)), tunings(out.device)[job(a, b)]
     else:
         left, right = decoded(a, dtype, depth), decoded(b, dtype, depth)
-        scales, blocks, tiling = (None, 0, 0) * 2, extents(PER_TENSOR) * 2, TILINGS[dtype.itemsize]
+        grids, (tile, step) = (None, 0, 0) * 2, DECODED[dtype]
+    band = tile.rows // 2 if tile.rows == 2 * ROWS_A_WARP * tile.warps else tile.rows
+    if tile.tma:
+        left = TensorDescriptor(left, [rows, depth], [depth, 1], [band, step])
+        right = TensorDescriptor(right, [cols, depth], [depth, 1], [tile.cols, step])
     bias = None if bias is None else bias.contiguous()
     launch(
         _gemm_kernel,
-        ceil_div(rows, tiling.rows) * ceil_div(cols, tiling.cols),
-        (left, right, bias, out, rows, cols, depth, *out.stride(), *scales),
-        **dict(zip(("A_BLOCK_ROWS", "A_BLOCK_COLS", "B_BLOCK_ROWS", "B_BLOCK_COLS"), blocks, strict=True)),
+        ceil_div(rows, tile.rows) * ceil_div(cols, tile.cols),
+        (out, *out.stride(), left, right, *grids, bias, rows, cols, depth),
+        A_BLOCK=extents(a.block),
+        B_BLOCK=extents(b.block),
         ACCUMULATE=accumulate,
-        WHOLE_STEPS=depth % tiling.depth == 0,
-        TILE_ROWS=tiling.rows,
-        TILE_COLS=tiling.cols,
-        TILE_DEPTH=tiling.depth,
-        num_warps=tiling.warps,
-        num_stages=STAGES,
+        TMA=tile.tma,
+        BANDS=tile.rows // band,
+        BAND=band,
+        COLS=tile.cols,
+        DEPTH=step,
+        STAGES=tile.stages,
+        num_warps=tile.warps,
     )
     return out

@@ -12,12 +12,11 @@ from distfp8_kernels.gpu.norms import load_gain, standardized
 from distfp8_kernels.gpu.partial_sums import add_up_into
 from distfp8_kernels.gpu.sources import Form, ensure_statistics, norm_args, row_tile
 from distfp8_kernels.gpu.tiles import load_line, load_window, store_line, store_window, window_mask
+from distfp8_kernels.gpu.tuning import tunings
 from distfp8_kernels.producers import Normalized
 
 # 16 elements a thread, each with a gain and two sums. A tile of WIDEST takes all the registers of an SM.
 TILE, WIDEST, ELEMENTS_A_WARP = 4096, 8192, 512
-# Two for each SM of an H100. A constant, so that the order of the sums does not depend on the GPU.
-PROGRAMS = 264
 
 
 @triton.jit
@@ -184,7 +183,8 @@ def norm_backward(
     rows, cols = norm.shape
     kernel, height, width = _plan(norm.x, dy)
     form = Form(height, width, zero_centered=norm.zero_centered, steps=ceil_div(cols, width))
-    programs = min(ceil_div(rows, height) or 1, PROGRAMS * TILE // (height * width))
+    most = tunings(norm.device)["norm backward programs"] * TILE // (height * width)
+    programs = min(ceil_div(rows, height) or 1, most)
 
     def buffers(parameter: Tensor | None) -> tuple[Tensor, Tensor] | tuple[None, None]:
         if parameter is None or not for_parameters:

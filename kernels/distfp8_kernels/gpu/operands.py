@@ -21,14 +21,14 @@ def is_addressable(tensor: Tensor) -> bool:
 
 def fitted(data: Tensor, rows: int, cols: int) -> Tensor:
     """`data` as a row-major, 16-byte aligned [rows, cols] matrix, copied only if it is not one."""
-    if data.shape == (rows, cols) and data.stride(0) == cols and is_addressable(data):
+    if data.shape == (rows, cols) and data.stride()[0] == cols and is_addressable(data):
         return data
     padded = data.new_zeros((rows, cols), dtype=torch.uint8)
     padded[: data.shape[0], : data.shape[1]] = data.view(torch.uint8)
     return padded.view(data.dtype)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "scale_col_stride"])
 def _decode_kernel(
     data_ptr: tl.tensor,
     scale_inv_ptr: tl.tensor,
@@ -74,7 +74,7 @@ def decoded(matrix: Fp8Matrix, dtype: torch.dtype, padded_cols: int) -> Tensor:
     return out
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["grid_rows", "grid_cols", "patches_in_row", "col_stride"])
 def _swizzle_kernel(
     scales_ptr: tl.tensor,
     out_ptr: tl.tensor,

@@ -8,7 +8,8 @@ from distfp8_kernels.formats import aligned
 from distfp8_kernels.gpu.cast_transpose import converts_via_fp16
 from distfp8_kernels.gpu.launcher import ceil_div, launch
 from distfp8_kernels.gpu.tiles import (
-    finite_magnitude,
+    inverse,
+    largest_finite,
     load_tile,
     scale_from_amax,
     store_tile,
@@ -44,11 +45,11 @@ def _pack_kernel(
     top, left = tile_corner(tl.program_id(0), cols, TILE_ROWS, BLOCK)
     row, col = top + tl.arange(0, TILE_ROWS), left + tl.arange(0, BLOCK)
     x = load_tile(x_ptr, row, col, rows, cols, row_stride, col_stride).to(tl.float32)
-    scale = scale_from_amax(tl.max(finite_magnitude(x), axis=1), 448.0, 1.0, 0.0, True)
+    scale = scale_from_amax(largest_finite(x, 1), 448.0, 1.0, 0.0, True)
     data_at, scale_at = _fields(packed_ptr, row, left, width, scales_at)
     data = to_fp8(x, scale[:, None], 448.0, VIA_FP16).to(tl.uint8, bitcast=True)
     tl.store(data_at, data, mask=(row < rows)[:, None] & (col < cols)[None, :])
-    tl.store(scale_at, tl.div_rn(tl.full((TILE_ROWS,), 1.0, tl.float32), scale), mask=row < rows)
+    tl.store(scale_at, inverse(scale, True, 1.0), mask=row < rows)
 
 
 @triton.jit(do_not_specialize=["rows", "rank", "ranks"])

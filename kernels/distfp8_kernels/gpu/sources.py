@@ -11,15 +11,17 @@ from torch import Tensor
 from distfp8_kernels.formats import Fp8Matrix
 from distfp8_kernels.gpu.activations import activated_tile, gradient_tiles
 from distfp8_kernels.gpu.blocks import scale_grid
-from distfp8_kernels.gpu.launcher import ceil_div, launch
+from distfp8_kernels.gpu.launcher import launch
 from distfp8_kernels.gpu.norms import measure_rows, normalized_tile
 from distfp8_kernels.gpu.tiles import load_window, tile_corner
+from distfp8_kernels.gpu.tuning import Tile, tunings
 from distfp8_kernels.producers import Activated, ActivationGradient, Normalized, Source
 
-WARPS = 8
-# Elements in the tile of a norm that finds its own statistics: 32 a thread, as in the casts.
-NORM_TILE = 8192
-_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+_DTYPES: dict[torch.dtype | None, Any] = {
+    torch.float32: tl.float32,
+    torch.bfloat16: tl.bfloat16,
+    torch.float16: tl.float16,
+}
 
 
 class Form(NamedTuple):
@@ -66,15 +68,8 @@ class Reading(NamedTuple):
     args: tuple[Any, ...]
     # Shares of the work. An axis of length 0 has one too, because there are still scales and sums to write.
     shares: int
-    form: Form
-
-    def constants(self) -> dict[str, Any]:
-        # Left to itself, the compiler might fuse a producer's products and sums differently in each kernel.
-        constants = {"FORM": self.form, "num_warps": WARPS, "enable_fp_fusion": self.form.kind == "tensor"}
-        if self.form.steps > 1:
-            # With no limit given, ptxas spills this loop to stay at 80 registers.
-            constants["maxnreg"] = 255
-        return constants
+    # FORM, and Triton's options.
+    constants: dict[str, Any]
 
 
 @triton.jit
@@ -130,16 +125,33 @@ def _norm_statistics_kernel(
 
 
 def _count(length: int, step: int) -> int:
-    return ceil_div(length, step) or 1
+    return (length + step - 1) // step or 1
 
 
-def _shares(rows: int, cols: int, form: Form) -> int:
-    return _count(rows, form.rows) * _count(cols, form.cols)
+@functools.cache
+def _constants(
+    tile: Tile, kind: str = "tensor", dtype: torch.dtype | None = None, **more: Any
+) -> dict[str, Any]:
+    form = Form(tile.rows, tile.cols, kind, _DTYPES.get(dtype), **more)
+    # Left to itself, the compiler might fuse a producer's products and sums differently in each kernel.
+    constants = {"FORM": form, "num_warps": tile.warps, "enable_fp_fusion": kind == "tensor"}
+    if tile.registers or form.steps > 1:
+        # With no limit given, ptxas spills a loop of steps to stay at 80 registers.
+        constants["maxnreg"] = tile.registers or min(2048 // tile.warps, 255)
+    return constants
 
 
 def row_tile(cols: int, widest: int) -> int:
     """The width of a tile that holds whole blocks and, if it can, a whole row."""
     return min(max(1 << (cols - 1).bit_length(), 128), widest)
+
+
+@functools.cache
+def for_rows(tile: Tile, cols: int, growth: int = 1) -> Tile:
+    """A tile of the same area for whole rows. For long rows it takes up to `growth` times the warps."""
+    area = tile.rows * tile.cols
+    width = row_tile(cols, area * growth)
+    return Tile(max(area // width, 1), width, tile.warps * max(width // area, 1), tile.registers)
 
 
 def norm_args(norm: Normalized) -> tuple[Any, ...]:
@@ -150,83 +162,92 @@ def norm_args(norm: Normalized) -> tuple[Any, ...]:
     return norm.x, *norm.x.stride(), operands
 
 
+def measuring_tile(norm: Normalized) -> Tile:
+    return for_rows(tunings(norm.device)["norm statistics"], norm.shape[1])
+
+
 def _measuring(norm: Normalized) -> Reading:
-    rows, cols = norm.shape
+    (rows, cols), tile = norm.shape, measuring_tile(norm)
     norm.rstd = norm.new_empty(rows, dtype=torch.float32)
     norm.mean = None if norm.rms else norm.new_empty(rows, dtype=torch.float32)
-    width = row_tile(cols, NORM_TILE)
-    form = Form(
-        NORM_TILE // width, width, "norm", _DTYPES[norm.dtype], norm.zero_centered, True, _count(cols, width)
+    steps = _count(cols, tile.cols)
+    constants = _constants(
+        tile, "norm", norm.dtype, zero_centered=norm.zero_centered, measures=True, steps=steps
     )
-    return Reading(norm_args(norm), _count(rows, form.rows), form)
+    return Reading(norm_args(norm), _count(rows, tile.rows), constants)
 
 
 def ensure_statistics(norm: Normalized) -> None:
     if norm.rstd is None:
-        source = _measuring(norm)
-        launch(_norm_statistics_kernel, source.shares, (*source.args, *norm.shape), **source.constants())
+        args, shares, constants = _measuring(norm)
+        launch(_norm_statistics_kernel, shares, (*args, *norm.shape), **constants)
 
 
-def _paired_tile(width: int, tile: tuple[int, int], unit: tuple[int, int]) -> tuple[int, int] | None:
+@functools.cache
+def _paired_tile(width: int, tile: Tile, unit: tuple[int, int]) -> Tile | None:
     """Half of `tile`, so that a pair needs no more registers. None if the blocks do not allow a pair."""
-    rows, cols = tile
-    if cols > unit[1]:
-        cols //= 2
-    elif rows > unit[0]:
-        rows //= 2
+    if tile.cols > unit[1]:
+        tile = tile._replace(cols=tile.cols // 2)
+    elif tile.rows > unit[0]:
+        tile = tile._replace(rows=tile.rows // 2)
     else:
         # A pair of 128x128 tiles spills. The halves run side by side instead, and meet in the cache.
         return None
-    return (rows, cols) if width >= cols and width % unit[1] == 0 else None
+    return tile if width >= tile.cols and width % unit[1] == 0 else None
 
 
-def _gradient(source: ActivationGradient, tile: tuple[int, int], unit: tuple[int, int]) -> Reading:
+def _gradient(source: ActivationGradient, tile: Tile, unit: tuple[int, int]) -> Reading:
     (rows, cols), dy, width = source.shape, source.dy, source.dy.shape[1]
     pair = _paired_tile(width, tile, unit) if source.gated else None
+    tile = pair or tile
     x, scales, scale_run = source.x, (), 32
     if isinstance(x, Fp8Matrix):
         grid = scale_grid(x)
         x, scales, scale_run = x.data, (grid, *grid.stride()), 1 if width % 32 else 32  # type: ignore[assignment]
-    form = Form(
-        *(pair or tile),
+    constants = _constants(
+        tile,
         "gradient",
-        _DTYPES[source.dtype],
+        source.dtype,
         function=source.function,
         gated=source.gated,
         paired=pair is not None,
         scale_run=scale_run,
     )
-    sums = None
+    bands, sums = _count(rows, tile.rows), None
     if source.sums_columns and source.partial_sums is None:
-        sums = source.partial_sums = source.new_empty((_count(rows, form.rows), cols), dtype=torch.float32)
-    operands = GradientOperands(dy, dy.stride(0), dy.stride(1), width, sums, *scales)
-    return Reading((x, *x.stride(), operands), _shares(rows, width if pair else cols, form), form)
+        sums = source.partial_sums = source.new_empty((bands, cols), dtype=torch.float32)
+    dy_row_stride, dy_col_stride = dy.stride()
+    operands = GradientOperands(dy, dy_row_stride, dy_col_stride, width, sums, *scales)
+    return Reading((x, *x.stride(), operands), bands * _count(width if pair else cols, tile.cols), constants)
 
 
-@functools.cache
-def _plain(tile: tuple[int, int]) -> Form:
-    return Form(*tile)
+_KINDS: dict[type, str] = {Normalized: "norm", Activated: "activation", ActivationGradient: "gradient"}
 
 
-def reading(
-    x: Source, tile: tuple[int, int], unit: tuple[int, int] = (1, 1), by_rows: bool = True
-) -> Reading:
+def tile_for(job: str, x: Source) -> Tile:
+    return tunings(x.device)[f"{job} of {_KINDS.get(type(x), 'tensor')}"]
+
+
+def reading(x: Source, tile: Tile, unit: tuple[int, int] = (1, 1), by_rows: bool = True) -> Reading:
     """Plans a launch, which must follow: it is what fills the statistics and the sums that this allocates.
 
-    The kernel would like tiles of the shape `tile`, and can work with any multiple of `unit`. `by_rows` says
-    that a tile of a few long rows is as good.
+    The kernel would like `tile`, and can work with any multiple of `unit`. `by_rows` says that a tile of a
+    few long rows is as good.
     """
-    if isinstance(x, Tensor):
-        args, form = (x, *x.stride(), None), _plain(tile)
-    elif isinstance(x, Normalized):
+    if tile.rows < unit[0] or tile.cols < unit[1]:
+        tile = Tile(max(tile.rows, unit[0]), max(tile.cols, unit[1]), tile.warps)
+    if isinstance(x, Normalized):
         if x.rstd is None and by_rows:
             return _measuring(x)
         ensure_statistics(x)
-        args, form = norm_args(x), Form(*tile, "norm", _DTYPES[x.dtype], x.zero_centered)
+        args, constants = norm_args(x), _constants(tile, "norm", x.dtype, zero_centered=x.zero_centered)
     elif isinstance(x, Activated):
         args = x.x, *x.x.stride(), None
-        form = Form(*tile, "activation", _DTYPES[x.dtype], function=x.function, gated=x.gated)
-    else:
-        assert isinstance(x, ActivationGradient)
+        constants = _constants(tile, "activation", x.dtype, function=x.function, gated=x.gated)
+    elif isinstance(x, ActivationGradient):
         return _gradient(x, tile, unit)
-    return Reading(args, _shares(x.shape[0], x.shape[1], form), form)
+    else:
+        assert isinstance(x, Tensor)
+        args, constants = (x, *x.stride(), None), _constants(tile)
+    rows, cols = x.shape
+    return Reading(args, _count(rows, tile.rows) * _count(cols, tile.cols), constants)

@@ -8,28 +8,21 @@ from distfp8_kernels import tally as fields
 from distfp8_kernels.formats import FP8_MAX, Fp8Matrix
 from distfp8_kernels.gpu.blocks import cell_count, extents, load_cells, scale_grid, spread
 from distfp8_kernels.gpu.launcher import ceil_div, launch
-from distfp8_kernels.gpu.tiles import is_finite, load_tile, tile_corner, tile_indices
+from distfp8_kernels.gpu.tiles import RUN, is_finite, load_tile, runs, tile_corner, tile_indices
 
 # 8 elements a thread: with 16, the float64 sums spill registers on the unaligned path.
 TILE_ROWS, TILE_COLS, WARPS, PROGRAMS = 8, 256, 8, 1024
-# Neighbours that one thread loads. They are reduced first, so the loop needs no other thread.
-RUN = tl.constexpr(8)
 INF = tl.constexpr(float("inf"))
 
 
 @triton.jit
-def _runs(tile: tl.tensor) -> tl.tensor:
-    return tl.reshape(tile, (tile.shape[0], tile.shape[1] // RUN, RUN))
-
-
-@triton.jit
 def _run_sums(tile: tl.tensor) -> tl.tensor:
-    return tl.sum(_runs(tile), axis=2)
+    return tl.sum(runs(tile), axis=2)
 
 
 @triton.jit
 def _run_maxima(tile: tl.tensor, counts: tl.tensor) -> tl.tensor:
-    return tl.max(_runs(tl.where(counts, tile, -INF)), axis=2)
+    return tl.max(runs(tl.where(counts, tile, -INF)), axis=2)
 
 
 @triton.jit
@@ -47,7 +40,7 @@ def _count(field_ptr: tl.tensor, rows: tl.tensor, cols: tl.tensor) -> None:
     tl.store(field_ptr, tl.full((), 1, tl.float64) * rows * cols)
 
 
-@triton.jit(do_not_specialize_on_alignment=["tally_ptr"])
+@triton.jit(do_not_specialize=["tiles", "rows"], do_not_specialize_on_alignment=["tally_ptr"])
 def _statistics_kernel(
     x_ptr: tl.tensor,
     tally_ptr: tl.tensor,
@@ -98,7 +91,9 @@ def _statistics_kernel(
         tl.store(tally_ptr + fields.PIVOT, pivot)
 
 
-@triton.jit(do_not_specialize_on_alignment=["tally_ptr"])
+@triton.jit(
+    do_not_specialize=["tiles", "rows", "scale_col_stride"], do_not_specialize_on_alignment=["tally_ptr"]
+)
 def _fp8_statistics_kernel(
     x_ptr: tl.tensor,
     data_ptr: tl.tensor,

@@ -8,8 +8,14 @@ import triton
 import triton.language as tl
 
 from distfp8_kernels import formats
+from distfp8_kernels.gpu.launcher import INTERPRETED
 
 FP32_MAX = tl.constexpr(formats.FP32_MAX)
+ONE_BITS, EXPONENT_BITS = tl.constexpr(0x3F800000), tl.constexpr(0x7F800000)
+# The interpreter has no inline assembly.
+COMPILED = tl.constexpr(not INTERPRETED)
+# Neighbours that one thread loads. A loop that reduces only those needs no other thread.
+RUN = tl.constexpr(8)
 
 
 @triton.jit
@@ -129,8 +135,24 @@ def is_finite(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def finite_magnitude(x: tl.tensor) -> tl.tensor:
-    return tl.where(is_finite(x), tl.abs(x), 0.0)
+def runs(tile: tl.tensor) -> tl.tensor:
+    return tl.reshape(tile, (tile.shape[0], tile.shape[1] // RUN, RUN))
+
+
+@triton.jit
+def finite_or_nan(x: tl.tensor) -> tl.tensor:
+    # x * 0 is NaN where x is not finite, and otherwise changes nothing, not even the sign of a zero.
+    return tl.fma(x, 0.0, x)
+
+
+@triton.jit
+def largest_finite(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """The largest finite magnitude along an axis, or 0.
+
+    A maximum skips NaN, and `to_fp8` needs the same values: this takes one instruction and no register.
+    """
+    largest = tl.max(tl.abs(finite_or_nan(x)), axis=AXIS)
+    return tl.where(largest > 0, largest, 0.0)
 
 
 @triton.jit
@@ -142,21 +164,37 @@ def scale_from_amax(
     POWER_OF_TWO: tl.constexpr,
 ) -> tl.tensor:
     amax = tl.maximum(amax, tl.full((), EPSILON, tl.float32))
-    # `/` is approximate on a GPU.
-    scale = tl.div_rn(tl.full((), FP8_MAX, tl.float32), amax)
-    if HEADROOM != 1.0:
-        scale = tl.div_rn(scale, tl.full((), HEADROOM, tl.float32))
-    scale = tl.minimum(scale, FP32_MAX)
-    if POWER_OF_TWO:
-        scale = (scale.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    if POWER_OF_TWO and HEADROOM == 1.0:
+        # The difference of two floats' bits has the exponent of their quotient, at far less than a division.
+        limit = tl.full((), FP8_MAX, tl.float32).to(tl.int32, bitcast=True)
+        bits = tl.minimum(limit - amax.to(tl.int32, bitcast=True), ONE_BITS) + ONE_BITS
+        scale = (bits & EXPONENT_BITS).to(tl.float32, bitcast=True)
+    else:
+        # `/` is approximate on a GPU.
+        scale = tl.div_rn(tl.full((), FP8_MAX, tl.float32), amax)
+        if HEADROOM != 1.0:
+            scale = tl.div_rn(scale, tl.full((), HEADROOM, tl.float32))
+        scale = tl.minimum(scale, FP32_MAX)
+        if POWER_OF_TWO:
+            scale = (scale.to(tl.int32, bitcast=True) & EXPONENT_BITS).to(tl.float32, bitcast=True)
     return tl.where(amax > 0, scale, 1.0)
 
 
 @triton.jit
+def inverse(scale: tl.tensor, POWER_OF_TWO: tl.constexpr, HEADROOM: tl.constexpr) -> tl.tensor:
+    """Of a result of `scale_from_amax`."""
+    if POWER_OF_TWO and HEADROOM == 1.0:
+        # 2**-127 is the subnormal with only the first mantissa bit set.
+        bits = tl.maximum(-scale.to(tl.int32, bitcast=True) + 2 * ONE_BITS, 0x400000)
+        return bits.to(tl.float32, bitcast=True)
+    else:
+        return tl.div_rn(tl.full((), 1.0, tl.float32), scale)
+
+
+@triton.jit
 def to_fp8(x: tl.tensor, scale: tl.tensor, FP8_MAX: tl.constexpr, VIA_FP16: tl.constexpr) -> tl.tensor:
-    # x * 0 is NaN where x is not finite, and otherwise changes nothing, not even the sign of a zero.
     # The conversion saturates by itself.
-    scaled = tl.fma(x, 0.0, x) * scale
+    scaled = finite_or_nan(x) * scale
     if VIA_FP16:
         # Rounding to odd at 6 mantissa bits makes the step through fp16 exact and keeps the final rounding.
         bits = scaled.to(tl.int32, bitcast=True)

@@ -1,0 +1,81 @@
+"""Every choice that is a matter of speed alone: tile sizes, and which GEMM adds into its output.
+
+Nothing is timed while training, so a GPU always makes the same choices and a resumed run has the same bits.
+`benchmarks/sweep.py` times the candidates, and prints its winners as lines to paste into `BY_CAPABILITY`.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from distfp8_kernels import backend
+
+
+class Tile(NamedTuple):
+    rows: int
+    cols: int
+    warps: int
+    # The most for each thread. An SM has 65,536, which decides how many programs share it.
+    registers: int | None = None
+
+
+class GemmTile(NamedTuple):
+    rows: int
+    cols: int
+    warps: int
+    stages: int
+    # Operands are fetched by the tensor memory accelerator, from sm_90 on.
+    tma: bool = False
+
+
+# What a cast reads: a tensor, or a producer that it computes on the way.
+SOURCES = ("tensor", "norm", "activation", "gradient")
+# By the job of a kernel that reads one. A tile grows where it would not hold a whole block.
+_READERS = {
+    "amax": Tile(32, 256, 8),
+    "block amax": Tile(64, 128, 8),
+    "cast": Tile(64, 128, 8),
+    "cast and transpose": Tile(64, 128, 8),
+    "row and column cast": Tile(64, 128, 8),
+    "block cast": Tile(64, 128, 8),
+    "small square cast": Tile(32, 128, 4),
+    "large square cast": Tile(128, 128, 8),
+    "values": Tile(32, 256, 8),
+}
+
+# From the compiler's output: 16-byte accesses, no spills, and at least two programs on an SM.
+DEFAULTS: dict[str, Any] = {
+    **{f"{job} of {source}": tile for job, tile in _READERS.items() for source in SOURCES},
+    "transpose": Tile(64, 128, 8),
+    # These take whole rows, so only a tile's area counts. All kernels that find a norm's statistics share
+    # one, because it decides the order of the sums.
+    "norm statistics": Tile(1, 8192, 8),
+    "whole row cast": Tile(1, 8192, 8, 64),
+    # Two for each SM of an H100.
+    "norm backward programs": 264,
+    # Small enough for the 99 KiB of shared memory of sm_89.
+    "gemm": GemmTile(64, 128, 4, 3),
+    "block gemm": GemmTile(64, 128, 4, 3),
+    # The longest sum, in tokens, for which our GEMM adds into `main_grad`. Beyond it cuBLAS multiplies and
+    # another pass adds: that pass costs the same for any number of tokens, and a slower GEMM does not.
+    "gemm accumulates up to": 2**31,
+    "block gemm accumulates up to": 2**31,
+}
+
+# What differs from the defaults. None of this has been measured.
+BY_CAPABILITY: dict[tuple[int, ...], dict[str, Any]] = {
+    (9, 0): {
+        # Two programs share an SM, so one multiplies while the other scales its sums or adds to its output.
+        "gemm": GemmTile(128, 128, 4, 3, tma=True),
+        "block gemm": GemmTile(128, 128, 8, 4, tma=True),
+    },
+    # Our GEMM is built around Hopper's accumulators, which are registers.
+    (10, 0): {"gemm accumulates up to": 0, "block gemm accumulates up to": 0},
+    (10, 3): {"gemm accumulates up to": 0, "block gemm accumulates up to": 0},
+}
+
+_TABLES = {capability: DEFAULTS | changes for capability, changes in BY_CAPABILITY.items()}
+
+
+def tunings(device: torch.device) -> dict[str, Any]:
+    return _TABLES.get(backend.platform(device).capability, DEFAULTS)

@@ -1,0 +1,142 @@
+"""Runs the launchers through the real Triton with nothing compiled, and prints which kernels they chose."""
+
+import collections
+import itertools
+import json
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+import triton
+
+import distfp8_kernels as kernels
+from distfp8_kernels import backend, tally
+from distfp8_kernels.gpu import launcher
+from kernel_checks import BLOCKS
+
+sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
+from stubbed_launches import stubbed_launches
+
+E4M3, BF16 = torch.float8_e4m3fn, torch.bfloat16
+TOKENS = 4096, 1, 2, 16, 17, 127, 128, 129, 2048, 4097
+ONE = torch.ones(1)
+
+
+def exercise(x):
+    """The kernels of a layer under every recipe, for `x` as its input."""
+    gain, main_grad = x.new_empty(x.shape[1]), torch.empty(x.shape[1], x.shape[1])
+
+    def sources():
+        yield x
+        yield kernels.Normalized(x, gain, gain, 1e-5, False, False, x.dtype)
+        yield kernels.Activated(x, "silu", False)
+        yield kernels.ActivationGradient(x, x, "gelu", False, sums_columns=True)
+
+    for columnwise in (False, True):
+        for source, options in itertools.product(sources(), ({}, {"scale": ONE, "record_amax": ONE})):
+            kernels.cast(source, E4M3, columnwise=columnwise, **options)
+        for block, rule in BLOCKS.values():
+            for source in sources():
+                kernels.cast_blocks(source, E4M3, block, rule=rule, columnwise=columnwise)
+    _, norm, activated, gradient = sources()
+    kernels.norm_backward(kernels.materialize(activated), norm)
+    kernels.column_sums(gradient, None)
+    kernels.statistics(x, tally.blank(1, "cpu")[0])
+    pairs = [kernels.cast(x, E4M3, columnwise=True)]
+    for block, rule in (BLOCKS[name] for name in ("row", "1x128", "1x32")):
+        pairs.append(kernels.cast_blocks(x, E4M3, block, rule=rule, columnwise=True))
+    for rows, columns in pairs:
+        kernels.transpose(rows)
+        kernels.fp8_statistics(x, rows, tally.blank(1, "cpu")[0])
+        weight = kernels.cast_blocks(main_grad, E4M3, rows.block, rule=kernels.ScaleRule(e8m0=rows.is_mx()))[
+            0
+        ]
+        kernels.gemm(rows, weight, BF16)
+        kernels.gemm(columns, columns, torch.float32, out=main_grad, accumulate=True)
+
+
+def compiled_after_the_first_token_count():
+    # With CUDA 12.8, our GEMM takes the block scales at every token count.
+    older = backend.Platform((9, 0), (12, 8))
+    with stubbed_launches() as compiled, mock.patch.object(backend, "platform", lambda device: older):
+        exercise(torch.empty(TOKENS[0], 256, dtype=BF16))
+        first = len(compiled)
+        for tokens in TOKENS:
+            exercise(torch.empty(tokens, 256, dtype=BF16))
+        return first, collections.Counter(kernel.name for kernel in compiled[first:])
+
+
+def inputs():
+    """Each differs from the first in something that Triton specializes on."""
+    flat = torch.empty(2**14, dtype=BF16)
+    yield flat.view(64, 256)
+    yield flat.view(64, 256).half()
+    yield flat[1 : 1 + 32 * 256].view(32, 256)
+    yield flat.view(256, 64).t()
+    yield flat.as_strided((32, 256), (257, 1))
+    yield flat.as_strided((1, 256), (2**31, 1))
+    yield flat.view(64, 256)[:, :255]
+    yield flat.view(64, 256)[:, :1]
+
+
+def described(value):
+    if isinstance(value, tuple):
+        return [described(item) for item in value]
+    if type(value).__name__ in ("HookChain", "LazyDict"):
+        # Triton passes its hooks, and what they would be told, even when there are none.
+        return None
+    if isinstance(value, torch.Tensor):
+        return value.dtype, value.shape, value.stride(), value.storage_offset()
+    return (described(value.base), value.block_shape) if hasattr(value, "block_shape") else value
+
+
+def direct_launches_unlike_tritons():
+    """Each launch that skipped Triton is made again through it, and must reach the driver alike."""
+    calls, counts, launch = [], collections.Counter(), launcher.launch
+
+    def both_ways(kernel, programs, args, **constants):
+        known = len(launcher.READY)
+        launch(kernel, programs, args, **constants)
+        kernel[(programs,)](*args, **constants)
+        ours, tritons = map(described, calls)
+        calls.clear()
+        counts["direct"] += known == len(launcher.READY)
+        counts["different"] += ours != tritons
+
+    with stubbed_launches(lambda *call: calls.append(call)):
+        modules = [
+            module
+            for name, module in sys.modules.items()
+            if name.startswith("distfp8_kernels.gpu.") and hasattr(module, "launch")
+        ]
+        for module in modules:
+            module.launch = both_ways
+        for x in [*inputs(), *inputs()]:
+            exercise(x)
+        for module in modules:
+            module.launch = launch
+    return counts
+
+
+def launches_through_triton():
+    """Of three alike: as a rule, on another release of Triton, and with a profiler's hook."""
+    hooks, counts = triton.knobs.runtime.launch_enter_hook, []
+    for direct, watching in ((True, []), (False, []), (True, [print])):
+        with (
+            stubbed_launches(),
+            mock.patch.object(launcher, "DIRECT", direct),
+            mock.patch.object(hooks, "calls", watching),
+            mock.patch.object(
+                triton.JITFunction, "run", autospec=True, side_effect=triton.JITFunction.run
+            ) as run,
+        ):
+            for _ in range(3):
+                kernels.amax(ONE[None])
+        counts.append(run.call_count)
+    return counts
+
+
+if __name__ == "__main__":
+    parts = compiled_after_the_first_token_count, direct_launches_unlike_tritons, launches_through_triton
+    print(json.dumps({part.__name__: part() for part in parts}))
