@@ -75,3 +75,15 @@ def fix_bfloat16_dot() -> None:
         return original(builder, widened(a), widened(b), *args)
 
     interpreter.InterpreterBuilder.create_dot = dot
+
+
+def fix_scalar_masks() -> None:
+    """A comparison keeps its operands' type, so a scalar one spreads to integers. 3.9 refuses those."""
+    original = interpreter.InterpreterBuilder.create_splat
+
+    def splat(builder: Any, result_type: Any, scalar: Any) -> Any:
+        if scalar.data.dtype == np.bool_:
+            scalar = interpreter.TensorHandle(scalar.data, tl.int1)
+        return original(builder, result_type, scalar)
+
+    interpreter.InterpreterBuilder.create_splat = splat

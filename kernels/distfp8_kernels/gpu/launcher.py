@@ -15,9 +15,15 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 DIRECT = not INTERPRETED and triton.__version__.split(".")[:2] in (["3", "6"], ["3", "7"])
 
 if INTERPRETED:
-    from distfp8_kernels.gpu.interpreter import fix_bfloat16_dot, fix_float_conversion, one_launch
+    from distfp8_kernels.gpu.interpreter import (
+        fix_bfloat16_dot,
+        fix_float_conversion,
+        fix_scalar_masks,
+        one_launch,
+    )
 
     fix_float_conversion()
+    fix_scalar_masks()
     fix_bfloat16_dot()
 if DIRECT:
     from triton._C.libtriton import native_specialize_impl
