@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: train test lint gpu-check
+.PHONY: train test lint bench gpu-check
 
 # ARGS takes a config file and key=value overrides: make train ARGS="train.steps=200"
 train: $(INSTALLED)
@@ -16,6 +16,10 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The CPU figures of the docs, in runs/bench. ARGS="--only growth communication" runs parts.
+bench: $(INSTALLED)
+	$(BIN)/python benchmarks/bench.py $(ARGS)
 
 # Installs nothing. The machine's own torch and triton are used if it has them, else those in .venv.
 HAS_TORCH = $(PYTHON) -c "import importlib.util as u, sys; sys.exit(not u.find_spec('torch'))"

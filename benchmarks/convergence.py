@@ -11,9 +11,12 @@ import importlib.util
 import io
 import json
 import math
+import os
 import statistics
 import sys
+import tempfile
 import time
+from concurrent.futures import Future
 from pathlib import Path
 
 from timing import Row, machine, table, use_this_checkout
@@ -29,16 +32,23 @@ VARIANTS = {
     "blockwise": "fp8.recipe=blockwise",
     "mxfp8": "fp8.recipe=mxfp8",
     "delayed, FP8 activation input": "fp8.recipe=delayed fp8.cache_quantized_input=true",
+    "delayed, TP=2, FP8 reduce-scatter": "fp8.recipe=delayed parallel.tp=2 parallel.fp8_reduce_scatter=true",
 }
 # 250 steps stay within the first epoch of the built-in text, and 18 batches cover its held-out part.
+# At the trainer's own learning rate, three times this, chance moves a run more than FP8 does.
 COMMON = (
-    "train.steps=250 optim.warmup_steps=25 eval.every=50 eval.batches=18 "
-    "checkpoint.every=50 checkpoint.keep=1 debug.config=none"
+    "train.steps=250 optim.lr=1e-3 optim.warmup_steps=25 eval.every=250 eval.batches=18 "
+    "checkpoint.every=250 checkpoint.keep=1 debug.config=none"
 )
+SMOOTHING_STEPS = 10
 
 
-def run(out: Path, name: str, seed: int, settings: list[str]) -> list[Row]:
-    """The records that have a validation loss. The trainer resumes, or finds the run finished."""
+def _ranks(name: str) -> int:
+    return 2 if "parallel.tp=2" in VARIANTS[name] else 1
+
+
+def run(out: Path, name: str, seed: int, settings: list[str], rank: int = 0, store: str = "") -> list[Row]:
+    """One rank of a run, and its records. The trainer resumes, or finds the run finished."""
     import torch.distributed as dist
 
     from distfp8.train.arguments import parse_config
@@ -46,16 +56,45 @@ def run(out: Path, name: str, seed: int, settings: list[str]) -> list[Row]:
     from distfp8.train.preflight import preflight
     from distfp8.train.world import join_process_group
 
-    folder = out / "-".join([*name.replace(",", "").split(), f"seed{seed}"])
+    folder = out / "-".join([*name.replace(",", "").replace("=", "").split(), f"seed{seed}"])
     words = [*COMMON.split(), *settings, *VARIANTS[name].split(), f"train.seed={seed}", f"out_dir={folder}"]
-    config = parse_config(words)
-    corpus = preflight(config, 1, 1)
-    if not dist.is_initialized():
-        join_process_group(config)
-    with contextlib.redirect_stdout(io.StringIO()):
-        train(config, corpus)
-    records = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    return [record for record in records if "val_loss" in record]
+    config, ranks, started = parse_config(words), _ranks(name), time.perf_counter()
+    corpus = preflight(config, ranks, ranks)
+    for prefix in ("", "LOCAL_"):
+        os.environ |= {f"{prefix}RANK": str(rank), f"{prefix}WORLD_SIZE": str(ranks)}
+    join_process_group(config, dist.FileStore(store, ranks) if store else None)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            train(config, corpus)
+        dist.barrier()
+    finally:
+        dist.destroy_process_group()
+    records = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    if not rank:
+        loss, seconds = records[-1]["val_loss"], time.perf_counter() - started
+        print(f"seed {seed}, {name}: {loss:.4f} ({seconds:.0f} s)", file=sys.stderr, flush=True)
+    return records
+
+
+def run_all(options: argparse.Namespace, names: list[str]) -> dict[str, list[list[Row]]]:
+    """Two processes of one thread each, because the number of threads changes the order of sums."""
+    from two_ranks import forked
+
+    curves, runs = {}, [(name, seed) for seed in range(options.seeds) for name in names]
+    with tempfile.TemporaryDirectory() as stores, contextlib.ExitStack() as cleanup:
+        pool = forked(2)
+        cleanup.callback(pool.shutdown, cancel_futures=True)
+
+        def start(name: str, seed: int, *meeting: object) -> Future[list[Row]]:
+            return pool.submit(run, options.out, name, seed, options.settings, *meeting)
+
+        for index, (name, seed) in enumerate(runs):
+            if _ranks(name) == 2:
+                both = [start(name, seed, rank, f"{stores}/{index}") for rank in range(2)]
+                curves[name, seed], _ = (rank.result() for rank in both)
+        alone = {key: start(*key) for key in runs if key not in curves}
+        curves |= {key: future.result() for key, future in alone.items()}
+    return {name: [curves[name, seed] for seed in range(options.seeds)] for name in names}
 
 
 def summarize(name: str, curves: list[list[Row]], baselines: list[list[Row]]) -> Row:
@@ -72,8 +111,7 @@ def summarize(name: str, curves: list[list[Row]], baselines: list[list[Row]]) ->
         "gap_percent_by_seed": gaps,
         "gap_percent_std": spread,
         "gap_percent_standard_error": spread and spread / math.sqrt(len(gaps)),
-        "steps": [record["step"] + 1 for record in curves[0]],
-        "curves": [[record["val_loss"] for record in curve] for curve in curves],
+        "training_loss_by_seed": [[record["loss"] for record in curve] for curve in curves],
     }
 
 
@@ -83,18 +121,20 @@ def plot(results: list[Row], file: Path) -> None:
     figure = Figure(figsize=(11, 4), layout="constrained")
     losses, gaps = figure.subplots(1, 2)
     for index, result in enumerate(results):
-        means = [statistics.fmean(values) for values in zip(*result["curves"], strict=True)]
+        by_step = [statistics.fmean(values) for values in zip(*result["training_loss_by_seed"], strict=True)]
+        starts = range(0, len(by_step), SMOOTHING_STEPS)
+        means = [statistics.fmean(by_step[start : start + SMOOTHING_STEPS]) for start in starts]
         color = f"C{index - 1}" if index else "black"
-        losses.plot(result["steps"], means, color=color, linewidth=1, marker=".", label=result["variant"])
+        losses.plot(starts, means, color=color, linewidth=1, label=result["variant"])
         if index:
             by_seed = result["gap_percent_by_seed"]
             gaps.plot(by_seed, [result["variant"]] * len(by_seed), "o", color=color, alpha=0.5)
             gaps.plot(result["gap_percent"], result["variant"], "|", color=color, markersize=20, mew=2)
-    losses.set(xlabel="step", ylabel="validation loss (nats a token)", title="Mean over the seeds")
+    losses.set(xlabel="step", ylabel="training loss (nats a token)", title="Mean over the seeds")
     losses.legend()
     gaps.axvline(0, color="black", linewidth=1)
     gaps.axvspan(-0.25, 0.25, color="0.92", zorder=0)
-    gaps.set(xlabel="final loss over high precision (%); grey is ±0.25", title="Each seed, and the mean")
+    gaps.set(xlabel="validation loss over high precision (%); grey is ±0.25", title="Each seed, and the mean")
     gaps.invert_yaxis()
     figure.savefig(file, dpi=120)
 
@@ -111,8 +151,6 @@ def _row(result: Row) -> Row:
 
 
 def compare(options: argparse.Namespace) -> None:
-    import torch
-
     from distfp8.config_files import ConfigError
     from distfp8.train.arguments import parse_config, read_settings
     from distfp8.train.world import device_type
@@ -128,22 +166,21 @@ def compare(options: argparse.Namespace) -> None:
     settings, record = [*COMMON.split(), *options.settings], options.out / "settings.json"
     if record.exists() and json.loads(record.read_text()) != settings:
         raise ConfigError(f"{options.out} holds runs with the settings in {record}; choose another --out")
-    # The number of threads changes the order of sums.
-    torch.set_num_threads(1)
-    curves: dict[str, list[list[Row]]] = {name: [] for name in names}
-    for seed in range(options.seeds):
-        for name in names:
-            started = time.perf_counter()
-            curves[name].append(run(options.out, name, seed, options.settings))
+    try:
+        curves = run_all(options, names)
+    finally:
+        if any(options.out.glob("*/metrics.jsonl")):
             record.write_text(json.dumps(settings))
-            loss, seconds = curves[name][-1][-1]["val_loss"], time.perf_counter() - started
-            print(f"seed {seed}, {name}: {loss:.4f} ({seconds:.0f} s)", file=sys.stderr, flush=True)
     results = [summarize(name, curves[name], curves[BASELINE]) for name in names]
     report = {"machine": machine(device_type(common)), "settings": settings, "results": results}
     (options.out / "convergence.json").write_text(json.dumps(report, indent=1) + "\n")
     plot(results, options.out / "convergence.png")
-    print(table([_row(result) for result in results]))
-    print(f"\nWrote convergence.json and convergence.png in {options.out}")
+    method = (
+        f"The tiny model, {common.train.steps} steps at a learning rate of {common.optim.lr:g}. "
+        "The gap is that of the last validation loss to high precision with the same seed."
+    )
+    print(table([report["machine"]]), method, table([_row(result) for result in results]), sep="\n\n")
+    print(f"Wrote convergence.json and convergence.png in {options.out}", file=sys.stderr)
 
 
 def main() -> int:
@@ -159,14 +196,9 @@ def main() -> int:
     if not importlib.util.find_spec("matplotlib"):
         parser.error("the plot needs matplotlib: pip install 'distfp8[plots]'")
     use_this_checkout()
-    import torch.distributed as dist
-
     from distfp8.train.errors import exit_status
 
-    status = exit_status(lambda: compare(options))
-    if dist.is_initialized():
-        dist.destroy_process_group()
-    return status
+    return exit_status(lambda: compare(options))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import signal
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -36,6 +36,8 @@ TESTS = {
         None,
     ),
     "recipes, convert": (["tests/linear/test_recipes.py", "tests/convert/test_convert.py"], None),
+    "CUDA graphs": (["tests/test_cuda_graph.py"], None),
+    "communication options": (["tests/linear/test_communication.py"], None),
     "torch.compile": (["tests/convert/test_compiled.py"], None),
     "fused modules": (["tests/modules"], None),
     "two ranks on one GPU": (["tests/linear/test_parallel.py"], None),
@@ -115,10 +117,10 @@ def _benchmarks(names: list[str], folder: Path, flags: list[str], deadline: floa
 
 def _side_by_side(tests: list[str], rehearsed: list[str], folder: Path, toy: bool, end: float) -> list[Row]:
     (folder / "rehearsal").mkdir()
-    with ThreadPoolExecutor(2 * (os.cpu_count() or 1)) as pool:
-        for name in rehearsed:
-            pool.submit(_benchmarks, [name], folder / "rehearsal", ["--rehearse", *["--toy"] * toy], end)
-        return list(pool.map(lambda name: _test(name, folder, toy, end), tests))
+    flags = ["--rehearse", *["--toy"] * toy]
+    jobs = [partial(_benchmarks, [name], folder / "rehearsal", flags, end) for name in rehearsed]
+    jobs += [partial(_test, name, folder, toy, end) for name in tests]
+    return processes.side_by_side(lambda job: job(), jobs, 2 * (os.cpu_count() or 1))[len(rehearsed) :]
 
 
 def _overview(results: Row) -> list[str]:

@@ -4,13 +4,16 @@ import contextlib
 import os
 import signal
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from timing import ROOT, SOURCES
 
 # After an interrupt, pytest needs this long to write its report.
 GRACE_SECONDS = 10
+_running: set[subprocess.Popen[bytes]] = set()
 
 
 def environment(**variables: str) -> dict[str, str]:
@@ -35,11 +38,13 @@ def run(
             stderr=error_output,
             start_new_session=True,
         )
+    _running.add(process)
     try:
         status = process.wait(seconds)
     except subprocess.TimeoutExpired:
         return f"stopped after {seconds:.0f} s"
     finally:
+        _running.remove(process)
         process.send_signal(signal.SIGINT)
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(GRACE_SECONDS)
@@ -47,3 +52,14 @@ def run(
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
     return f"exit status {status}" if status else ""
+
+
+def side_by_side(job: Callable[[Any], Any], items: Sequence[Any], at_once: int) -> list[Any]:
+    """`map` for jobs that call `run`. Ctrl-C ends them, although they have sessions of their own."""
+    with ThreadPoolExecutor(at_once) as pool:
+        try:
+            return list(pool.map(job, items))
+        finally:
+            for process in list(_running):
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)

@@ -5,20 +5,20 @@
 It counts the memory behind autograd's saved tensors at two batch sizes, so that weights drop out.
 """
 
-import contextlib
-import importlib.util
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from timing import Row, machine, table, use_this_checkout
+import distfp8
+from contenders import RECIPES, has_torchao, in_torchao
+from plain_llama import PlainLayer, Shape, our_layer, rope
+from timing import Row, machine, table
 
 # Llama-3-8B at a quarter of its width, with its heads of 128 channels and its other proportions.
-HIDDEN, FFN, HEADS, KV_HEADS, LENGTH = 1024, 3584, 8, 2, 128
+SHAPE, LENGTH = Shape(1024, 3584, 8, 2), 128
 
 
 class _LeanNorm(torch.autograd.Function):
@@ -38,35 +38,9 @@ class _LeanNorm(torch.autograd.Function):
         return dx.to(x.dtype), (dy * unit).flatten(0, -2).sum(0).to(weight.dtype)
 
 
-class PlainMLP(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.gain = nn.Parameter(torch.ones(HIDDEN))
-        self.gate, self.up = (nn.Linear(HIDDEN, FFN, bias=False) for _ in range(2))
-        self.down = nn.Linear(FFN, HIDDEN, bias=False)
-
+class LeanNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
-        x = _LeanNorm.apply(x, self.gain)
-        return self.down(F.silu(self.gate(x)) * self.up(x))
-
-
-class PlainLayer(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.gain, self.mlp = nn.Parameter(torch.ones(HIDDEN)), PlainMLP()
-        widths = (HIDDEN, *[HIDDEN // HEADS * KV_HEADS] * 2)
-        self.qkv = nn.ModuleList(nn.Linear(HIDDEN, width, bias=False) for width in widths)
-        self.proj = nn.Linear(HIDDEN, HIDDEN, bias=False)
-
-    def forward(self, x: Tensor, rotary_pos_emb: Tensor) -> Tensor:
-        normed, angles = _LeanNorm.apply(x, self.gain), rotary_pos_emb[:, 0]
-        q, k, v = (layer(normed).unflatten(-1, (-1, HIDDEN // HEADS)) for layer in self.qkv)
-        cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
-        q, k = (t * cos + torch.cat((-t.chunk(2, -1)[1], t.chunk(2, -1)[0]), -1) * sin for t in (q, k))
-        heads = (t.transpose(1, 2) for t in (q, k, v))
-        context = F.scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=True)
-        x = x + self.proj(context.transpose(1, 2).flatten(2))
-        return x + self.mlp(x)
+        return _LeanNorm.apply(x, self.weight)
 
 
 def _saved(run: Callable[[Tensor], object], batch: int) -> int:
@@ -81,77 +55,54 @@ def _saved(run: Callable[[Tensor], object], batch: int) -> int:
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        run(torch.randn(batch, LENGTH, HIDDEN, dtype=torch.bfloat16, requires_grad=True))
+        run(torch.randn(batch, LENGTH, SHAPE.hidden, dtype=torch.bfloat16, requires_grad=True))
     return sum(storage.nbytes() for storage in storages.values())
 
 
-def bytes_per_token(
-    layer: nn.Module, mlp: nn.Module, context: Callable[[], Any] = contextlib.nullcontext
-) -> tuple[float, float]:
+def _bytes_per_token(*runs: Callable[[Tensor], object]) -> tuple[float, ...]:
+    return tuple((_saved(run, 3) - _saved(run, 2)) / LENGTH for run in runs)
+
+
+def plain(compiled: bool = False, torchao: bool = False) -> tuple[float, ...]:
     """Of a whole layer, and of an MLP with its norm."""
-    import distfp8
-
-    angles = distfp8.RotaryPositionEmbedding(HIDDEN // HEADS)(LENGTH)
-    layer.bfloat16(), mlp.bfloat16()
-    with context():
-        of_layer, of_mlp = (
-            (_saved(run, 3) - _saved(run, 2)) / LENGTH
-            for run in (lambda x: layer(x, rotary_pos_emb=angles), mlp)
-        )
-    return of_layer, of_mlp
+    layer: Any = PlainLayer(SHAPE, LeanNorm).bfloat16()
+    layer = in_torchao(layer, "current", "cpu") if torchao else layer
+    mlp, cos_and_sin = layer.mlp, rope(SHAPE, LENGTH)[1]
+    if compiled:
+        # Inductor's choice of what to save, without its code generation.
+        options: dict[str, Any] = {"backend": "aot_eager_decomp_partition", "dynamic": False}
+        layer, mlp = torch.compile(layer, **options), torch.compile(mlp, **options)
+    return _bytes_per_token(lambda x: layer(x, *cos_and_sin), mlp)
 
 
-def ours(recipe: Any, cache_quantized_input: bool) -> tuple[float, float]:
-    import distfp8
-
-    options: dict[str, Any] = {"normalization": "RMSNorm", "activation": "swiglu", "bias": False}
-    options |= {"attn_input_format": "bshd", "cache_quantized_input": cache_quantized_input}
-    layer = distfp8.TransformerLayer(HIDDEN, FFN, HEADS, KV_HEADS, 1e-5, 0.0, 0.0, **options)
-    return bytes_per_token(
-        layer, layer.layernorm_mlp, lambda: distfp8.autocast(recipe is not None, recipe=recipe)
-    )
+def ours(recipe_name: str, cache_quantized_input: bool) -> tuple[float, ...]:
+    layer = our_layer(SHAPE, attn_input_format="bshd", cache_quantized_input=cache_quantized_input).bfloat16()
+    angles = rope(SHAPE, LENGTH)[0]
+    with distfp8.autocast(recipe=RECIPES[recipe_name]):
+        return _bytes_per_token(lambda x: layer(x, rotary_pos_emb=angles), layer.layernorm_mlp)
 
 
-def _compiled(module: nn.Module) -> Any:
-    # Inductor's choice of what to save, without its code generation.
-    return torch.compile(module, backend="aot_eager_decomp_partition", dynamic=False)
-
-
-def contenders() -> Iterator[tuple[str, tuple[float, float]]]:
-    from distfp8 import recipe
-
-    plain = PlainLayer()
-    yield "PyTorch bf16", bytes_per_token(plain, plain.mlp)
-    yield "PyTorch bf16, compiled", bytes_per_token(_compiled(plain), _compiled(plain.mlp))
-    if importlib.util.find_spec("torchao"):
-        from torchao.float8 import Float8LinearConfig, convert_to_float8_training
-
-        theirs = convert_to_float8_training(PlainLayer(), config=Float8LinearConfig(emulate=True))
-        yield "torchao tensorwise", bytes_per_token(theirs, theirs.mlp)
-        yield "torchao tensorwise, compiled", bytes_per_token(_compiled(theirs), _compiled(theirs.mlp))
-    recipes = {
-        "delayed or current": recipe.DelayedScaling(),
-        "rowwise": recipe.Float8RowwiseScaling(),
-        "rowwise, bf16 wgrad": recipe.Float8RowwiseScaling(high_precision_wgrad=True),
-        "blockwise": recipe.Float8BlockScaling(),
-        "mxfp8": recipe.MXFP8BlockScaling(),
-    }
-    for name, each in recipes.items():
-        yield f"distfp8 {name}", ours(each, False)
-    for name in ("delayed or current", "blockwise"):
-        yield f"distfp8 {name}, cache_quantized_input", ours(recipes[name], True)
+def contenders() -> Iterator[tuple[str, tuple[float, ...]]]:
+    yield "PyTorch bf16", plain()
+    yield "PyTorch bf16, compiled", plain(compiled=True)
+    if has_torchao():
+        yield "torchao tensorwise", plain(torchao=True)
+        yield "torchao tensorwise, compiled", plain(compiled=True, torchao=True)
+    for name in RECIPES:
+        yield f"distfp8 {name}", ours(name, False)
+    for name in ("delayed", "blockwise"):
+        yield f"distfp8 {name}, `cache_quantized_input`", ours(name, True)
 
 
 def measure() -> list[Row]:
     found = dict(contenders())
-    plain = found["PyTorch bf16"]
+    base = found["PyTorch bf16"]
     return [
-        {"": name, "Layer": layer, "Layer / bf16": layer / plain[0], "MLP": mlp, "MLP / bf16": mlp / plain[1]}
+        {"": name, "Layer": layer, "Layer / bf16": layer / base[0], "MLP": mlp, "MLP / bf16": mlp / base[1]}
         for name, (layer, mlp) in found.items()
     ]
 
 
 if __name__ == "__main__":
-    use_this_checkout()
     warnings.filterwarnings("ignore", "MXFP8")
     print(table([machine("cpu")]), table(measure()), sep="\n\n")

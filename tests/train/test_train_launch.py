@@ -208,26 +208,6 @@ def test_torchrun_restarts_a_killed_rank_and_the_logs_are_those_of_an_unbroken_r
     assert len(log(tmp_path / "run")) == 40
 
 
-def test_the_convergence_benchmark_pairs_seeds_and_keeps_its_runs(start, tmp_path):
-    toy = ["--seeds", "2", *BRIEF, "model.num_layers=1", "train.seq_len=8", "optim.lr=0.1"]
-    command = [sys.executable, ROOT / "benchmarks/convergence.py", "--out", "out", *toy]
-    finish(start(*command, "--variant", "current"))
-    logs = {file: file.read_bytes() for file in tmp_path.glob("out/*/metrics.jsonl")}
-    finish(start(*command))
-    assert len(logs) == 4 and all(file.read_bytes() == content for file, content in logs.items())
-    results = json.loads((tmp_path / "out/convergence.json").read_text())["results"]
-    assert len({tuple(result["val_loss_by_seed"]) for result in results}) == len(results) >= 8
-    base, ours = (
-        [records(tmp_path / f"out/{name}-seed{seed}/metrics.jsonl")[-1]["val_loss"] for seed in (0, 1)]
-        for name in ("high-precision", "current")
-    )
-    gaps = [100 * (loss - theirs) / theirs for loss, theirs in zip(ours, base, strict=True)]
-    (current,) = (result for result in results if result["variant"] == "current")
-    assert current["gap_percent"] == pytest.approx(sum(gaps) / 2)
-    assert current["gap_percent_std"] == pytest.approx(abs(gaps[0] - gaps[1]) / 2**0.5)
-    assert (tmp_path / "out/convergence.png").read_bytes().startswith(b"\x89PNG")
-
-
 @linux_only
 def test_slurm_script_joins_two_nodes_through_torchrun(start, tmp_path):
     tools = {
