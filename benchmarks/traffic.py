@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 import least_traffic
 from least_traffic import Shape
@@ -32,7 +33,8 @@ _OVERWRITING = ("copy_", "zero_", "fill_")
 
 
 def _bytes(*values: Any) -> int:
-    tensors = {id(leaf): leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)}.values()
+    leaves = (leaf.base if isinstance(leaf, TensorDescriptor) else leaf for leaf in tree_leaves(values))
+    tensors = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Tensor)}.values()
     return sum(
         t.itemsize * math.prod(size for size, stride in zip(t.shape, t.stride(), strict=True) if stride)
         for t in tensors

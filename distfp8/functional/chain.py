@@ -158,6 +158,8 @@ def backward(
         gradient = ActivationGradient(
             gradient, hidden, activation.function, activation.gated, first_needs.bias
         )
+        # A wgrad in high precision needs the values, which dgrad's cast can store on its way.
+        gradient.keeps_value = first is not None and first_needs.weight and first.call.plan.wgrad.left is None
     norm = None if chain.norm is None else _normalized(chain, tensors, kept)
     if first is not None:
         saved, x_dtype = Saved(kept.first_input, kept.first_weight), dtypes[X] if norm is None else dtype
