@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 import distfp8_kernels as kernels
-from distfp8_kernels import tally
+from distfp8_kernels import dropout, partial_exchange, rotary, tally
 from timing import Row, race
 
 E4M3 = torch.float8_e4m3fn
@@ -33,7 +33,7 @@ def _cast_blocks(x: kernels.Source, name: str, columnwise: bool = False) -> kern
 def _producers(x: torch.Tensor) -> Work:
     """Each call makes its producer anew, because a producer keeps what it has computed."""
     gain, rstd = torch.ones_like(x[0]), torch.ones(len(x), device=x.device)
-    dy, half_dy = torch.randn_like(x), torch.randn_like(x[:, ::2])
+    dy, other, half_dy = torch.randn_like(x), torch.randn_like(x), torch.randn_like(x[:, ::2])
     scale, amax = torch.ones(1, device=x.device), torch.zeros(1, device=x.device)
     saved = _cast_blocks(x, "1x32")
 
@@ -45,9 +45,10 @@ def _producers(x: torch.Tensor) -> Work:
             source, E4M3, scale=scale, rowwise=rowwise, columnwise=columnwise, record_amax=amax
         )
 
-    def current(source: kernels.Source) -> object:
-        return kernels.cast(source, E4M3, amax=kernels.amax(source))
+    def current(source: kernels.Source, columnwise: bool = True) -> object:
+        return kernels.cast(source, E4M3, columnwise=columnwise)
 
+    measured = kernels.Normalized(x, gain, gain, 1e-5, False, False, x.dtype, torch.zeros_like(rstd), rstd)
     gelu, swiglu = partial(kernels.Activated, x, "gelu", False), partial(kernels.Activated, x, "silu", True)
     dgelu = partial(kernels.ActivationGradient, dy, x, "gelu", False, sums_columns=True)
     dswiglu = partial(kernels.ActivationGradient, half_dy, function="silu", gated=True)
@@ -55,10 +56,21 @@ def _producers(x: torch.Tensor) -> Work:
         "RMSNorm": (4, lambda: kernels.materialize(norm())),
         "RMSNorm + cast": (3, lambda: delayed(norm(), columnwise=False)),
         "LayerNorm + cast": (3, lambda: delayed(norm(rms=False), columnwise=False)),
-        "RMSNorm + amax, then cast": (5, lambda: current(norm())),
+        "RMSNorm + amax, then cast": (5, lambda: current(norm(), columnwise=False)),
         "RMSNorm + 1x128 cast": (3, lambda: _cast_blocks(norm(), "1x128")),
         "RMSNorm again + transposed cast": (3, lambda: delayed(norm(rstd=rstd), rowwise=False)),
         "RMSNorm backward": (6, lambda: kernels.norm_backward(dy, norm(rstd=rstd))),
+        "RMSNorm + row cast": (3, lambda: _cast_blocks(norm(), "row")),
+        "RMSNorm backward + residual": (
+            8,
+            lambda: kernels.norm_backward(dy, norm(rstd=rstd), residual=other),
+        ),
+        "LayerNorm backward": (6, partial(kernels.norm_backward, dy, measured)),
+        "SwiGLU": (3, lambda: kernels.materialize(swiglu())),
+        "SwiGLU backward": (5, lambda: kernels.materialize(dswiglu(x))),
+        "SwiGLU + amax, then cast + transpose": (5, lambda: current(swiglu())),
+        "SwiGLU backward + amax, then cast + transpose": (8, lambda: current(dswiglu(x))),
+        "SwiGLU + amax, then row and column casts": (5, lambda: _cast_blocks(swiglu(), "row", True)),
         "GELU + cast + transpose": (4, lambda: delayed(gelu())),
         "GELU backward + bias + cast + transpose": (6, lambda: delayed(dgelu())),
         "SwiGLU + cast + transpose": (3, lambda: delayed(swiglu())),
@@ -66,6 +78,25 @@ def _producers(x: torch.Tensor) -> Work:
         "SwiGLU backward + cast + transpose": (5, lambda: delayed(dswiglu(x))),
         "SwiGLU backward from FP8 + cast + transpose": (4, lambda: delayed(dswiglu(saved))),
         "SwiGLU backward + 1x128 cast, both copies": (5, lambda: _cast_blocks(dswiglu(x), "1x128", True)),
+    }
+
+
+def _around_the_gemms(x: torch.Tensor) -> Work:
+    (rows, cols), seed, residual = x.shape, torch.ones((), dtype=torch.int64, device=x.device), x.clone()
+    channels = min(cols // 4, 128)
+    packing, angles = (
+        rotary.Packing(2, channels, True, False),
+        torch.rand(rows // 2, 1, 1, channels).to(x.device),
+    )
+    packed = x.new_zeros((rows, partial_exchange.packed_width(cols)), dtype=torch.uint8)
+    return {
+        "rotary positions": (4, partial(rotary.unpack, x.view(-1, 2, cols), packing, angles, angles)),
+        "dropout + residual": (6, partial(dropout.dropout, x, 0.1, seed, 0, residual)),
+        "partial sums to FP8": (3, partial(partial_exchange.pack_partial, x, packed)),
+        "sum of 2 ranks' partial sums": (
+            2.5,
+            partial(partial_exchange.sum_partials, packed, x[: rows // 2], 0, 2),
+        ),
     }
 
 
@@ -90,6 +121,7 @@ def _one_shape(shape: tuple[int, int], device: str, calls: int, rounds: int) -> 
         "FP8 transpose": (2, lambda: kernels.transpose(copy)),
         "amax of rows and columns": (2, lambda: kernels.block_amax(x, kernels.PER_ROW, columnwise=True)),
         "amax, then row and column casts": (6, partial(_cast_blocks, x, "row", True)),
+        "row cast": (3, partial(_cast_blocks, x, "row")),
         "1x128 cast": (3, partial(_cast_blocks, x, "1x128")),
         **{
             f"{name} cast, both copies": (4, partial(_cast_blocks, x, name, True))
@@ -98,6 +130,7 @@ def _one_shape(shape: tuple[int, int], device: str, calls: int, rounds: int) -> 
         "statistics": (2, lambda: kernels.statistics(x, counts)),
         "FP8 statistics": (3, lambda: kernels.fp8_statistics(x, copy, counts)),
         **_producers(x),
+        **_around_the_gemms(x),
     }
     seconds = race({name: call for name, (_, call) in work.items()}, device, calls, rounds)
     speeds = {name: traffic * x.numel() / seconds[name] / 1e9 for name, (traffic, _) in work.items()}
