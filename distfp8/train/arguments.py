@@ -111,6 +111,8 @@ def _read_mapping(mapping: Mapping[Any, Any], prefix: str, settings: dict[str, A
             _read_mapping(value or {}, f"{key}.", settings)
         elif key in settings:
             raise ConfigError(f"{place}{key} is given twice")
+        elif key not in KEYS and not prefix and name in getattr(mapping, "templates", ()):
+            continue  # It is only there to be aliased.
         elif key not in KEYS and not prefix and isinstance(value, dict):
             raise ConfigError(f"{place}unknown section {key!r}; {did_you_mean(key, sorted(_SECTIONS))}")
         else:

@@ -42,6 +42,8 @@ class ParallelConfig:
     tp: Size = 1
     sequence_parallel: bool = True
     fsdp: bool = False
+    pipelined: bool = False
+    fp8_reduce_scatter: bool = False
     timeout: Seconds = 600.0
 
 

@@ -63,13 +63,22 @@ def check_device(config: Config, local_ranks: int) -> None:
         raise ConfigError(
             f"{local_ranks} ranks need a GPU each, but this machine has {gpus}; start fewer or set device=cpu"
         )
-    if config.fp8.recipe != "none":
+    # Without FP8 too, the norms and activations are kernels for these GPUs.
+    if os.environ.get("DISTFP8_BACKEND") != "reference":
         available, reason = distfp8.is_fp8_available(return_reason=True)
         if not available:
-            raise ConfigError(f"fp8.recipe={config.fp8.recipe} cannot run on this GPU: {reason}")
+            raise ConfigError(
+                f"{reason}. Set DISTFP8_BACKEND=reference to emulate FP8 in PyTorch, which is slow."
+            )
 
 
 def _check_needed_keys(config: Config) -> None:
+    parallel = config.parallel
+    for key in ("pipelined", "fp8_reduce_scatter"):
+        if getattr(parallel, key) and not (parallel.tp > 1 and parallel.sequence_parallel):
+            raise ConfigError(f"parallel.{key} needs parallel.tp above 1 and parallel.sequence_parallel=true")
+    if parallel.fp8_reduce_scatter and config.fp8.recipe == "none":
+        raise ConfigError("parallel.fp8_reduce_scatter has no effect with fp8.recipe=none; leave it out")
     if config.fp8.all_gather and not config.parallel.fsdp:
         raise ConfigError("fp8.all_gather needs parallel.fsdp=true: without it no weights are gathered")
     if not config.checkpoint.every and config.checkpoint != CheckpointConfig():

@@ -20,6 +20,8 @@ def describe(trainer: Trainer, out_dir: Path, start: Start) -> str:
         for parameter in trainer.model.parameters()
     )
     sequence_parallel = " with SP" if tp > 1 and config.parallel.sequence_parallel else ""
+    sequence_parallel += ", pipelined" * config.parallel.pipelined
+    sequence_parallel += ", FP8 reduce-scatter" * config.parallel.fp8_reduce_scatter
     fp8 = "no FP8" if trainer.recipe is None else f"FP8 with {config.fp8.recipe} scaling"
     fsdp = " with FSDP" + " and FP8 all-gather" * config.fp8.all_gather if config.parallel.fsdp else ""
     origin = start.checkpoint or "step 0: the run in this folder stopped before its first checkpoint"

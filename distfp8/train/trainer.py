@@ -33,6 +33,11 @@ class Trainer:
         sharding = Sharding(world.tp_group, sequence_parallel, config.parallel.fsdp, config.fp8.all_gather)
         with world.device:
             self.model = GPT(config.model, config.train.seq_len, sharding, config.fp8.cache_quantized_input)
+        distfp8.set_tp_communication(
+            self.model,
+            pipelined=config.parallel.pipelined,
+            fp8_reduce_scatter=config.parallel.fp8_reduce_scatter,
+        )
         if world.dp_group is not None:
             # One seed gives different numbers on GPUs of different sizes.
             for parameter in self.model.parameters():

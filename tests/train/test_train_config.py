@@ -87,6 +87,19 @@ def test_overrides_replace_the_file_and_each_other(tmp_path):
     assert (config.fp8.recipe, config.parallel.sequence_parallel) == ("current", False)
 
 
+def test_a_file_as_people_write_it_gives_the_clean_files_config(tmp_path):
+    text = (
+        "often: &often {every: '20'}\nrate: &rate 3E-4\neval: *often\ncheckpoint: {<<: *often, keep: 1_0}\n"
+        "optim: {lr: *rate}\nfp8: {recipe: ' MXFP8', cache_quantized_input: 'Yes'}\nparallel: {fsdp: TRUE}\n"
+    )
+    (tmp_path / "c.yaml").write_text(text, encoding="utf-16", newline="\r\n")
+    clean = (
+        "eval.every=20 checkpoint.every=20 checkpoint.keep=10 optim.lr=0.0003 fp8.recipe=mxfp8 "
+        "fp8.cache_quantized_input=true parallel.fsdp=true"
+    )
+    assert parse_config([str(tmp_path / "c.yaml")]) == parse_config(clean.split())
+
+
 def test_text_on_the_command_line_stays_as_typed():
     config = parse_config(["out_dir=007", "data.path=a: b #c=d.txt", f"train.seed={2**62 + 1}"])
     assert (config.out_dir, config.data.path, config.train.seed) == ("007", ("a: b #c=d.txt",), 2**62 + 1)
@@ -144,6 +157,9 @@ def test_mistakes_in_a_file_name_their_line(text, message, tmp_path):
         ("fp8.all_gather=true", "fp8.all_gather needs parallel.fsdp=true"),
         ("fp8.recipe=none fp8.all_gather=true parallel.fsdp=true", "fp8.all_gather has no effect"),
         ("checkpoint.keep=5", "checkpoint.keep has no effect with checkpoint.every=0"),
+        ("parallel.pipelined=true", "parallel.pipelined needs parallel.tp above 1"),
+        ("parallel.tp=2 parallel.sequence_parallel=no parallel.fp8_reduce_scatter=yes", "scatter needs"),
+        ("parallel.tp=2 fp8.recipe=none parallel.fp8_reduce_scatter=yes", "scatter has no effect"),
         ("missing.yaml", "cannot read missing.yaml"),
         ("train.steps=3 late.yaml", "a config file must come first"),
         ("--nproc 3 parallel.tp=2", "parallel.tp=2 must divide the number of ranks, which is 3"),
@@ -199,15 +215,16 @@ def test_layout_fits_the_machine_and_the_user_wins(count, words, ranks, tp, star
     assert [(nproc, config.parallel.tp) for nproc, config in started] == [(ranks, tp)]
 
 
-def test_gpus_that_cannot_do_the_job_are_refused(started, gpus, capsys):
+def test_gpus_that_cannot_do_the_job_are_refused(started, gpus, capsys, monkeypatch):
     gpus(1)
     assert cli.main(["train", "--nproc", "2"]) == 2
     assert "2 ranks need a GPU each, but this machine has 1" in capsys.readouterr().err
     gpus(1, fp8=(False, "it is too old"))
-    assert cli.main(["train"]) == 2
-    assert "cannot run on this GPU: it is too old" in capsys.readouterr().err
+    assert cli.main(["train"]) == cli.main(["train", "fp8.recipe=none"]) == 2
+    assert capsys.readouterr().err.count("it is too old. Set DISTFP8_BACKEND=reference") == 2
     assert not started
-    assert cli.main(["train", "fp8.recipe=none"]) == 0
+    monkeypatch.setenv("DISTFP8_BACKEND", "reference")
+    assert cli.main(["train"]) == 0
 
 
 def test_the_ranks_get_what_the_launcher_read_from_a_pipe(started, gpus):

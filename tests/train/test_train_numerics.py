@@ -119,6 +119,7 @@ def check_against_plain_training(words, max_norm):
         (2, "parallel.tp=2", 0.5),
         (2, "parallel.tp=2 parallel.sequence_parallel=false", 0.5),
         (4, "parallel.tp=2", 0.5),
+        (4, "parallel.tp=2 parallel.pipelined=true", 0.5),
         (1, "parallel.fsdp=true", 0.5),
         (2, "parallel.fsdp=true", 0),
         (4, "parallel.tp=2 parallel.fsdp=true", 0.5),
@@ -301,6 +302,14 @@ def operators_of_a_step(words):
         if name.startswith("allreduce_") and args[0][0].untyped_storage() is flat.untyped_storage():
             reductions.append((gemms, args[0][0].storage_offset(), args[0][0].numel()))
     return {name for name, _ in seen}, reductions, flat.numel()
+
+
+@pytest.mark.parametrize("key", ["pipelined", "fp8_reduce_scatter"])
+def test_the_communication_keys_reach_the_layers(key, ranks):
+    words = ["parallel.tp=2", "train.seq_len=8", "model.num_layers=1"]
+    for chosen in (False, True):
+        names, _, _ = ranks(2).run(operators_of_a_step, [*words, f"parallel.{key}={chosen}"])[0]
+        assert any(name.startswith("alltoall") for name in names) == chosen
 
 
 def test_a_step_reads_no_value_on_the_host_and_reduces_each_gradient_once_during_backward(ranks):
