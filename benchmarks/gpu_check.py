@@ -55,6 +55,7 @@ BENCHMARKS = {
     "break_even": "Square linears: speed-up over bf16",
     "against_torchao": "A Linear against compiled torchao: speed-up and memory",
     "debugger": "Debugger",
+    "sweep": "Candidates for the kernels' tunings",
 }
 WORKER = [sys.executable, str(Path(__file__).with_name("gpu_worker.py"))]
 # A benchmark that hangs may take this many times its even share of the time that is left.
@@ -128,6 +129,9 @@ def _overview(results: Row) -> list[str]:
     if results["toy"]:
         parts.append("Toy sizes under Triton's interpreter: the times mean nothing.")
     parts += ["## Targets", table(results["targets"])]
+    swept = results["benchmarks"].get("sweep", {}).get("rows", [])
+    if better := [f"    {row['adopt']}" for row in swept if row["adopt"]]:
+        parts += ["## Tunings that beat the present ones", "\n".join(better)]
     problems = []
     for name, result in results["benchmarks"].items():
         problems += [f"- {name}: {result['problem']}"] * bool(result["problem"])

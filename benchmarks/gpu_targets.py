@@ -1,6 +1,7 @@
 """Holds the GPU benchmarks' rows against the project's targets."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -79,7 +80,7 @@ def summary(benchmarks: dict[str, Row], has_torchao: bool) -> list[Row]:
     kernels = [
         row
         for row in rows("casts")
-        if "of a copy" in row and row["kernel"] != "device copy" and "statistics" not in row["kernel"]
+        if "of a copy" in row and re.search("cast|amax|transpose|Norm|GLU|GELU", row["kernel"])
     ]
     target, labels = "Cast, norm and activation kernels against a copy", ["kernel", "bf16 input"]
     table.append(_worst(target, kernels, "of a copy", BANDWIDTH_TARGET, labels, complete("casts")))

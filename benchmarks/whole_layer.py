@@ -9,11 +9,11 @@ from contenders import RECIPES, Pass, both_passes, compiled, has_torchao, in_tor
 from plain_llama import LLAMA_3_8B, PlainLayer, Shape, our_layer, rope
 from timing import Row, peak_megabytes, race
 
-BASELINE = "PyTorch bf16, compiled"
+BASELINE, BATCH, LENGTH = "PyTorch bf16, compiled", 2, 8192
 
 
 def measure(device: str, toy: bool) -> Iterator[Row]:
-    shape, batch, length = (Shape(32, 32, 2, 1), 1, 16) if toy else (LLAMA_3_8B, 2, 8192)
+    shape, batch, length = (Shape(32, 32, 2, 1), 1, 16) if toy else (LLAMA_3_8B, BATCH, LENGTH)
     x, dy = input_and_gradient((batch, length), (shape.hidden, shape.hidden), device)
     # Each layer gets its own default layout. Ours has the sequence first.
     our_x, our_dy = (tensor.detach().transpose(0, 1).contiguous() for tensor in (x, dy))
