@@ -8,7 +8,7 @@ import re
 import sys
 import unicodedata
 from collections.abc import Iterable
-from typing import Any, ClassVar, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import yaml
 
@@ -122,10 +122,6 @@ class _Extent(NamedTuple):
 
 
 class _Loader(yaml.SafeLoader):
-    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {
-        None: [(_TAG + kind, re.compile(rf"(?i:{pattern})\Z")) for kind, pattern in _PLAIN_VALUES.items()]
-    }
-
     def __init__(self, text: str, origin: str) -> None:
         super().__init__(text)
         self.origin = origin
@@ -174,7 +170,7 @@ class _Loader(yaml.SafeLoader):
     def _check_keys(self, node: yaml.MappingNode) -> None:
         lines: dict[object, int] = {}
         for key, _ in node.value:
-            if not isinstance(key, yaml.ScalarNode):
+            if not isinstance(key, yaml.ScalarNode) or key.tag in (_TAG + "seq", _TAG + "map"):
                 _refuse(key.start_mark, "a key must be a word, not a list or a mapping")
             merges = key.tag == _TAG + "merge"
             name = key.value if merges else self.construct_object(key)
@@ -191,6 +187,9 @@ class _Loader(yaml.SafeLoader):
             return super().construct_object(node, deep)
         except (ValueError, LookupError):
             _refuse(node.start_mark, f"cannot read {node.value!r:.40} as {node.tag.removeprefix(_TAG)}")
+
+    def construct_integer(self, node: yaml.ScalarNode) -> int:
+        return int(self.construct_scalar(node), 0)
 
     def construct_file_mapping(self, node: yaml.MappingNode) -> FileMapping:
         mapping = FileMapping(self.construct_mapping(node, deep=True))
@@ -216,8 +215,11 @@ class _Loader(yaml.SafeLoader):
         return None if found is None else self.construct_document(found)
 
 
+_Loader.yaml_implicit_resolvers = {
+    None: [(_TAG + kind, re.compile(rf"(?i:{pattern})\Z")) for kind, pattern in _PLAIN_VALUES.items()]
+}
 _Loader.add_constructor(_TAG + "map", _Loader.construct_file_mapping)
-_Loader.add_constructor(_TAG + "int", lambda loader, node: int(loader.construct_scalar(node), 0))
+_Loader.add_constructor(_TAG + "int", _Loader.construct_integer)
 
 
 def _children(node: yaml.Node) -> list[yaml.Node]:

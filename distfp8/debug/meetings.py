@@ -60,7 +60,7 @@ class Meeting:
         return f"ranks {missing} have not come to {self.occasion}, which all ranks must call"
 
     def _wait(self, keys: list[str]) -> None:
-        limit = self._store.timeout
+        limit = self._store.timeout  # type: ignore[attr-defined]
         if self._arrives(keys, min(PATIENCE, limit)):
             return
         if limit > PATIENCE:

@@ -98,6 +98,7 @@ REFUSED = {
     "wrong tag": ("a: !!bool maybe", "1: cannot read 'maybe' as bool"),
     "endless digits": ("a: " + "1" * 5000, "1: cannot read"),
     "list as key": ("[a]: 1", "1: a key must be a word"),
+    "tagged key": ("!!seq a: 1", "1: a key must be a word"),
     "latin-1": (b"a: 1\r\n# caf\xe9\r\n", "2: .*save the file as UTF-8"),
     "control character": ("a: 1\nb: \x1b", r"2: .*'\\x1b'"),
     "unknown alias": ("a: *b", "1: .*'b'"),
