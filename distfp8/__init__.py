@@ -11,6 +11,7 @@ from distfp8.nn.convert import convert, update_scales
 from distfp8.nn.layernorm_linear import LayerNormLinear
 from distfp8.nn.layernorm_mlp import LayerNormMLP
 from distfp8.nn.linear import Linear
+from distfp8.nn.module import clear_weight_caches
 from distfp8.nn.norms import LayerNorm, RMSNorm
 from distfp8.nn.rotary import RotaryPositionEmbedding
 from distfp8.nn.transformer_layer import TransformerLayer
@@ -56,6 +57,7 @@ __all__ = [
     "TransformerLayer",
     "autocast",
     "checkpoint",
+    "clear_weight_caches",
     "convert",
     "debug",
     "fp8_autocast",

@@ -1,5 +1,6 @@
 """Formats and recipes. A recipe is frozen data and compares by value."""
 
+import dataclasses
 import enum
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
@@ -228,3 +229,12 @@ class MXFP8BlockScaling(Recipe):
 
 # The recipes that keep amax histories.
 Stateful = DelayedScaling | MixedScaling
+
+
+def describe(recipe: Recipe | None) -> str:
+    """Like repr, without the addresses of functions, which differ between ranks."""
+    if recipe is None:
+        return "high precision"
+    values = {field.name: getattr(recipe, field.name) for field in dataclasses.fields(recipe)}
+    listed = (f"{name}={'<function>' if callable(value) else value}" for name, value in values.items())
+    return f"{type(recipe).__name__}({', '.join(listed)})"

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from distfp8.functional import hooks, main_grad, replay
 from distfp8.functional.call import Call, WeightSource
 from distfp8.functional.weight_cache import WeightCache
+from distfp8.parallel import agreement
 from distfp8.parallel.distributed_tensors import is_dtensor, layout_of_weight
 from distfp8.parallel.layout import Layout
 from distfp8.parallel.pipeline import Communication
@@ -48,6 +49,8 @@ class LinearSite:
         self.own_scope: Scope | None = None
         self.fp8_all_gather = False
         self.communication = Communication()
+        # The layout with which the TP ranks last compared this layer.
+        self.compared_in: Layout | None = None
         # Whether a first microbatch replaces `main_grad`. Not if someone else zeroes it.
         self.overwrites_main_grad = True
         self.source: WeightSource | None = None
@@ -94,7 +97,8 @@ class LinearSite:
         `scope` is that of an `autocast` inside a compiled graph.
         """
         phase, innermost = autograd_state.current_phase(grad_enabled), enter_layer()
-        scope = (scope or innermost).for_layer(self.own_scope)
+        block = scope or innermost
+        scope = block.for_layer(self.own_scope)
         attributes = vars(self.module() or self)
         weight = attributes.get("_parameters", {}).get(self.weight_name)
         if type(weight) is not nn.Parameter and is_dtensor(weight):
@@ -104,6 +108,10 @@ class LinearSite:
         if phase.replaying is not None:
             call = self._repeat(scope, replay.recall(phase, self), call)
         else:
+            if block.group is not None and call.training and agreement.is_new_amax_group(block.group):
+                agreement.check_amax_group(block.description, block.group, device)
+            if self.identity.layout.split_axes:
+                self._compare_with_tp_ranks(scope, shape, device, dtype)
             if scope.recipe is not None and (call.training or self.recipe is None):
                 self.recipe, self.amax_group = scope.recipe, scope.group
             if call.plan.is_delayed:
@@ -120,6 +128,29 @@ class LinearSite:
                 call.memo = {}
             replay.record(phase, self, call)
         return call
+
+    def _compare_with_tp_ranks(
+        self, scope: Scope, shape: torch.Size, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        """At a layer's first call, and at the group's first use of a recipe."""
+        layer, layout, recipe = self.identity, self.identity.layout, scope.description
+        assert layout.group is not None
+        if layout.mode is None and not any(cast.may_span_tp for cast in scope.plan.casts):
+            return
+        if self.compared_in is layout and agreement.has_agreed_on(recipe, layout.group):
+            return
+        settings = {
+            "recipe": recipe,
+            "features": f"{layer.in_features} to {layer.out_features}",
+            "parallel_mode": f"{layout.mode}{' with sequence_parallel' * layout.sequence_parallel}",
+            "dtype": str(dtype),
+            # A plain layer's ranks may have any number of tokens.
+            "input shape": str(tuple(shape)) if layout.mode else "any",
+            **{name: str(value) for name, value in self.communication._asdict().items()},
+        }
+        agreement.check_same(settings, f"{layer.name}: the tensor-parallel ranks", layout.group, device)
+        agreement.note_agreement(recipe, layout.group)
+        self.compared_in = layout
 
     def await_gradient_update(self, call: Call) -> None:
         """Has the gradient's scale renewed when this backward pass ends, or by `update_scales`."""

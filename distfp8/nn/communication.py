@@ -31,7 +31,7 @@ def set_tp_communication(
     if not sites:
         raise ValueError(f"{type(model).__name__} has no distfp8 layers: call distfp8.convert first")
     for site in sites:
-        site.communication = options
+        site.communication, site.compared_in = options, None
     if (pipelined or fp8_reduce_scatter) and not any(site.identity.layout.gathered for site in sites):
         warnings.warn(
             "set_tp_communication has no effect yet: the model has no sequence-parallel column or row layer "

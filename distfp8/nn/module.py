@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
-from distfp8.functional.site import LinearSite
+from distfp8.functional.site import LinearSite, named_sites
 from distfp8.nn.fsdp import shard
 from distfp8.quantization import stored_scales
 from distfp8.quantization.identity import next_default_name
@@ -111,3 +111,9 @@ class Fp8Module(nn.Module):
         if not self._is_named():
             self._rename(None, self.name)
         self._tag_parameters()
+
+
+def clear_weight_caches(model: nn.Module) -> None:
+    """Frees the FP8 weights that `is_first_microbatch` cached. Call it on all ranks that share a weight."""
+    for _, site in named_sites(model):
+        site.forget_weight()

@@ -9,6 +9,7 @@ import torch
 from torch.distributed import ProcessGroup
 
 import distfp8_kernels as kernels
+from distfp8.parallel.agreement import is_new_amax_group
 from distfp8.parallel.layout import checked_group
 from distfp8.quantization.compiler_state import never_compile_alone
 from distfp8.quantization.plan import Reach
@@ -58,7 +59,9 @@ def enter_layer() -> Scope:
 
 def _talks_to_group(scope: Scope) -> bool:
     reaches = (cast.reach + (cast.source == "delayed") for cast in scope.plan.casts)
-    return scope.group is not None and any(reach >= Reach.GROUP for reach in reaches)
+    if scope.group is None:
+        return False
+    return is_new_amax_group(scope.group) or any(reach >= Reach.GROUP for reach in reaches)
 
 
 class _Autocast(contextlib.ContextDecorator):

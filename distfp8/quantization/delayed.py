@@ -1,6 +1,5 @@
 """Delayed-scaling state: the tables that update many layers at once, and each layer's place in them."""
 
-import dataclasses
 import gc
 import weakref
 from typing import Literal
@@ -19,7 +18,7 @@ from distfp8.quantization.scale_bank import (
     Slots,
     initial_state,
 )
-from distfp8.recipe import Stateful
+from distfp8.recipe import Stateful, describe
 
 # A layer keeps its rows in this many tables, so that going back to a recipe needs no new roll call.
 _TABLES_A_LAYER = 4
@@ -136,7 +135,7 @@ class ScaleTable:
         self._shared: list[int] = []
         self._shared_columns: list[tuple[int, ...]] = [(), ()]
         self._shared_set: set[int] = set()
-        self.description = _describe(recipe)
+        self.description = describe(recipe)
 
     @classmethod
     def get(cls, recipe: Stateful, device: torch.device, group: ProcessGroup | None) -> "ScaleTable":
@@ -234,9 +233,3 @@ class ScaleTable:
         self._shared_columns = [
             tuple(c for index in shared for c in bank.columns(index)) for bank in self.banks
         ]
-
-
-def _describe(recipe: Stateful) -> str:
-    """Like repr, without the addresses of functions, which differ between ranks."""
-    values = {field.name: getattr(recipe, field.name) for field in dataclasses.fields(recipe)}
-    return ", ".join(f"{name}={'<function>' if callable(value) else value}" for name, value in values.items())

@@ -54,6 +54,10 @@ class Cast(NamedTuple):
         """Whether the columnwise copy is the transpose of the rowwise one."""
         return self.block.rows == self.block.cols
 
+    @property
+    def may_span_tp(self) -> bool:
+        return self.source != "static" and self.reach >= Reach.TP and None in self.block
+
     def block_over_tensor(self, columnwise: bool) -> Block:
         return self.block.transposed() if columnwise else self.block
 

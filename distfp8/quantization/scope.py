@@ -1,6 +1,7 @@
 """The recipe that a layer follows, and who updates its delayed scales."""
 
 import dataclasses
+import functools
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -13,7 +14,7 @@ from distfp8.quantization.delayed import LayerScales, ScaleTable
 from distfp8.quantization.plan import HIGH_PRECISION, Gemm, plan_for
 from distfp8.quantization.scale_bank import BACKWARD, FORWARD
 from distfp8.quantization.updates import PendingUpdate
-from distfp8.recipe import Recipe, Stateful
+from distfp8.recipe import Recipe, Stateful, describe
 
 _STEPS_BEFORE_REMINDER = 3
 
@@ -36,6 +37,11 @@ class Scope:
         self.epoch: object = update
         self._tables: dict[torch.device, ScaleTable] = {}
         self._with_own_recipe: dict[Scope, Scope] = {}
+
+    @functools.cached_property
+    def description(self) -> str:
+        has_fp8_wgrad = self.recipe is None or self.plan.wgrad == plan_for(self.recipe).wgrad
+        return describe(self.recipe) + ("" if has_fp8_wgrad else " without FP8 in wgrad")
 
     def for_layer(self, own: "Scope | None") -> "Scope":
         """A converted layer keeps its own recipe, unless an `autocast` names one or switches FP8 off."""

@@ -20,6 +20,7 @@ from distfp8.nn.fsdp.measurement import Copy, Measurement
 from distfp8.nn.fsdp.payload import Payload, Shard
 from distfp8.nn.fsdp.scaling import WeightScaling
 from distfp8.nn.fsdp.stand_in import GatheredWeight
+from distfp8.parallel.agreement import check_same
 from distfp8.parallel.collectives import all_gather
 from distfp8.parallel.roll_call import gather_objects, ranks_by_value
 from distfp8.quantization import autograd_state, optimizer_steps
@@ -73,6 +74,7 @@ class WeightGather:
 
     def clear(self) -> None:
         self._loads += 1
+        self._payloads = {}
 
     def _local(self) -> Tensor:
         return getattr(self._sharded._local_tensor, "plain_shard", self._sharded._local_tensor)
@@ -94,11 +96,11 @@ class WeightGather:
             self._last_stamp, self._cached, self._payloads = stamp, None, {}
             self.site.weight_cache.clear()
         backward = autograd_state.in_backward()
-        uses = (
-            self._forward[0]
-            if backward
-            else current_scope().for_layer(self.site.own_scope).plan.uses["weight"]
-        )
+        scope = current_scope().for_layer(self.site.own_scope)
+        uses = self._forward[0] if backward else scope.plan.uses["weight"]
+        if not self._buffers and self.group.size() > 1:
+            settings = {"recipe": scope.description, "weight": f"{tuple(self.shape)} of {dtype}"}
+            check_same(settings, f"{self.site.identity.name}: the FSDP ranks", self.group, values.device)
         self._forecast = _Forecast(backward, uses)
         copies, self._reason = self._choose(values)
         self._measurement = self._payload = None

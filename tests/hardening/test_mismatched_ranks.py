@@ -1,0 +1,109 @@
+"""Ranks that were set up differently get an error that names the difference, and do not hang."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+
+import distfp8
+from distfp8.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Float8RowwiseScaling
+from probes import Trace
+
+USUAL = {
+    "recipe": DelayedScaling(),
+    "out_features": 32,
+    "mode": "column",
+    "sequence_parallel": True,
+    "dtype": torch.float32,
+    "tokens": 4,
+    "pipelined": False,
+}
+
+
+def _error(function, *args):
+    with pytest.raises(RuntimeError) as caught:
+        function(*args)
+    return str(caught.value)
+
+
+def _layer(settings):
+    layer = distfp8.Linear(
+        32,
+        settings["out_features"],
+        parallel_mode=settings["mode"],
+        sequence_parallel=settings["sequence_parallel"],
+        tp_group=dist.group.WORLD,
+        params_dtype=settings["dtype"],
+        name="fc",
+    )
+    if settings["pipelined"]:
+        distfp8.set_tp_communication(layer, pipelined=True)
+    return layer
+
+
+def _run(layer, recipe, tokens=4, group=None):
+    with distfp8.autocast(recipe is not None, recipe=recipe, amax_reduction_group=group):
+        return layer(torch.ones(tokens, layer.weight.shape[1], dtype=layer.weight.dtype))
+
+
+def _tensor_parallel(change):
+    settings = USUAL | (change if dist.get_rank() else {})
+    return _error(_run, _layer(settings), settings["recipe"], settings["tokens"])
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"recipe": DelayedScaling(margin=1)}, "ranks [1]: DelayedScaling(margin=1"),
+        ({"recipe": Float8RowwiseScaling()}, "ranks [1]: Float8RowwiseScaling("),
+        ({"recipe": None}, "ranks [1]: high precision"),
+        ({"out_features": 64}, "features (ranks [0]: 32 to 32; ranks [1]: 32 to 64)"),
+        ({"mode": "row"}, "ranks [1]: row with sequence_parallel"),
+        ({"sequence_parallel": False}, "ranks [0]: column with sequence_parallel; ranks [1]: column)"),
+        ({"dtype": torch.bfloat16}, "ranks [1]: torch.bfloat16"),
+        ({"tokens": 6}, "input shape (ranks [0]: (4, 32); ranks [1]: (6, 32))"),
+        ({"pipelined": True}, "pipelined (ranks [0]: False; ranks [1]: True)"),
+    ],
+)
+def test_tensor_parallel_ranks(ranks, change, words):
+    for message in ranks(2).run(_tensor_parallel, change):
+        assert message.startswith("fc: the tensor-parallel ranks differ in") and words in message
+
+
+def _later_change():
+    layer = _layer(USUAL)
+    _run(layer, Float8CurrentScaling())
+    with Trace() as trace:
+        _run(layer, Float8CurrentScaling(), tokens=9)
+    assert len(trace.gathers()) == 1
+    return _error(_run, layer, DelayedScaling(amax_history_len=77 + dist.get_rank()))
+
+
+def test_ranks_compare_again_only_for_a_new_recipe(ranks):
+    for message in ranks(2).run(_later_change):
+        assert "amax_history_len=77" in message and "amax_history_len=78" in message
+
+
+def _amax_group(recipes):
+    return _error(_run, distfp8.Linear(16, 16), recipes[dist.get_rank()], 4, dist.new_group())
+
+
+@pytest.mark.parametrize(
+    "other", [Float8CurrentScaling(), Float8BlockScaling(), None], ids=["current", "blocks", "none"]
+)
+def test_ranks_of_an_amax_group(ranks, other):
+    for message in ranks(2).run(_amax_group, [DelayedScaling(), other]):
+        assert "amax_reduction_group differ in recipe (ranks [0]: DelayedScaling(" in message
+
+
+def _sharded():
+    recipe = [Float8CurrentScaling(), Float8BlockScaling()][dist.get_rank()]
+    model = distfp8.convert(torch.nn.Sequential(torch.nn.Linear(16, 16)), recipe, fp8_all_gather=True)
+    fully_shard(model, mesh=DeviceMesh.from_group(dist.group.WORLD, "cpu"))
+    return _error(model, torch.ones(4, 16))
+
+
+def test_ranks_that_gather_a_weight_in_fp8(ranks):
+    for message in ranks(2).run(_sharded):
+        assert "the FSDP ranks differ in recipe" in message and "ranks [1]: Float8BlockScaling" in message
