@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.autograd.function import BackwardCFunction
 
+from distfp8.capture import refuse_capture
 from distfp8.quantization import autograd_state
 from distfp8.quantization.compiler_state import never_compile_alone
 
@@ -175,6 +176,7 @@ class _Offloading(contextlib.ContextDecorator):
     def __enter__(self) -> None:
         if torch.compiler.is_dynamo_compiling():
             raise RuntimeError("offload_activations cannot be entered inside a compiled graph")
+        refuse_capture("activation offload", "Recompute the activations instead.")
         outer, hooks = _state.offloader, None
         if not _is_checkpointed():
             offloader = outer or _Offloader()

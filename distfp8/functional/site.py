@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from distfp8.capture import refuse_capture
 from distfp8.functional import hooks, main_grad, replay
 from distfp8.functional.call import Call, WeightSource
 from distfp8.functional.weight_cache import WeightCache
@@ -118,6 +119,7 @@ class LinearSite:
                 scope.enrol(self.scales, device, call.training)
                 call.row, call.epoch = self.scales.home, scope.epoch
             if hooks.installed is not None and self.is_watched:
+                refuse_capture("the debugger", "Call debug.end_debug() first.")
                 call.plan, call.watchers = hooks.installed(self.identity, call.plan, call.training, shape)
             if is_first_microbatch is not None:
                 self._begin_microbatch(call, is_first_microbatch)

@@ -1,13 +1,20 @@
 """FP8 weights kept from one microbatch to the next."""
 
+import warnings
 import weakref
 from collections.abc import Sequence
 
 from torch import Tensor
 
+from distfp8.capture import is_capturing
 from distfp8.quantization import optimizer_steps
 from distfp8.quantization.caster import Copies
 from distfp8.quantization.plan import Uses
+
+_UNSEEN_STEPS = (
+    "is_first_microbatch=False casts the weight again outside a CUDA graph, because the replay of a captured "
+    "optimizer step may have changed it"
+)
 
 
 def _stamp(weight: Sequence[Tensor], uses: Uses) -> tuple[object, ...]:
@@ -20,7 +27,8 @@ def _stamp(weight: Sequence[Tensor], uses: Uses) -> tuple[object, ...]:
         )
         for part in weight
     ]
-    return parts, uses
+    # A graph's bytes do not exist until it is replayed, and no replay would renew those of eager code.
+    return parts, uses, is_capturing()
 
 
 class WeightCache:
@@ -37,7 +45,14 @@ class WeightCache:
         self._entries.pop(training, None)
 
     def get(self, weight: Sequence[Tensor], uses: Uses, training: bool) -> Copies | None:
-        stamp, copies = self._entries.get(training) or self._entries.get(True) or (None, None)
+        entry = self._entries.get(training)
+        # Training's entry may be another graph's, which the optimizer has run after.
+        if not is_capturing():
+            if optimizer_steps.captured:
+                warnings.warn(_UNSEEN_STEPS, stacklevel=1)
+                return None
+            entry = entry or self._entries.get(True)
+        stamp, copies = entry or (None, None)
         return copies if stamp == _stamp(weight, uses) else None
 
     def put(self, weight: Sequence[Tensor], uses: Uses, training: bool, copies: Copies) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 import distfp8_kernels as kernels
+from distfp8.capture import refuse_capture
 from distfp8.parallel.collectives import all_reduce_max, all_reduce_max_each
 from distfp8.quantization.delayed import LayerScales, Row
 from distfp8.quantization.plan import Cast, Reach, Slot, Transform, Uses
@@ -31,6 +32,7 @@ _NOT_WHOLE_BLOCKS = (
 
 @functools.cache
 def static_scale(value: float, device: torch.device) -> Tensor:
+    refuse_capture("the first use of a static scale")
     with torch.inference_mode(False):
         return torch.full((1,), value, dtype=torch.float32, device=device)
 
@@ -296,6 +298,8 @@ class Caster(NamedTuple):
             state = self.row.slots[direction]
             if not cast.warm_start or name in self.scales.scaled:
                 scale = state.scale_of[slot]
+            else:
+                refuse_capture("a warm start")
             if self.records:
                 record_amax = state.amax_of[slot]
                 layout = self.scales.identity.layout

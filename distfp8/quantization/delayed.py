@@ -1,12 +1,15 @@
 """Delayed-scaling state: the tables that update many layers at once, and each layer's place in them."""
 
 import gc
+import warnings
 import weakref
 from typing import Literal
 
 import torch
+from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from distfp8.capture import is_capturing, refuse_capture
 from distfp8.parallel.roll_call import Entry, roll_call
 from distfp8.quantization.identity import LayerIdentity
 from distfp8.quantization.scale_bank import (
@@ -22,6 +25,10 @@ from distfp8.recipe import Stateful, describe
 
 # A layer keeps its rows in this many tables, so that going back to a recipe needs no new roll call.
 _TABLES_A_LAYER = 4
+_LEFT_BEHIND = (
+    "delayed scales have moved, for another recipe or for layers that were built later. A CUDA graph "
+    "that was captured earlier goes on with its own copy of them: capture it again."
+)
 
 _layers: "weakref.WeakSet[LayerScales]" = weakref.WeakSet()
 _tables: "weakref.WeakValueDictionary[object, ScaleTable]" = weakref.WeakValueDictionary()
@@ -71,6 +78,8 @@ class LayerScales:
         # Tensors that have a scale from an update, and those that the next update gives one.
         self.scaled: set[str] = set()
         self.recorded: set[str] = set()
+        # What CUDA graphs read and write, which must outlive a move.
+        self._in_graphs: dict[int, tuple[Tensor, ...]] = {}
         _layers.add(self)
 
     def row_in(self, table: "ScaleTable") -> Row:
@@ -83,11 +92,25 @@ class LayerScales:
         return self.rows[table]
 
     def move_to(self, table: "ScaleTable") -> None:
+        if self.home is None or self.home.table is not table:
+            refuse_capture("the first step of a layer under a delayed recipe")
+            self.announce_move()
         row = self.row_in(table)
         # If the layer never ran here, the row may hold what other ranks measured, and that is newer.
         if self.has_run and self.home is not None and self.home is not row:
             row.copy_(self.home)
         self.home, self.has_run = row, True
+        self._note_capture()
+
+    def _note_capture(self) -> None:
+        if is_capturing() and self.home is not None:
+            slots = self.home.slots
+            state = tuple(tensor for each in slots for tensor in (each.scale, each.amax_history))
+            self._in_graphs[id(state[0])] = state
+
+    def announce_move(self) -> None:
+        if self.home is not None and id(self.home.slots[FORWARD].scale) in self._in_graphs:
+            warnings.warn(_LEFT_BEHIND, stacklevel=1)
 
     def follow(self, row: Row) -> None:
         """Reads from a row that other ranks may update, unless the layer has a better home."""
@@ -101,12 +124,14 @@ class LayerScales:
             self.home = Row.detached(recipe.amax_history_len, recipe.fp8_format.value, device)
         elif self.home.slots[FORWARD].scale.device != device:
             self.home = Row.detached(self.home.length, self.home.limits, device).copy_(self.home)
+        self._note_capture()
 
     def restore(self, saved: Row, scaled: set[str]) -> None:
         for row in self.rows.values():
             row.copy_(saved)
         home = self.home
         if home is None or home.table is None or (home.length, home.limits) != (saved.length, saved.limits):
+            self.announce_move()
             self.home = saved
         self.scaled, self.recorded = scaled, set()
 
@@ -170,6 +195,9 @@ class ScaleTable:
         expected = 1 if self.updated_by == "update_scales" else len(_layers)
         size = -(-max(2 * len(self._rows), expected) // 16) * 16
         rows = [row for held in self._rows if held and (row := held())]
+        for layer in _layers:
+            if layer.home is not None and layer.home.table is self:
+                layer.announce_move()
         self._rows += [None] * (size - len(self._rows))
         for direction, bank in enumerate(self.banks):
             bank.grow(size)
@@ -210,6 +238,7 @@ class ScaleTable:
 
     def _call_roll(self, group: ProcessGroup) -> None:
         """Gives every layer a place in the message, so that ranks may skip it or start it late."""
+        refuse_capture("the first step of an amax_reduction_group")
         gc.collect()  # Discarded models must not answer on some ranks only.
         layers = sorted(_layers, key=lambda layer: layer.identity.serial)
         entries = [

@@ -11,6 +11,7 @@ from typing import Protocol
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from distfp8.capture import is_capturing
 from distfp8.parallel.distributed_tensors import is_dtensor
 
 
@@ -20,33 +21,37 @@ class Cache(Protocol):
 
 _filled: "weakref.WeakSet[Cache]" = weakref.WeakSet()
 _count = _sharded_count = 0
+# Optimizers whose step is in a CUDA graph. Nothing tells when that is replayed.
+captured: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()
 
 
 def _stepped(optimizer: torch.optim.Optimizer, *_: object) -> None:
     global _count, _sharded_count
     _count += 1
+    if is_capturing():
+        captured.add(optimizer)
     _sharded_count += any(is_dtensor(p) for group in optimizer.param_groups for p in group["params"])
     while _filled:
         _filled.pop().clear()
 
 
 @functools.cache
-def _watch() -> None:
+def watch() -> None:
     register_optimizer_step_post_hook(torch._disable_dynamo(_stepped))
 
 
 def count() -> int:
     """The steps since this module was first asked."""
-    _watch()
+    watch()
     return _count
 
 
 def sharded_count() -> int:
     """Of those, the steps over DTensors, which all ranks take together."""
-    _watch()
+    watch()
     return _sharded_count
 
 
 def clear_after_next(cache: Cache) -> None:
-    _watch()
+    watch()
     _filled.add(cache)

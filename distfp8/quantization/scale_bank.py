@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 import distfp8_kernels as kernels
+from distfp8.capture import refuse_capture
 from distfp8.parallel.collectives import all_reduce_max
 from distfp8.recipe import MixedScaling, Stateful
 from distfp8_kernels import reference
@@ -19,6 +20,7 @@ SLOT_OF = {"activation": (FORWARD, 0), "weight": (FORWARD, 1), "gradient": (BACK
 
 def initial_state(length: int, slots: int, device: torch.device | str) -> tuple[Tensor, Tensor]:
     """(scale, history) before any update."""
+    refuse_capture("the start of delayed scales")
     with torch.inference_mode(False):
         scale = torch.ones(slots, dtype=torch.float32, device=device)
         return scale, scale.new_zeros(length, slots)
@@ -132,6 +134,7 @@ def _one_per_slot(values: object, like: Tensor, function: str) -> Tensor:
 def _index_on(device: torch.device, columns: tuple[int, ...]) -> slice | Tensor:
     if columns == tuple(range(columns[0], columns[-1] + 1)):
         return slice(columns[0], columns[-1] + 1)
+    refuse_capture("the first amax reduction of these layers")
     index = torch.tensor(columns, device="cpu")
     # From pageable memory the copy would wait for the device.
     return index.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else index.to(device)

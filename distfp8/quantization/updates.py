@@ -2,7 +2,8 @@
 
 import weakref
 
-from distfp8.quantization import autograd_state
+from distfp8.capture import is_capturing, refuse_capture
+from distfp8.quantization import autograd_state, optimizer_steps
 from distfp8.quantization.delayed import LayerScales, ScaleTable
 from distfp8.quantization.scale_bank import BACKWARD, FORWARD
 
@@ -13,9 +14,14 @@ class PendingUpdate:
     def __init__(self, direction: int) -> None:
         self.direction = direction
         self.tables: dict[ScaleTable, None] = {}
-        self.done = False
+        self.done, self.is_captured = False, is_capturing()
+        if self.is_captured:
+            # The optimizer's step may follow in this graph before any weight has been cached.
+            optimizer_steps.watch()
 
     def add(self, table: ScaleTable, layer: LayerScales) -> None:
+        if not self.is_captured:
+            refuse_capture("a delayed layer without its scale update", "Enter autocast inside the capture.")
         table.waiting[self.direction].add(layer)
         self.tables[table] = None
 

@@ -5,9 +5,11 @@ from collections.abc import Callable
 import torch
 from torch.distributed import ProcessGroup
 
+from distfp8.capture import refuse_capture
 from distfp8.functional.site import LinearSite
 from distfp8.nn.fsdp.measurement import Copy, Measurement, Piece, cohort_for
 from distfp8.nn.fsdp.payload import Shard
+from distfp8.quantization import optimizer_steps
 from distfp8.quantization.context import current_scope
 from distfp8.quantization.plan import Cast, Reach
 from distfp8.quantization.scale_bank import SLOT_OF
@@ -31,6 +33,9 @@ class WeightScaling:
 
     def current(self, copies: tuple[Copy, ...], device: torch.device) -> Measurement:
         """Collective if the weight or its delayed scale has changed, for all weights at once."""
+        refuse_capture("fp8_all_gather", "Gather the weights in high precision.")
+        if optimizer_steps.captured:
+            raise RuntimeError("fp8_all_gather cannot see the replays of an optimizer step in a CUDA graph")
         layout, key = self.site.identity.layout, self.site.identity.serial
         is_new = copies != self._copies or layout is not self.layout
         self._copies, self.layout = copies, layout
