@@ -51,7 +51,7 @@ class Model(nn.Module):
             distfp8.convert(self, self.recipe)
 
     def forward(self, x, flag=None):
-        return self.layer(x) if flag is None else self.layer(x, is_first_microbatch=flag)
+        return self.layer(x) if self.kind == "ops" else self.layer(x, is_first_microbatch=flag)
 
     def fp8(self):
         return contextlib.nullcontext() if self.kind == "converted" else distfp8.autocast(recipe=self.recipe)

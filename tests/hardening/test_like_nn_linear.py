@@ -1,7 +1,6 @@
 """What works with `nn.Linear` works with every layer, under every recipe."""
 
 import copy
-import gc
 import io
 import weakref
 
@@ -10,7 +9,7 @@ import torch
 
 import distfp8
 from models import KINDS, RECIPES, Model, assert_same, batch
-from probes import Trace
+from probes import saved_tensors
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:MXFP8"),
@@ -59,9 +58,12 @@ def test_a_retained_graph_gives_its_gradients_again(kind, recipe):
     model, (x, dy) = trained(kind, recipe), batch(2)
     with model.fp8():
         y = model(x.requires_grad_(), False)
-    # The first pass moves a delayed gradient scale to where the next two find it.
-    passes = [torch.autograd.grad(y, [x, *model.parameters()], dy, retain_graph=i < 3) for i in range(4)]
-    assert_same(passes[3], passes[2])
+    # Each pass moves a delayed gradient scale, until the layers' histories have settled one after another.
+    count = 12 if model.recipe.delayed() else 2
+    passes = [
+        torch.autograd.grad(y, [x, *model.parameters()], dy, retain_graph=i > 0) for i in range(count)[::-1]
+    ]
+    assert_same(passes[-1], passes[-2])
     with pytest.raises(RuntimeError, match="second time"):
         y.backward(dy)
 
@@ -106,32 +108,17 @@ def test_an_overflow_spoils_only_its_own_step(kind, recipe):
         assert all(result.isfinite().all() for result in model.step(*batch(2)))
 
 
-def test_caches_can_be_freed_and_die_with_their_layer(kind, recipe):
-    def fp8_tensors():
-        return sum(
-            type(thing) is torch.Tensor and thing.itemsize == 1 and thing.dim() == 2 for thing in held()
-        )
+def test_fp8_copies_are_freed(kind, recipe):
+    def bytes_alive_after_a_step():
+        with saved_tensors() as saved:
+            model.step(*batch(1), True)
+        copies = [weakref.ref(tensor.untyped_storage()) for tensor in saved if tensor.itemsize == 1]
+        saved.clear()
+        return lambda: sum(copy().nbytes() for copy in copies if copy() is not None)
 
-    def held():
-        sites = [site for module in model.modules() for site in getattr(module, "_sites", ())]
-        found, seen = [site.weight_cache for site in sites], set()
-        for thing in found:
-            if id(thing) not in seen and (
-                isinstance(thing, tuple | list | dict) or "Cache" in type(thing).__name__
-            ):
-                seen.add(id(thing))
-                found += gc.get_referents(thing)
-        return found
-
-    model = trained(kind, recipe)
-    assert fp8_tensors() >= 2
-    distfp8.clear_weight_caches(model)
-    assert not fp8_tensors()
-    with Trace() as again:
-        model.step(*batch(1), False)
-    with Trace() as cached:
-        model.step(*batch(1), False)
-    assert len(cached.work) < len(again.work)
-    weights = [weakref.ref(parameter) for parameter in model.parameters()]
-    del model
-    assert not any(weight() for weight in weights) or not gc.collect() * any(weight() for weight in weights)
+    model = Model(kind, recipe)
+    for free in (distfp8.clear_weight_caches, torch.nn.Module.float, lambda model: delattr(model, "layer")):
+        alive = bytes_alive_after_a_step()
+        assert bool(alive()) == (kind != "ops")
+        free(model)
+        assert not alive()

@@ -14,7 +14,6 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import distfp8
-import oracle
 from layers import MODES, Sharding, uneven
 from ranks import grid
 from recipes import MAIN, MIXES, VARIANTS
