@@ -83,6 +83,8 @@ def multiply(
         assert out is not None and bias is None
         if out.dtype == a.dtype:
             return out.addmm_(a, b.t())
+        if a.is_cuda and out.dtype == torch.float32:
+            return torch.addmm(out, a, b.t(), out_dtype=out.dtype, out=out)
         return out.add_(multiply(gemm, a, b, compute_dtype, dtype))
     if dtype == torch.float32 and a.itemsize == 2 and bias is None:
         # An fp32 gradient gets the accumulator's precision, which is what `main_grad` is for.

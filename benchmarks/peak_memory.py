@@ -1,0 +1,101 @@
+"""The most bytes that are allocated at once in training a stack of Llama-3-8B layers, beside plain bf16.
+
+    python benchmarks/peak_memory.py
+
+As in `traffic.py`, the GPU back end runs on meta tensors. The count takes in weights, their gradients and
+FP8 caches, activations and temporaries. It leaves out the optimizer, and cuBLAS's and cuDNN's workspaces.
+"""
+
+import warnings
+import weakref
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from timing import Row, table, use_this_checkout
+from traffic import Traffic, on_a_gpu, recipes
+
+
+class Allocations(Traffic):
+    def __init__(self) -> None:
+        super().__init__()
+        self.live: dict[int, int] = {}
+        self.peak = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, Tensor) and id(storage := tensor.untyped_storage()) not in self.live:
+                self.live[id(storage)] = storage.nbytes()
+                weakref.finalize(storage, self.live.pop, id(storage))
+        self.peak = max(self.peak, sum(self.live.values()))
+        return result
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any) -> Tensor:
+    return torch.ops.aten._scaled_dot_product_cudnn_attention(query, key, value, None, True, 0.0, True)[0]
+
+
+class _FusedNorm(torch.autograd.Function):
+    """Allocates what torch's GPU kernel does."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, shape: Any, weight: Tensor, eps: float) -> Tensor:
+        ctx.save_for_backward(x, weight, x.new_empty(x.shape[:-1], dtype=torch.float32))
+        return torch.empty_like(x)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        return torch.empty_like(dy), None, torch.empty_like(ctx.saved_tensors[1]), None
+
+
+def peak_bytes(name: str | None, tokens: int, layers: int = 1, caches: bool = False) -> int:
+    """Of a step of two microbatches under recipe `name`, or in plain PyTorch."""
+    import distfp8
+    from plain_llama import LLAMA_3_8B, PlainLayer, our_layer, rope
+
+    shape, allocations = LLAMA_3_8B, Allocations()
+    angles, cos_and_sin = rope(shape, tokens, "meta")
+    with (
+        on_a_gpu((10, 0) if name == "mxfp8" else (9, 0), allocations),
+        mock.patch("torch.nn.functional.scaled_dot_product_attention", _attention),
+        mock.patch("torch.nn.functional.rms_norm", _FusedNorm.apply),
+        torch.device("meta"),
+    ):
+        stack = [
+            PlainLayer(shape) if name is None else our_layer(shape, fuse_qkv_params=True)
+            for _ in range(layers)
+        ]
+        with allocations:
+            for layer in stack:
+                layer.bfloat16()
+            for is_first in (True, False):
+                size = (1, tokens) if name is None else (tokens, 1)
+                y = torch.empty(*size, shape.hidden, dtype=torch.bfloat16, requires_grad=True)
+                with distfp8.autocast(name is not None, recipe=recipes().get(name)):
+                    options = {"is_first_microbatch": is_first if caches else None, "rotary_pos_emb": angles}
+                    for layer in stack:
+                        y = layer(y, *cos_and_sin) if name is None else layer(y, **options)
+                y.backward(torch.empty_like(y))
+    return allocations.peak
+
+
+def measure() -> list[Row]:
+    rows = []
+    for layers, tokens in ((1, 16384), (8, 16384), (8, 8192), (8, 4096)):
+        plain = peak_bytes(None, tokens, layers)
+        row: Row = {"Layers": layers, "Tokens": tokens, "bf16 GB": plain / 1e9}
+        for name in ("delayed", "blockwise"):
+            for caches in (False, True):
+                row[name + ", cached" * caches] = peak_bytes(name, tokens, layers, caches) / plain
+        rows.append(row)
+    return rows
+
+
+if __name__ == "__main__":
+    use_this_checkout()
+    warnings.simplefilter("ignore")
+    print(table(measure()))
