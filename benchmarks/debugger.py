@@ -62,7 +62,7 @@ def measure(device: str, toy: bool) -> Iterator[Row]:
         with tempfile.TemporaryDirectory() as folder:
             debug.initialize({"benchmark": section}, log_dir=folder)
             try:
-                seconds = race({"off": undebugged, "on": debugged}, device, *((1, 1) if toy else (3, 9)))
+                seconds = race({"off": undebugged, "on": debugged}, device, *((1, 1) if toy else (1, 13)))
             finally:
                 debug.end_debug()
         yield {

@@ -24,7 +24,7 @@ from timing import Row, machine, table
 from two_ranks import on_two_ranks
 from wire import Wire
 
-DEPTHS, SHAPE, LENGTH = (8, 32, 80), Shape(32, 64, 2, 2), 16
+DEPTHS, SHAPE, LENGTH = (8, 24, 80), Shape(32, 64, 2, 2), 16
 RECIPE = distfp8.recipe.DelayedScaling()
 LAYOUTS = ("TP=2 with SP", "FSDP2 with the FP8 gather")
 _LOGGED = {"enabled": True, "tensors": ["activation", "weight", "gradient"]}
@@ -97,9 +97,8 @@ def training_step(layout: str, depth: int) -> Callable[[], None]:
     return step
 
 
-def _costs(step: Callable[[], None], rounds: int) -> tuple[float, int, Census]:
-    for _ in range(2):
-        step()
+def _costs(step: Callable[[], None], rounds: int, census: Wire) -> tuple[float, int]:
+    step()
     seconds = []
     for _ in range(rounds):
         started = time.perf_counter()
@@ -107,15 +106,15 @@ def _costs(step: Callable[[], None], rounds: int) -> tuple[float, int, Census]:
         seconds.append(time.perf_counter() - started)
     with cProfile.Profile() as profile:
         step()
-    with Census() as census:
+    with census:
         step()
-    return min(seconds), pstats.Stats(profile).total_calls, census
+    return min(seconds), pstats.Stats(profile).total_calls
 
 
 def costs(layout: str, depth: int, rounds: int) -> Row:
     """On each rank: of a plain step, and under TP also of one that logs statistics of all layers."""
-    step = training_step(layout, depth)
-    seconds, calls, plain = _costs(step, rounds)
+    step, plain, logged = training_step(layout, depth), Census(), Wire()
+    seconds, calls = _costs(step, rounds, plain)
     row = {"layout": layout, "layers": depth, "ms": seconds * 1e3, "calls": calls, "KiB": plain.peak / 1024}
     row["delayed-scaling collectives"] = sum(each.is_max for each in plain.sent)
     if layout != LAYOUTS[0]:
@@ -128,7 +127,7 @@ def costs(layout: str, depth: int, rounds: int) -> Row:
     with tempfile.TemporaryDirectory() as folder:
         debug.initialize({"growth": STATISTICS}, log_dir=folder)
         try:
-            seconds, calls, logged = _costs(logged_step, 1 + rounds // 3)
+            seconds, calls = _costs(logged_step, 1 + rounds // 3, logged)
         finally:
             debug.end_debug()
     added = len(logged.sent) - len(plain.sent)
