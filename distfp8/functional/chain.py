@@ -81,16 +81,16 @@ def _layer_needs(needs: tuple[bool, ...]) -> tuple[Needs, Needs]:
     return first, Needs(any(first), needs[SECOND_WEIGHT], needs[SECOND_BIAS])
 
 
-def _normalized(chain: Chain, tensors: Sequence[Any], kept: Kept) -> Normalized:
+def _normalized(chain: Chain, tensors: Sequence[Any], mean: Any = None, rstd: Any = None) -> Normalized:
     assert chain.norm is not None
-    return Normalized(*tensors[:FIRST_BIAS], *chain.norm, chain.dtype, kept.mean, kept.rstd)  # type: ignore[call-arg]
+    return Normalized(*tensors[:FIRST_BIAS], *chain.norm, chain.dtype, mean, rstd)  # type: ignore[call-arg]
 
 
 def forward(chain: Chain, tensors: Sequence[Any], needs: Sequence[bool] | None) -> tuple[Tensor, Kept]:
     """`needs` says which of `tensors` will want a gradient, and is None if no graph is recorded."""
     _, first, activation, second, _ = chain
     x: Source = tensors[X]
-    norm = None if chain.norm is None else _normalized(chain, tensors, Kept())
+    norm = None if chain.norm is None else _normalized(chain, tensors)
     first_needs, second_needs = _layer_needs(tuple(needs)) if needs else (None, None)
     first_saved = second_saved = _NOTHING_SAVED
     activation_input: Operand | None = None
@@ -129,7 +129,7 @@ def backward(
     chain: Chain,
     tensors: Sequence[Any],
     dtypes: Sequence[Any],
-    kept: Kept,
+    kept: list[Any],
     dy: Tensor,
     needs: Sequence[bool],
     residual: Tensor | None = None,
@@ -137,21 +137,26 @@ def backward(
     """The gradients of `tensors`, but one for all parts of the first weight.
 
     Of `tensors` it reads the weights, the norm's parameters and what `keeps_input` says.
-    The norm adds `residual` to the input's gradient.
+    The norm adds `residual` to the input's gradient. `kept` has the fields of a `Kept`. It is emptied, and
+    each is dropped after its last use, because the peak of a layer's memory lies in here.
     """
     _, first, activation, second, dtype = chain
     first_needs, second_needs = _layer_needs(tuple(needs))
     found: list[Any] = [None] * (FIRST_WEIGHT + 1)
+    mean, rstd, first_input, first_weight, hidden, second_input, second_weight = kept
+    kept.clear()
     gradient: Any = dy
-    hidden = tensors[X] if kept.activation_input is None else kept.activation_input
+    hidden = tensors[X] if hidden is None else hidden
     if second is not None:
         assert activation is not None
-        saved, weight = Saved(kept.second_input, kept.second_weight), [tensors[SECOND_WEIGHT]]
+        copies, found[SECOND_BIAS] = passes.cast_gradient(*second, dy, second_needs, dtypes[SECOND_BIAS])
+        saved, weight = Saved(second_input, second_weight), [tensors[SECOND_WEIGHT]]
         again = Activated(hidden, *activation[:2]) if isinstance(hidden, Tensor) else None
         x_dtype = dtypes[X] if chain.norm is None and first is None else dtype
-        gradient, found[SECOND_WEIGHT], found[SECOND_BIAS] = passes.backward(
-            *second, gradient, saved, weight, second_needs, x_dtype, dtypes[SECOND_BIAS], again
+        gradient, found[SECOND_WEIGHT] = passes.backward(
+            *second, copies, saved, weight, second_needs, x_dtype, again
         )
+        del copies, saved, second_input, second_weight, again
     if gradient is None:
         return found
     if activation is not None:
@@ -160,12 +165,15 @@ def backward(
         )
         # A wgrad in high precision needs the values, which dgrad's cast can store on its way.
         gradient.keeps_value = first is not None and first_needs.weight and first.call.plan.wgrad.left is None
-    norm = None if chain.norm is None else _normalized(chain, tensors, kept)
+    norm = None if chain.norm is None else _normalized(chain, tensors, mean, rstd)
     if first is not None:
-        saved, x_dtype = Saved(kept.first_input, kept.first_weight), dtypes[X] if norm is None else dtype
-        gradient, found[FIRST_WEIGHT], found[FIRST_BIAS] = passes.backward(
-            *first, gradient, saved, tensors[FIRST_WEIGHT:], first_needs, x_dtype, dtypes[FIRST_BIAS], norm
+        copies, found[FIRST_BIAS] = passes.cast_gradient(*first, gradient, first_needs, dtypes[FIRST_BIAS])
+        del gradient, hidden
+        saved, x_dtype = Saved(first_input, first_weight), dtypes[X] if norm is None else dtype
+        gradient, found[FIRST_WEIGHT] = passes.backward(
+            *first, copies, saved, tensors[FIRST_WEIGHT:], first_needs, x_dtype, norm
         )
+        del copies
     if gradient is not None:
         found[X] = kernels.materialize(gradient)
         if norm is not None:

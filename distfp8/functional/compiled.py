@@ -151,7 +151,7 @@ def _backward(
     dtypes = [_DTYPES[code] for code in dtype_codes]
     _restore_weights(steps, tensors, in_backward=True)
     with torch.no_grad():
-        found: list[Any] = chain.backward(steps, tensors, dtypes, kept, dy, needs)
+        found: list[Any] = chain.backward(steps, tensors, dtypes, list(kept), dy, needs)
     gradients = [found[position].to(dtypes[position]).contiguous() for position in shapes[::3]]
     return [*gradients, torch.zeros(1, dtype=torch.float32, device="cpu")]
 

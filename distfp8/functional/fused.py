@@ -15,7 +15,6 @@ from distfp8.functional.chain import (
     SHIFT,
     Activation,
     Chain,
-    Kept,
     Layer,
     X,
 )
@@ -128,7 +127,11 @@ class _Fused(torch.autograd.Function):
                 # A pass after other gradients would have autograd discard a wgrad, but not from main_grad.
                 edge = sum(dtype is not None for dtype in ctx.dtypes[:position])
                 needs[position] = will_run(ctx.next_functions[edge][0])
-        tensors, kept = (*saved[:3], None, None, *ctx.weights), Kept(*operands.pack(saved[3:], ctx.blocks))
+        tensors, kept = (*saved[:3], None, None, *ctx.weights), operands.pack(saved[3:], ctx.blocks)
+        if steps.activation is not None:
+            # Unless the graph is retained, `kept` is then their only owner.
+            del saved
+            ctx.maybe_clear_saved_tensors()
         *gradients, wgrad = chain.backward(steps, tensors, ctx.dtypes, kept, dy, needs, residual)
         return None, *gradients, *chain.split_like(wgrad, ctx.weights[1:])
 

@@ -11,7 +11,7 @@ from distfp8.functional import collective_gemms, main_grad, operands
 from distfp8.functional.call import Call
 from distfp8.functional.site import LinearSite
 from distfp8.quantization.caster import Caster, Copies, Operand, Request
-from distfp8.quantization.plan import Cast
+from distfp8.quantization.plan import Cast, Slot
 from distfp8_kernels import Source
 
 # The rows of one weight, which may be several Parameters.
@@ -137,16 +137,22 @@ def _weight_again(site: LinearSite, call: Call, weight: Weight) -> Operand | Non
     return _cast_again(site, call, "weight", call.source.whole()) if supplied is None else supplied
 
 
-def _weight_gradient(
-    site: LinearSite, call: Call, caster: Caster, dy: Operand, x: Operand, weight: Tensor
-) -> Tensor | None:
+def _rounded(site: LinearSite, call: Call, name: str, gradient: Tensor, slot: Slot) -> Tensor:
+    if slot is None:
+        return gradient
+    return _caster(site, call, records=True, with_memo=False).rounded(name, gradient, slot)
+
+
+def _weight_gradient(site: LinearSite, call: Call, dy: Operand, x: Operand, weight: Tensor) -> Tensor | None:
     gemm, watcher = call.plan.wgrad, call.watchers.get("wgrad")
     target = main_grad.checked(weight, site.identity.name) if call.fuses_wgrad else weight
     overwrites = call.fuses_wgrad and main_grad.take_overwrite(weight)
     if call.fuses_wgrad and watcher is None and gemm.result is None:
         operands.multiply(gemm, dy, x, call.dtype, target.dtype, out=target, accumulate=not overwrites)
         return main_grad.autograd_result(weight)
-    wgrad = caster.rounded("wgrad", operands.multiply(gemm, dy, x, call.dtype, target.dtype), gemm.result)
+    wgrad = _rounded(
+        site, call, "wgrad", operands.multiply(gemm, dy, x, call.dtype, target.dtype), gemm.result
+    )
     if watcher is not None:
         watcher(wgrad, None)
     if not call.fuses_wgrad:
@@ -177,28 +183,34 @@ def _gathered_dgrad(
     return dgrad, operands.from_gathered(whole(), plan.wgrad.left, columnwise=True)
 
 
+def cast_gradient(
+    site: LinearSite, call: Call, dy: Source, needs: Needs, bias_dtype: torch.dtype | None
+) -> tuple[Copies, Tensor | None]:
+    """All that reads `dy`: its copies for `backward`, and the gradient of the bias."""
+    if call.plan.is_delayed:
+        site.await_gradient_update(call)
+    request = Request("gradient", dy, call.plan.uses["gradient"], needs.input, needs.weight)
+    (copies,) = _caster(site, call, records=True, with_memo=False).prepare(request)
+    if "gradient" in call.watchers:
+        call.watchers["gradient"](kernels.materialize(dy), copies)
+    return copies, kernels.column_sums(dy, bias_dtype) if needs.bias else None
+
+
 def backward(
     site: LinearSite,
     call: Call,
-    dy: Source,
+    copies: Copies,
     saved: Saved,
     weight: Weight,
     needs: Needs,
     x_dtype: torch.dtype,
-    bias_dtype: torch.dtype | None,
     input_again: Source | None = None,
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """The gradients of input, weight and bias. dgrad and wgrad each hide a collective.
+) -> tuple[Tensor | None, Tensor | None]:
+    """The gradients of input and weight. dgrad and wgrad each hide a collective.
 
     `input_again` is cast if `saved` lacks the activation.
     """
     layout, plan, watchers = site.identity.layout, call.plan, call.watchers
-    if plan.is_delayed:
-        site.await_gradient_update(call)
-    caster = _caster(site, call, records=True, with_memo=False)
-    (copies,) = caster.prepare(Request("gradient", dy, plan.uses["gradient"], needs.input, needs.weight))
-    if "gradient" in watchers:
-        watchers["gradient"](kernels.materialize(dy), copies)
     x = saved.activation if needs.weight else None
     if needs.weight and x is None and input_again is not None:
         x = _cast_again(site, call, "activation", input_again)
@@ -220,12 +232,11 @@ def backward(
     if regather is not None:
         x = operands.from_gathered(regather(), plan.wgrad.right, columnwise=True)
     if x is not None and dy_columns is not None:
-        wgrad = _weight_gradient(site, call, caster, dy_columns, x, weight[0])
-    bias_grad = kernels.column_sums(dy, bias_dtype) if needs.bias else None
+        wgrad = _weight_gradient(site, call, dy_columns, x, weight[0])
     if summed is not None:
         dx = summed()
     if dx is not None:
-        dx = caster.rounded("dgrad", dx, plan.dgrad.result)
+        dx = _rounded(site, call, "dgrad", dx, plan.dgrad.result)
         if "dgrad" in watchers:
             watchers["dgrad"](dx, None)
-    return dx, wgrad, bias_grad
+    return dx, wgrad

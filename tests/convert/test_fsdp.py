@@ -280,7 +280,8 @@ def _from_meta(ours):
         layer.reset_parameters()
         with Trace() as trace:
             outputs.append(layer(torch.ones(2, 8)))
-    assert torch.equal(*outputs) and trace.gathers()[0].dtype == torch.uint8
+    # The first two compare the ranks' settings.
+    assert torch.equal(*outputs) and [call.dtype for call in trace.gathers()[2:]] == [torch.uint8]
 
 
 @pytest.mark.parametrize("ours", [False, True], ids=["converted", "ours"])

@@ -254,7 +254,10 @@ def test_a_group_that_spans_stages_is_an_error_on_every_rank(ranks):
 
 def test_different_recipes_in_a_group_are_an_error_on_every_rank(ranks):
     for message in ranks(4).run(_stages, True, same_recipe=False):
-        assert "ranks [0, 1]: margin=0" in message and "ranks [2, 3]: margin=1" in message
+        assert (
+            "ranks [0, 1]: DelayedScaling(margin=0" in message
+            and "ranks [2, 3]: DelayedScaling(margin=1" in message
+        )
 
 
 def _recomputed(recipe, use_reentrant):

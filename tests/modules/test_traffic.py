@@ -7,7 +7,7 @@ import torch
 # cuBLAS has no MXFP8 GEMM that adds into its output.
 LIMITS = {
     ("rowwise, bf16 wgrad", "whole step"): 1.2,
-    ("rowwise, bf16 wgrad", "later microbatch, into main_grad"): 1.27,
+    ("rowwise, bf16 wgrad", "later microbatch, into main_grad"): 1.17,
     ("mxfp8", "later microbatch, into main_grad"): 1.2,
 }
 
