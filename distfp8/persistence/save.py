@@ -34,6 +34,7 @@ def _write(folder: Path, items: dict[str, Item]) -> list[str]:
     rank, size = world()
     data, planner = gather(new_data_folder(folder))[0], Planner(items)
     writer, committed = Writer(data, planner), False
+    is_new = not os.path.lexists(folder)
     try:
         with together():
             if rank == 0:
@@ -52,6 +53,9 @@ def _write(folder: Path, items: dict[str, Item]) -> list[str]:
     except CheckpointError:
         if rank == 0 and not committed:
             shutil.rmtree(data, ignore_errors=True)
+            if is_new:
+                with contextlib.suppress(OSError):
+                    folder.rmdir()
         raise
     return metadata.planner_data
 

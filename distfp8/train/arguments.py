@@ -124,6 +124,8 @@ def read_settings(arguments: Sequence[str]) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     if arguments and (os.path.isfile(arguments[0]) or not _OVERRIDE.fullmatch(arguments[0])):
         _read_mapping(load_yaml(arguments[0]), "", settings)
+        if not settings:
+            raise ConfigError(f"{arguments[0]} sets nothing; leave it out to train with the defaults")
         arguments = arguments[1:]
     for argument in arguments:
         match = _OVERRIDE.fullmatch(argument)

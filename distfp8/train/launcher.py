@@ -48,14 +48,14 @@ def _loopback_store() -> dist.TCPStore:
 
 
 def _rank_failure(error: ChildFailedError, stopped: set[int], timeout: float) -> RunFailed:
-    def is_consequence(status: int) -> tuple[bool, bool]:
-        # torchrun ends the other ranks with SIGTERM, unless they notice the loss first.
-        return status == -signal.SIGTERM, status == LOST_CONTACT
+    def blame(rank: int) -> tuple[float, ...]:
+        """The lowest is the cause. torchrun ends the others with SIGTERM, unless they notice first."""
+        failure = error.failures[rank]
+        status, was_running = failure.exitcode, failure.pid not in stopped
+        return was_running, status == -signal.SIGTERM, status == LOST_CONTACT, failure.timestamp, status > 0
 
-    rank, failure = min(
-        error.failures.items(),
-        key=lambda item: (is_consequence(item[1].exitcode), item[1].timestamp, item[1].exitcode > 0),
-    )
+    rank = min(error.failures, key=blame)
+    failure = error.failures[rank]
     if failure.pid in stopped:
         message = f"rank {rank} was stopped for parallel.timeout={timeout:g} seconds, and has been killed"
         return RunFailed(message, LOST_CONTACT)

@@ -124,6 +124,7 @@ def test_text_on_the_command_line_stays_as_typed():
         ("fp8:\n  recipe:\n", r"c.yaml:2: fp8.recipe must be one of none, .*, not empty"),
         ("data:\n  path:\n", r"c.yaml:2: data.path must be .*, not empty"),
         ("train:\n  steps: '010'\n", r"c.yaml:2: train.steps must be a whole number in plain digits"),
+        ("# to do\n", r"c.yaml sets nothing"),
         ("out_dir: [a]\n", r"c.yaml:1: out_dir must be a path"),
     ],
 )

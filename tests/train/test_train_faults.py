@@ -158,8 +158,7 @@ def test_a_disk_that_is_full_for_a_while_costs_no_step_and_no_record(ranks, tmp_
     printed = ranks(2).run(run_on_a_full_disk, tmp_path / "b", "checkpoint.keep=0", range(2, 5))[0]
     assert printed.count("cannot write") == printed.count("cannot save checkpoint") == 1
     assert log(tmp_path / "b") == log(tmp_path / "a")
-    saved = sorted(path.parent.name for path in tmp_path.glob("b/checkpoints/*/manifest.jsonl"))
-    assert saved == ["step_000002", "step_000006"]
+    assert checkpoints(tmp_path / "b") == [2, 6]
 
 
 def test_a_resume_does_without_its_metrics_log(ranks, tmp_path):
