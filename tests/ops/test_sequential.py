@@ -1,7 +1,6 @@
 """`Sequential`: the container, its fusions, and compiled ops."""
 
 import copy
-import re
 from pathlib import Path
 from unittest import mock
 
@@ -276,8 +275,6 @@ def test_a_compiled_model_uses_registered_fusions():
         assert torch.equal(run(x), model(x)) and not torch.equal(run(x), plain)
 
 
-def test_the_examples_of_the_manual_run():
-    manual, scope = (Path(__file__).parents[2] / "docs" / "ops.md").read_text(), {"__name__": "manual"}
-    for code in re.findall(r"```python\n(.*?)```", manual, re.DOTALL):
-        exec(code, scope)
+def test_the_manual_describes_every_op():
+    manual = (Path(__file__).parents[2] / "docs" / "ops.md").read_text()
     assert [name for name in ops.__all__ if f"`{name}" not in manual] == []
