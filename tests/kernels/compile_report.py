@@ -149,7 +149,9 @@ def on_hopper():
     yield "norm backward ragged", *norm_backward(5001)
     yield "activation cast 1x128 aligned", *in_blocks("1x128", kernels.Activated(ALIGNED, "silu", True))
     yield "activation gradient amax aligned", gpu.amax, (gradient(function="srelu", gated=False), PARTS)
-    yield "activation gradient cast 1x128 aligned", *in_blocks("1x128", gradient(function="gelu"))
+    swiglu, geglu = kernels.ActivationGradient(ALIGNED, empty(1024), "silu", True), gradient(function="gelu")
+    yield "activation gradient cast 1x128 aligned", *in_blocks("1x128", swiglu)
+    yield "activation gradient cast 1x128 aligned, GeGLU with bias sums", *in_blocks("1x128", geglu)
     yield "activation gradient cast 1x32 aligned, from fp8", *in_blocks("1x32", gradient(fp8=True))
     yield "activation gradient cast ragged, from fp8", *delayed(gradient(21, "qgelu", fp8=True))
 

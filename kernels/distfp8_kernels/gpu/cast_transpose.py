@@ -51,7 +51,7 @@ def _cast_kernel(
     FORM: tl.constexpr,
 ) -> None:
     share = tl.program_id(0)
-    if record_amax_ptr is not None:
+    if record_amax_ptr is not None and amax_ptr is None:
         # It only ever rises, so even an outdated value spares most tiles their atomic on the one address.
         recorded = tl.load(record_amax_ptr)
     for step in range(FORM.steps):
@@ -74,9 +74,8 @@ def _cast_kernel(
         if record_amax_ptr is not None:
             # Magnitudes order as their bits do, and an integer maximum is one atomic, not two.
             bits = amax.to(tl.int32, bitcast=True)
-            tl.atomic_max(
-                record_amax_ptr.to(tl.pointer_type(tl.int32)), bits, mask=amax > recorded, sem="relaxed"
-            )
+            is_news = amax > recorded if amax_ptr is None else share == 0
+            tl.atomic_max(record_amax_ptr.to(tl.pointer_type(tl.int32)), bits, mask=is_news, sem="relaxed")
         if share == 0 and step == FORM.steps - 1:
             tl.store(scale_inv_ptr, tl.div_rn(tl.full((), 1.0, tl.float32), scale))
             if record_scale_ptr is not None:
