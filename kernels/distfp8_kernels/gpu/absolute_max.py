@@ -25,13 +25,17 @@ def _amax_kernel(
     FORM: tl.constexpr,
 ) -> None:
     program = tl.program_id(0)
-    largest = tl.full((FORM.rows, FORM.cols // RUN), 0.0, tl.float32)
+    # A program that measures a norm's rows has no registers to spare for the maximum of each run.
+    RUNS: tl.constexpr = 1 if FORM.measures else FORM.cols // RUN
+    largest = tl.full((FORM.rows, RUNS), 0.0, tl.float32)
     share = program
     while share < shares:
         for step in range(FORM.steps):
             tiles = source_tiles(x_ptr, row_stride, col_stride, operands, share, step, rows, cols, FORM)
             for side in tl.static_range(len(tiles)):
-                largest = tl.maximum(largest, largest_finite(runs(tiles[side][0]), 2))
+                x = tiles[side][0]
+                found = largest_finite(x, 1)[:, None] if FORM.measures else largest_finite(runs(x), 2)
+                largest = tl.maximum(largest, found)
         share += tl.num_programs(0)
     tl.store(parts_ptr + program, tl.max(largest))
     if program == 0:

@@ -151,7 +151,11 @@ def for_rows(tile: Tile, cols: int, growth: int = 1) -> Tile:
     """A tile of the same area for whole rows. For long rows it takes up to `growth` times the warps."""
     area = tile.rows * tile.cols
     width = row_tile(cols, area * growth)
-    return Tile(max(area // width, 1), width, tile.warps * max(width // area, 1), tile.registers)
+    if width <= area:
+        return tile._replace(rows=area // width, cols=width)
+    warps = tile.warps * width // area
+    # The registers that leave room for two programs on an SM.
+    return Tile(1, width, warps, min(max(1024 // warps, 64), 255))
 
 
 def norm_args(norm: Normalized) -> tuple[Any, ...]:

@@ -50,7 +50,7 @@ DEFAULTS: dict[str, Any] = {
     # These take whole rows, so only a tile's area counts. All kernels that find a norm's statistics share
     # one, because it decides the order of the sums.
     "norm statistics": Tile(1, 8192, 8),
-    "whole row cast": Tile(1, 8192, 8, 64),
+    "whole row cast": Tile(1, 8192, 8),
     # Two for each SM of an H100.
     "norm backward programs": 264,
     # Small enough for the 99 KiB of shared memory of sm_89.
