@@ -11,7 +11,7 @@ from contenders import RECIPES
 from timing import Row
 from wire import Wire
 
-TOKENS, HIDDEN, FFN = 256, 1024, 1024
+TOKENS, HIDDEN, FFN = 512, 1024, 512
 
 
 def _linear(mode: str, dtype: torch.dtype, fp8_reduce_scatter: bool) -> distfp8.Linear:
