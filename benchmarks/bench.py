@@ -20,6 +20,7 @@ PARTS = {
     "host_cost": "Host cost",
     "traffic": "Memory traffic",
     "saved_bytes": "Bytes saved for backward",
+    "peak_memory": "Peak memory",
     "growth": "Growth with depth",
     "communication": "Communication",
     "debugger": "The debugger",
@@ -28,7 +29,7 @@ PARTS = {
     "convergence": "Convergence",
 }
 # These only count, so they share the machine.
-UNTIMED = ("traffic", "saved_bytes")
+UNTIMED = ("traffic", "saved_bytes", "peak_memory")
 PART_SECONDS = 3600
 _TABLE = re.compile(r"^(?:\|.*\|\n?)+", re.MULTILINE)
 

@@ -29,10 +29,12 @@ def _pair_bytes(recipe_name: str | None, fp8_reduce_scatter: bool) -> float:
         *(_linear(mode, torch.bfloat16, fp8_reduce_scatter) for mode in ("column", "row"))
     )
     x, dy = torch.randn(2, TOKENS // 2, HIDDEN, dtype=torch.bfloat16)
-    with Wire() as wire:
-        with distfp8.autocast(recipe_name is not None, recipe=RECIPES.get(recipe_name)):
-            y = pair(x.requires_grad_())
-        y.backward(dy)
+    # The second step counts: in the first, the ranks also compare their settings.
+    for _ in range(2):
+        with Wire() as wire:
+            with distfp8.autocast(recipe_name is not None, recipe=RECIPES.get(recipe_name)):
+                y = pair(x.requires_grad_())
+            y.backward(dy)
     return wire.bytes()
 
 

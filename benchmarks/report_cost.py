@@ -1,4 +1,4 @@
-"""The time and memory of `distfp8 report --html` on synthetic logs of up to a million records."""
+"""The time and memory of `distfp8 report --html` on synthetic logs of a million records."""
 
 import itertools
 import json
@@ -13,14 +13,15 @@ from pathlib import Path
 from processes import environment
 from timing import Row, table
 
-LAYERS, TENSORS = 320, ("activation", "weight", "gradient")
+TENSORS = ("activation", "weight", "gradient")
 TYPICAL = {"underflows%": 0.01, "mse": 0.0007, "std": 1.0, "cur_amax": 4.0}
-STEPS = (33, 261)
+# (layers, logged steps). The second has nearly as many series as the report holds in memory.
+LOGS = ((320, 261), (4166, 21))
 
 
-def write_log(folder: Path, steps: int) -> int:
+def write_log(folder: Path, layers: int, steps: int) -> int:
     """Returns the number of records."""
-    noise, keys = random.Random(0), list(itertools.product(range(LAYERS), TENSORS, TYPICAL))
+    noise, keys = random.Random(0), list(itertools.product(range(layers), TENSORS, TYPICAL))
     with (folder / "stats.jsonl").open("w") as file:
         for step, (layer, tensor, stat) in itertools.product(range(steps), keys):
             value = TYPICAL[stat] * noise.uniform(0.8, 1.2)
@@ -41,11 +42,12 @@ def _report(*arguments: str) -> resource.struct_rusage:
     return usage
 
 
-def _row(steps: int, idle: resource.struct_rusage) -> Row:
+def _row(layers: int, steps: int, idle: resource.struct_rusage) -> Row:
     with tempfile.TemporaryDirectory() as folder:
-        records, usage = write_log(Path(folder), steps), _report(folder, "--html")
+        records, usage = write_log(Path(folder), layers, steps), _report(folder, "--html")
         page = (Path(folder) / "report.html").stat().st_size
     return {
+        "Series": records // steps,
         "Logged steps": steps,
         "Records": records,
         "CPU time, s": usage.ru_utime + usage.ru_stime,
@@ -56,5 +58,7 @@ def _row(steps: int, idle: resource.struct_rusage) -> Row:
 
 if __name__ == "__main__":
     start_up = _report("--help")
-    print(f"A log of {LAYERS} layers, {len(TENSORS)} tensors and {len(TYPICAL)} statistics.\n")
-    print(table([_row(steps, start_up) for steps in STEPS]))
+    print(
+        f"Each layer has {len(TENSORS)} tensors with {len(TYPICAL)} statistics, and each of those is a series.\n"
+    )
+    print(table([_row(*log, start_up) for log in LOGS]))
