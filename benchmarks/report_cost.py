@@ -58,7 +58,5 @@ def _row(layers: int, steps: int, idle: resource.struct_rusage) -> Row:
 
 if __name__ == "__main__":
     start_up = _report("--help")
-    print(
-        f"Each layer has {len(TENSORS)} tensors with {len(TYPICAL)} statistics, and each of those is a series.\n"
-    )
+    print(f"Each layer has {len(TENSORS)} tensors with {len(TYPICAL)} statistics: a series each.\n")
     print(table([_row(*log, start_up) for log in LOGS]))
