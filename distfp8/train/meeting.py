@@ -50,14 +50,13 @@ def _objection(everyone: Sequence[Facts]) -> str:
     return ""
 
 
-def _host(store: dist.Store, size: int, facts: Facts) -> tuple[dist.Store, str]:
+def _host(store: dist.Store, size: int, facts: Facts, seconds: float) -> tuple[dist.Store, str]:
     attempt, guests = uuid.uuid4().hex, range(1, size)
-    room, deadline = dist.PrefixStore(attempt, store), time.monotonic() + store.timeout.total_seconds()
+    room, deadline = dist.PrefixStore(attempt, store), time.monotonic() + seconds
     missing = list(guests)
     while missing := [rank for rank in missing if not room.check([f"facts/{rank}"])]:
         if time.monotonic() > deadline:
-            waited = store.timeout.total_seconds()
-            raise RunFailed(f"ranks {missing} did not start within {waited:g} s", LOST_CONTACT)
+            raise RunFailed(f"ranks {missing} did not start within {seconds:g} seconds", LOST_CONTACT)
         for rank in missing:
             # The name may be that of the rank's predecessor, until the rank replaces it.
             if store.check([f"name/{rank}"]):
@@ -80,14 +79,15 @@ def _attend(store: dist.Store, rank: int, facts: Facts) -> tuple[dist.Store, str
     return room, objection
 
 
-def meet_in(store: dist.Store, rank: int, size: int, facts: Facts) -> dist.Store:
+def meet_in(store: dist.Store, rank: int, size: int, facts: Facts, seconds: float) -> dist.Store:
     """Raises the same ConfigError on all ranks, or returns a part of the store that is new and empty.
 
     torchrun keeps its store over a restart, so a process group would find the addresses of dead ranks
     there. Its count of restarts cannot tell attempts apart, because each machine counts for itself.
     """
+    store.set_timeout(timedelta(seconds=seconds))
     store = dist.PrefixStore("distfp8", store)
-    room, objection = _host(store, size, facts) if rank == 0 else _attend(store, rank, facts)
+    room, objection = _host(store, size, facts, seconds) if rank == 0 else _attend(store, rank, facts)
     if objection:
         raise ConfigError(objection)
     return dist.PrefixStore("group", room)
@@ -95,7 +95,5 @@ def meet_in(store: dist.Store, rank: int, size: int, facts: Facts) -> dist.Store
 
 def meet(facts: Facts, seconds: float) -> dist.Store:
     """`meet_in` the store that the environment names."""
-    timeout = timedelta(seconds=seconds)
-    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
-    store.set_timeout(timeout)
-    return meet_in(store, rank, size, facts)
+    store, rank, size = next(dist.rendezvous("env://", timeout=timedelta(seconds=seconds)))
+    return meet_in(store, rank, size, facts, seconds)

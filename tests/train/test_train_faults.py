@@ -9,7 +9,6 @@ import os
 import resource
 import signal
 from collections import Counter
-from datetime import timedelta
 from unittest import mock
 
 import numpy as np
@@ -196,14 +195,13 @@ def test_of_two_runs_that_start_at_once_one_gets_the_folder(has_locks, ranks, tm
 def meet_with(folder, words, words_of_last_rank):
     """What the meeting objects to, or else how many ranks have ever counted in the store that it gives."""
     store = dist.FileStore(str(folder / "store"))
-    store.set_timeout(timedelta(seconds=60))
     try:
         config = config_of("run", f"{words} {words_of_last_rank if is_last_rank() else ''}")
         facts = meeting.facts_of(config, Corpus(config))
     except ConfigError as error:
         facts = meeting.refusal(error)
     try:
-        fresh = meeting.meet_in(store, dist.get_rank(), dist.get_world_size(), facts)
+        fresh = meeting.meet_in(store, dist.get_rank(), dist.get_world_size(), facts, 60)
     except ConfigError as error:
         return str(error)
     return fresh.add("arrived", 1)
@@ -235,10 +233,8 @@ def test_ranks_that_differ_are_told_how_and_a_restart_finds_nothing_stale(ranks,
 
 
 def test_a_rank_that_never_starts_is_named():
-    store = dist.HashStore()
-    store.set_timeout(timedelta(seconds=0.05))
     with pytest.raises(RunFailed, match=r"ranks \[1, 2\] did not start"):
-        meeting.meet_in(store, 0, 3, {})
+        meeting.meet_in(dist.HashStore(), 0, 3, {}, 0.05)
 
 
 def miss_the_last_rank():
