@@ -1,6 +1,5 @@
 """Formats and recipes. A recipe is frozen data and compares by value."""
 
-import dataclasses
 import enum
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
@@ -235,6 +234,6 @@ def describe(recipe: Recipe | None) -> str:
     """Like repr, without the addresses of functions, which differ between ranks."""
     if recipe is None:
         return "high precision"
-    values = {field.name: getattr(recipe, field.name) for field in dataclasses.fields(recipe)}
+    values = {name: getattr(recipe, name) for name in getattr(recipe, "__dataclass_fields__", ())}
     listed = (f"{name}={'<function>' if callable(value) else value}" for name, value in values.items())
     return f"{type(recipe).__name__}({', '.join(listed)})"

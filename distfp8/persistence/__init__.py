@@ -8,8 +8,6 @@ from torch.optim import Optimizer
 
 from distfp8.persistence.errors import CheckpointError
 
-__all__ = ["CheckpointError", "load_checkpoint", "save_checkpoint"]
-
 
 def save_checkpoint(
     path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None = None, *, extra: Any = None

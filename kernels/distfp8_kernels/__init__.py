@@ -1,6 +1,6 @@
 """Tensors in, tensors out. Each function runs a Triton kernel or its PyTorch reference.
 
-Inputs are 2-D, of any shape and stride. Nothing here waits for the device.
+Inputs are 2-D, of any shape and stride. Nothing here waits for the device. The package is private to distfp8.
 """
 
 import functools
@@ -42,43 +42,6 @@ from distfp8_kernels.producers import (
     Source,
     check_operand,
 )
-
-__all__ = [
-    "AMAX_PARTS",
-    "BLOCK_1X32",
-    "BLOCK_1X128",
-    "BLOCK_32X32",
-    "BLOCK_128X128",
-    "FP8_MAX",
-    "HIGH_PRECISION_DTYPES",
-    "MX_RULE",
-    "PER_ROW",
-    "PER_TENSOR",
-    "PLAIN_RULE",
-    "Activated",
-    "ActivationGradient",
-    "Block",
-    "Fp8Matrix",
-    "Normalized",
-    "Producer",
-    "ScaleRule",
-    "Source",
-    "amax",
-    "block_amax",
-    "block_scaling_support",
-    "cast",
-    "cast_blocks",
-    "column_sums",
-    "fp8_statistics",
-    "fp8_support",
-    "gemm",
-    "materialize",
-    "mxfp8_support",
-    "norm_backward",
-    "statistics",
-    "transpose",
-    "update_scales",
-]
 
 
 def _check_input(x: Source) -> None:

@@ -13,19 +13,3 @@ from distfp8_kernels.gpu.norm_gradients import norm_backward
 from distfp8_kernels.gpu.partial_sums import add_up
 from distfp8_kernels.gpu.scale_update import update_scales
 from distfp8_kernels.gpu.statistics import fp8_statistics, statistics
-
-__all__ = [
-    "INTERPRETED",
-    "add_up",
-    "amax",
-    "block_amax",
-    "cast",
-    "cast_blocks",
-    "fp8_statistics",
-    "gemm",
-    "materialize",
-    "norm_backward",
-    "statistics",
-    "transpose",
-    "update_scales",
-]
