@@ -44,7 +44,7 @@ TESTS = {
     "ops and offload": (["tests/ops"], None),
     "checkpoints": (["tests/persistence"], None),
     "debugger": (["tests/debug"], None),
-    "doctor": (["tests/test_doctor.py"], None),
+    "doctor, manual": (["tests/test_doctor.py", "tests/test_manual.py"], None),
     "training": (["tests/test_short_training.py"], None),
 }
 SLOW_TO_COMPILE = ("tests/kernels", "tests/modules", "tests/test_short_training.py")
