@@ -2,6 +2,7 @@
 
 import gc
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch
 import distfp8
 from distfp8 import debug
 from distfp8.functional.dropout import seeded
+from distfp8.parallel.roll_call import gather_objects
 from distfp8.quantization import optimizer_steps
 from distfp8.recipe import DelayedScaling, Float8CurrentScaling, MixedScaling
 from recorded_graph import RecordedGraph
@@ -67,6 +69,22 @@ def test_an_autocast_around_the_capture_is_refused():
         layer(x)
         with pytest.raises(RuntimeError, match="autocast inside"), RecordedGraph().capture():
             layer(x)
+
+
+def test_an_autocast_inside_a_compiled_graph_is_captured():
+    layer, recipe = distfp8.Linear(16, 16), DelayedScaling(amax_history_len=4)
+    compiled = torch.compile(lambda: run(layer, recipe), backend="aot_eager", fullgraph=True)
+    compiled()
+    with mock.patch.multiple(
+        torch.cuda, is_initialized=lambda: True, is_current_stream_capturing=lambda: True
+    ):
+        compiled()
+    assert layer.fp8_meta["scaling_fwd"].amax_history[:, 0].tolist() == [0, 0, 1, 1]
+
+
+def test_a_comparison_between_ranks_is_refused():
+    with pytest.raises(RuntimeError, match="Run one whole step"), RecordedGraph().capture():
+        gather_objects("settings", None, torch.device("cpu"))
 
 
 def test_the_debugger_is_refused(tmp_path):

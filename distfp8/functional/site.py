@@ -112,7 +112,7 @@ class LinearSite:
             if block.group is not None and call.training and agreement.is_new_amax_group(block.group):
                 agreement.check_amax_group(block.description, block.group, device)
             if self.identity.layout.split_axes:
-                self._compare_with_tp_ranks(scope, shape, device, dtype)
+                self._compare_with_tp_ranks(scope, shape, device, dtype, call.training)
             if scope.recipe is not None and (call.training or self.recipe is None):
                 self.recipe, self.amax_group = scope.recipe, scope.group
             if call.plan.is_delayed:
@@ -132,13 +132,13 @@ class LinearSite:
         return call
 
     def _compare_with_tp_ranks(
-        self, scope: Scope, shape: torch.Size, device: torch.device, dtype: torch.dtype
+        self, scope: Scope, shape: torch.Size, device: torch.device, dtype: torch.dtype, training: bool
     ) -> None:
         """At a layer's first call, and at the group's first use of a recipe."""
         layer, layout, recipe = self.identity, self.identity.layout, scope.description
         assert layout.group is not None
-        if layout.mode is None and not any(cast.may_span_tp for cast in scope.plan.casts):
-            return
+        if layout.mode is None and not (training and any(cast.may_span_tp for cast in scope.plan.casts)):
+            return  # Some ranks may run it alone.
         if self.compared_in is layout and agreement.has_agreed_on(recipe, layout.group):
             return
         settings = {

@@ -27,7 +27,8 @@ _obstacles: dict[tuple[ProcessGroup, torch.device], str] = {}
 
 def _obstacle(group: ProcessGroup, device: torch.device) -> str:
     """Why the ranks cannot read each other's memory, or "". All of them find the same."""
-    if device.type != "cuda" or "nccl" not in dist.get_backend(group):
+    # `get_backend` says "undefined" of a group whose back end was left to torch.
+    if device.type != "cuda" or "cuda:nccl" not in dist.get_backend_config(group):
         return "it needs CUDA tensors and NCCL"
     place = socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES")
     places, indices = zip(*gather_objects((place, device.index), group, device), strict=True)

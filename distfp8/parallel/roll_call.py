@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
+from distfp8.capture import refuse_capture
+
 T = TypeVar("T")
 
 
@@ -22,6 +24,7 @@ class Entry(NamedTuple):
 
 def gather_objects(value: T, group: ProcessGroup | None, device: torch.device) -> list[T]:
     """Every rank's `value`. This waits for the device, so it is for set-up only."""
+    refuse_capture("the ranks' first comparison of their settings")
     values: list[Any] = [None] * dist.get_world_size(group)
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
         dist.all_gather_object(values, value, group=group)

@@ -28,7 +28,8 @@ _settings: list[tuple[bool, recipes.Recipe | None, Any]] = []
 
 class _Running(threading.local):
     def __init__(self) -> None:
-        self.update = PendingUpdate(FORWARD)
+        # Made by a block's first layer, because it notes whether a CUDA graph is being captured.
+        self.update: PendingUpdate | None = None
         self.scopes: dict[tuple[int, PendingUpdate], Scope] = {}
 
 
@@ -105,6 +106,8 @@ def scope_of(index: int) -> Scope | None:
     if index == OUTSIDE:
         return None
     update = current_scope().update or _running.update
+    if update is None:
+        update = _running.update = PendingUpdate(FORWARD)
     if (index, update) not in _running.scopes:
         enabled, recipe, group = _settings[index]
         settings = Settings(enabled, recipe, None if group is None else _resolve_process_group(group))
@@ -113,8 +116,9 @@ def scope_of(index: int) -> Scope | None:
 
 
 def _update(unused: Tensor) -> None:
-    update, _running.update, _running.scopes = _running.update, PendingUpdate(FORWARD), {}
-    update()
+    update, _running.update, _running.scopes = _running.update, None, {}
+    if update is not None:
+        update()
 
 
 _end_block = effect("end_autocast", _update, lambda _: None)

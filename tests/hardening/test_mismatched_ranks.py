@@ -85,6 +85,18 @@ def test_ranks_compare_again_only_for_a_new_recipe(ranks):
         assert "amax_history_len=77" in message and "amax_history_len=78" in message
 
 
+def _evaluating_alone():
+    layer = _layer(USUAL | {"mode": None})
+    with torch.no_grad(), Trace() as trace:
+        for recipe in (DelayedScaling(), Float8RowwiseScaling()):
+            _run(layer, recipe)
+    return len(trace.collectives)
+
+
+def test_a_layer_that_is_not_split_is_evaluated_without_the_other_ranks(ranks):
+    assert ranks(2).run(_evaluating_alone) == [0, 0]
+
+
 def _amax_group(recipes):
     return _error(_run, distfp8.Linear(16, 16), recipes[dist.get_rank()], 4, dist.new_group())
 

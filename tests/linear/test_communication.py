@@ -276,6 +276,17 @@ def test_the_calls_into_symmetric_memory(ranks):
     assert ranks(2).run(_through_symmetric_memory) == [{"gather", "exchange"}] * 2
 
 
+def test_symmetric_memory_applies_where_torch_chose_the_back_end(monkeypatch):
+    """That is, after `init_process_group()` or `init_device_mesh("cuda", ...)`."""
+    group = mock.Mock(dist.ProcessGroup)
+    monkeypatch.setitem(dist.distributed_c10d._world.pg_map, group, ("undefined", None))
+    monkeypatch.setitem(dist.distributed_c10d._world.pg_backend_config, group, "cuda:nccl")
+    monkeypatch.setattr(pipeline, "gather_objects", lambda ours, *_: [ours, (ours[0], 1)])
+    monkeypatch.setattr(torch.cuda, "can_device_access_peer", lambda *_: True)
+    assert dist.get_backend(group) == "undefined"
+    assert pipeline._obstacle(group, torch.device("cuda", 0)) == ""
+
+
 def test_options_that_cannot_apply():
     layer = distfp8.Linear(16, 16)
     with pytest.warns(UserWarning, match="no sequence-parallel column or row layer"):
