@@ -110,7 +110,7 @@ class LinearSite:
             call = self._repeat(scope, replay.recall(phase, self), call)
         else:
             if block.group is not None and call.training and agreement.is_new_amax_group(block.group):
-                agreement.check_amax_group(block.description, block.group, device)
+                agreement.check_amax_group(block.description, scope.reduces_over_group, block.group, device)
             if self.identity.layout.split_axes:
                 self._compare_with_tp_ranks(scope, shape, device, dtype, call.training)
             if scope.recipe is not None and (call.training or self.recipe is None):

@@ -9,10 +9,8 @@ import torch
 from torch.distributed import ProcessGroup
 
 import distfp8_kernels as kernels
-from distfp8.parallel.agreement import is_new_amax_group
 from distfp8.parallel.layout import checked_group
 from distfp8.quantization.compiler_state import never_compile_alone
-from distfp8.quantization.plan import Reach
 from distfp8.quantization.scale_bank import FORWARD
 from distfp8.quantization.scope import Scope
 from distfp8.quantization.updates import PendingUpdate
@@ -57,13 +55,6 @@ def enter_layer() -> Scope:
     return _state.scope
 
 
-def _talks_to_group(scope: Scope) -> bool:
-    reaches = (cast.reach + (cast.source == "delayed") for cast in scope.plan.casts)
-    if scope.group is None:
-        return False
-    return is_new_amax_group(scope.group) or any(reach >= Reach.GROUP for reach in reaches)
-
-
 class _Autocast(contextlib.ContextDecorator):
     def __init__(self, enabled: bool, recipe: Recipe | None, group: ProcessGroup | None) -> None:
         self.enabled, self.recipe, self.group = enabled, recipe, group
@@ -95,7 +86,7 @@ class _Autocast(contextlib.ContextDecorator):
         _state.scope = outer
         if error_type is not None:
             return
-        if _state.layers_run == layers_before and torch.is_grad_enabled() and _talks_to_group(scope):
+        if _state.layers_run == layers_before and torch.is_grad_enabled() and scope.reduces_over_group:
             warnings.warn(
                 "this rank ran no layer in an autocast with an amax_reduction_group. Ranks that did will "
                 "wait for it: give it an input with zero rows instead.",

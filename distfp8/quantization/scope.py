@@ -11,7 +11,7 @@ from torch.distributed import ProcessGroup
 
 from distfp8.quantization import optimizer_steps
 from distfp8.quantization.delayed import LayerScales, ScaleTable
-from distfp8.quantization.plan import HIGH_PRECISION, Gemm, plan_for
+from distfp8.quantization.plan import HIGH_PRECISION, Gemm, Reach, plan_for
 from distfp8.quantization.scale_bank import BACKWARD, FORWARD
 from distfp8.quantization.updates import PendingUpdate
 from distfp8.recipe import Recipe, Stateful, describe
@@ -42,6 +42,12 @@ class Scope:
     def description(self) -> str:
         has_fp8_wgrad = self.recipe is None or self.plan.wgrad == plan_for(self.recipe).wgrad
         return describe(self.recipe) + ("" if has_fp8_wgrad else " without FP8 in wgrad")
+
+    @property
+    def reduces_over_group(self) -> bool:
+        # A delayed cast that spans the TP ranks reaches the group in its update.
+        reaches = (cast.reach + (cast.source == "delayed") for cast in self.plan.casts)
+        return self.group is not None and any(reach >= Reach.GROUP for reach in reaches)
 
     def for_layer(self, own: "Scope | None") -> "Scope":
         """A converted layer keeps its own recipe, unless an `autocast` names one or switches FP8 off."""

@@ -1,5 +1,7 @@
 """Ranks that were set up differently get an error that names the difference, and do not hang."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -107,6 +109,31 @@ def _amax_group(recipes):
 def test_ranks_of_an_amax_group(ranks, other):
     for message in ranks(2).run(_amax_group, [DelayedScaling(), other]):
         assert "amax_reduction_group differ in recipe (ranks [0]: DelayedScaling(" in message
+
+
+def _pipeline_stages(recipes):
+    layer, group, signal = distfp8.Linear(16, 16), dist.new_group(), torch.zeros(1)
+    with mock.patch("distfp8.parallel.agreement._PATIENCE", 0.0):
+        if dist.get_rank() == 1:
+            dist.recv(signal, 0)
+        try:
+            _run(layer, recipes[dist.get_rank()], 4, group)
+        except RuntimeError as error:
+            return str(error)
+        if dist.get_rank() == 0:
+            dist.send(signal, 1)
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [Float8BlockScaling(), DelayedScaling(reduce_amax=False), None],
+    ids=["blocks", "unreduced", "none"],
+)
+def test_an_amax_group_that_is_not_used_may_span_pipeline_stages(ranks, recipe):
+    assert ranks(2).run(_pipeline_stages, [recipe, recipe], timeout=60) == [None, None]
+    # The later stage still hears of a difference, before it would wait for the first.
+    first, second = ranks(2).run(_pipeline_stages, [recipe, DelayedScaling()], timeout=60)
+    assert first is None and "differ in recipe" in second
 
 
 def _sharded():
