@@ -104,6 +104,7 @@ def _checked_scaled_mm_v2(
     _check_operands(a, b, scales, bias, dtype, out)
     capability, cuda = backend.platform(a.device)
     assert capability == (9, 0) and cuda >= (12, 9) and len(a) % 4 == 0
+    assert a.dtype == b.dtype == torch.float8_e4m3fn, "torch calls this an invalid scaling configuration"
     with _disable_current_modes(), FakeTensorMode():
         left, right, scale_a, scale_b = map(_on_cuda, (a, b, *scales))
         _scaled_mm_v2(left, right, [scale_a], kinds_a, swizzle_a, [scale_b], kinds_b, swizzle_b, None, dtype)

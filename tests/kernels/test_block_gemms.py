@@ -3,6 +3,7 @@
 import itertools
 import math
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -198,7 +199,40 @@ def test_cublas_gets_the_layouts_it_reads(triton_backend, monkeypatch, capabilit
 
     monkeypatch.delattr(gemm_routes, "matmul")
     with probes.gemms_of(capability):
-        check_pair(pair, shape, dtype, "cpu", transposed=True)
+        left = E4M3 if "1x128" in pair else E5M2
+        check_pair(pair, shape, dtype, "cpu", (left, E4M3), transposed=True)
+
+
+@pytest.mark.interpreter
+def test_blocks_of_128_in_e5m2_take_our_gemm(triton_backend):
+    with probes.gemms_of(HOPPER):
+        check_pair(("1x128", "128x128"), (16, 128, 128), BF16, "cpu")
+
+
+@pytest.mark.interpreter
+def test_our_gemm_takes_a_shape_that_cublas_turns_down(triton_backend, monkeypatch):
+    from distfp8_kernels.gpu.tuning import tunings
+
+    def answer(status):
+        text = f"CUDA error: CUBLAS_STATUS_{status} when calling `cublasLtMatmulAlgoGetHeuristic(...)`"
+        monkeypatch.setattr(torch, "_scaled_mm", mock.Mock(side_effect=RuntimeError(text)))
+
+    with probes.gemms_of(HOPPER):
+        monkeypatch.setitem(tunings(torch.device("cpu")), "gemm accumulates up to", 0)
+        answer("NOT_SUPPORTED")
+        for check in (check_pair, check_accumulation):
+            with pytest.warns(UserWarning, match="cuBLAS has no FP8 kernel"):
+                check(("row", "row"), (3, 32, 16), BF16, "cpu")
+        answer("EXECUTION_FAILED")
+        with pytest.raises(RuntimeError, match="EXECUTION_FAILED"):
+            check_pair(("row", "row"), (3, 32, 16), BF16, "cpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:cuBLAS has no")
+def test_few_rows_with_a_long_sum():
+    """cuBLAS is known to turn this down on an H100."""
+    check_pair(("row", "row"), (127, 9216, 3072), BF16, "cuda", (E4M3, E4M3))
 
 
 CUBLAS, OURS = ["_scaled_mm"], ["_gemm_kernel"]

@@ -106,7 +106,9 @@ def route(a: Fp8Matrix, b: Fp8Matrix, dtype: torch.dtype) -> Route | None:
             == aligned(depth) % 128
             == 0
         )
-        return _blocks_of_128 if fits and hopper and dtype != torch.float16 else None
+        # cuBLAS would take one operand in E5M2, but torch's check of the scales does not.
+        e4m3 = a.data.dtype == b.data.dtype == torch.float8_e4m3fn
+        return _blocks_of_128 if fits and e4m3 and hopper and dtype != torch.float16 else None
     return None
 
 
