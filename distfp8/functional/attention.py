@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from distfp8.functional.dropout import draw_seed, seeded
 
@@ -50,6 +51,13 @@ def visibility(
     return visible, False
 
 
+def _must_avoid_cudnn(query: Tensor, visible: Tensor | None) -> bool:
+    """With a mask and half a tile of keys left over, its backward pass makes NaN of very low scores."""
+    if visible is None or not query.is_cuda or query.shape[2] % 128 != 64:
+        return False
+    return torch.compiler.is_compiling() or torch.backends.cuda.cudnn_sdp_enabled()
+
+
 def plain_attention(
     query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None, causal: bool, probability: float
 ) -> Tensor:
@@ -57,6 +65,9 @@ def plain_attention(
     if repeats > 1 and query.is_cuda and (visible is not None or query.dtype == torch.float32):
         # The one fused kernel that takes every mask and dtype does not take groups.
         key, value, repeats = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1), 1
+    if _must_avoid_cudnn(query, visible):
+        with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+            return F.scaled_dot_product_attention(query, key, value, visible, probability, causal)
     grouped = bool(repeats > 1)
     return F.scaled_dot_product_attention(query, key, value, visible, probability, causal, enable_gqa=grouped)
 

@@ -4,7 +4,7 @@ import os
 import socket
 import warnings
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -25,17 +25,26 @@ class Communication(NamedTuple):
 _obstacles: dict[tuple[ProcessGroup, torch.device], str] = {}
 
 
+def _nvlinks(device: torch.device) -> list[int]:
+    """How many lead from `device` to each visible GPU."""
+    internals: Any = torch._C
+    kind = internals._autograd.DeviceType.CUDA
+    return internals._distributed_c10d._detect_dma_connectivity(kind, "nvlink").matrix[device.index]
+
+
 def _obstacle(group: ProcessGroup, device: torch.device) -> str:
     """Why the ranks cannot read each other's memory, or "". All of them find the same."""
     # `get_backend` says "undefined" of a group whose back end was left to torch.
     if device.type != "cuda" or "cuda:nccl" not in dist.get_backend_config(group):
         return "it needs CUDA tensors and NCCL"
     place = socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES")
-    places, indices = zip(*gather_objects((place, device.index), group, device), strict=True)
+    answers = gather_objects((place, device.index, _nvlinks(device)), group, device)
+    places, indices, _ = zip(*answers, strict=True)
     if len(set(places)) > 1 or len(set(indices)) < len(indices):
         return "the ranks must be on one host, see the same GPUs and have one each"
-    if not all(torch.cuda.can_device_access_peer(a, b) for a in indices for b in indices if a != b):
-        return "the GPUs have no peer access"
+    # Peer access is not enough: torch's barrier takes atomics, and over PCIe it can wait for ever.
+    if not all(links[other] for _, index, links in answers for other in indices if other != index):
+        return "the GPUs are not all joined by NVLink"
     return ""
 
 

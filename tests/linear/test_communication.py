@@ -276,15 +276,21 @@ def test_the_calls_into_symmetric_memory(ranks):
     assert ranks(2).run(_through_symmetric_memory) == [{"gather", "exchange"}] * 2
 
 
-def test_symmetric_memory_applies_where_torch_chose_the_back_end(monkeypatch):
-    """That is, after `init_process_group()` or `init_device_mesh("cuda", ...)`."""
-    group = mock.Mock(dist.ProcessGroup)
+@pytest.mark.parametrize(("links", "obstacle"), [(18, ""), (0, "the GPUs are not all joined by NVLink")])
+def test_where_symmetric_memory_applies(monkeypatch, links, obstacle):
+    """The group is as `init_process_group()` makes it, with the back end left to torch."""
+    group, matrix = mock.Mock(dist.ProcessGroup), [[0, 0, links], [0, 0, 0], [links, 0, 0]]
     monkeypatch.setitem(dist.distributed_c10d._world.pg_map, group, ("undefined", None))
     monkeypatch.setitem(dist.distributed_c10d._world.pg_backend_config, group, "cuda:nccl")
-    monkeypatch.setattr(pipeline, "gather_objects", lambda ours, *_: [ours, (ours[0], 1)])
-    monkeypatch.setattr(torch.cuda, "can_device_access_peer", lambda *_: True)
-    assert dist.get_backend(group) == "undefined"
-    assert pipeline._obstacle(group, torch.device("cuda", 0)) == ""
+    monkeypatch.setattr(pipeline, "gather_objects", lambda ours, *_: [ours, (ours[0], 2, matrix[2])])
+    detect = mock.Mock(return_value=mock.Mock(matrix=matrix))
+    monkeypatch.setattr(torch._C._distributed_c10d, "_detect_dma_connectivity", detect)
+    assert pipeline._obstacle(group, torch.device("cuda", 0)) == obstacle
+
+
+@pytest.mark.gpu
+def test_torch_counts_the_nvlinks():
+    assert len(pipeline._nvlinks(torch.device("cuda", 0))) == torch.cuda.device_count()
 
 
 def test_options_that_cannot_apply():
