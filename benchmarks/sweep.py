@@ -113,7 +113,7 @@ def _random(rows: int, cols: int, device: str) -> Tensor:
 def gemm_trial(job: str, device: str, sizes: Sizes, tokens: int, routes: bool) -> Trial:
     """A weight gradient that is added into `main_grad`: our tiles, or with `routes` ours against cuBLAS."""
     block = kernels.PER_TENSOR if job == "gemm" else kernels.BLOCK_1X128
-    a = kernels.cast_blocks(_random(sizes.hidden, tokens, device), E5M2, block)[0]
+    a = kernels.cast_blocks(_random(sizes.hidden, tokens, device), E5M2 if job == "gemm" else E4M3, block)[0]
     b = kernels.cast_blocks(_random(sizes.ffn, tokens, device), E4M3, block)[0]
     assert a is not None and b is not None
     out = torch.zeros(sizes.hidden, sizes.ffn, device=device)
