@@ -17,7 +17,7 @@ _scaled_mm, _scaled_mm_v2 = torch._scaled_mm, torch._scaled_mm_v2
 
 
 def _on_cuda(tensor):
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cuda")
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cuda:0")
 
 
 def _check_operands(a, b, scales, bias, out_dtype, out):

@@ -1,6 +1,5 @@
 """The manual's code runs, its links lead somewhere, and its reference lists what is public."""
 
-import importlib
 import os
 import re
 import shutil
@@ -13,6 +12,7 @@ import pytest
 import torch
 
 from distfp8.debug import read_log
+from marks import needs_megatron
 from ranks import RankPool
 
 ROOT = Path(__file__).parents[1]
@@ -54,10 +54,14 @@ def own_ranks():
     pool.close()
 
 
-@pytest.mark.parametrize("name", sorted(SAMPLES.keys() - {"README", "cuda-graphs"}))
+@pytest.mark.parametrize(
+    "name",
+    [
+        *sorted(SAMPLES.keys() - {"README", "cuda-graphs", "megatron"}),
+        pytest.param("megatron", marks=needs_megatron),
+    ],
+)
 def test_a_page(own_ranks, name, tmp_path):
-    if name == "megatron" and importlib.util.find_spec("megatron") is None:
-        pytest.skip("needs megatron-core")
     own_ranks.run(_run_on_a_rank, name, tmp_path)
 
 

@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.distributed_c10d import _set_pg_timeout
 
 from distfp8.train.config import Config
 
@@ -66,10 +65,12 @@ def build_world(config: Config) -> World:
     kind, tp = device_type(config), config.parallel.tp
     dp = dist.get_world_size() // tp
     mesh = init_device_mesh(kind, (dp, tp), mesh_dim_names=("dp", "tp"))
+    # Private in the older releases of torch.
+    set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
     for group in mesh.get_all_groups():
         # A mesh gives its groups torch's default time-out, not the world's.
         if group is not dist.group.WORLD:
-            _set_pg_timeout(timedelta(seconds=config.parallel.timeout), group)
+            set_timeout(timedelta(seconds=config.parallel.timeout), group)
     return World(
         device=torch.device("cuda", torch.cuda.current_device()) if kind == "cuda" else torch.device("cpu"),
         tp_group=mesh.get_group("tp") if tp > 1 else None,

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import importlib.util
 import json
 import os
 import subprocess
@@ -14,9 +13,10 @@ import torch
 
 import oracle
 from distfp8 import debug
+from marks import needs_megatron
 from ranks import RankPool
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("megatron"), reason="needs megatron-core")
+pytestmark = needs_megatron
 LAYOUTS = {
     "tp2 sp": {"tp": 2, "sp": True},
     "tp2 dp2": {"tp": 2, "shared": True},
