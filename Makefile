@@ -8,8 +8,9 @@ INSTALLED := .venv/.installed
 train: $(INSTALLED)
 	PATH="$(CURDIR)/$(BIN):$$PATH" launch/local.sh $(ARGS)
 
+# With cached bytecode, the many processes that tests start need not compile the source again.
 test: lint
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,4 +1,3 @@
-import functools
 import os
 from pathlib import Path
 
@@ -20,18 +19,20 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 
 
 @pytest.fixture(scope="session")
-def ranks():
+def pools():
+    started = {}
+    yield started
+    for pool in started.values():
+        pool.close()
+
+
+@pytest.fixture(scope="module")
+def ranks(pools):
     """`ranks(2).run(function, ...)` calls `function` on two real ranks."""
-    pools = []
-
-    @functools.cache
-    def pool(size):
-        pools.append(RankPool(size))
-        return pools[-1]
-
-    yield pool
-    for started in pools:
-        started.close()
+    yield lambda size: pools.setdefault(size, RankPool(size))
+    for pool in pools.values():
+        if pool.has_many_groups():
+            pool.close()
 
 
 @pytest.fixture(autouse=True)

@@ -13,6 +13,8 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
+_SLOW_IMPORTS = ["torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint", "pytest"]
+
 
 def _serve(rank, size, store, connection):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -42,7 +44,8 @@ class RankPool:
         self.processes = []
 
     def _start(self):
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(_SLOW_IMPORTS)
         self.folder = tempfile.TemporaryDirectory()
         self.connections = []
         for rank in range(self.size):
@@ -76,6 +79,10 @@ class RankPool:
                 succeeded, results[rank] = pickle.loads(connection.recv_bytes())
                 assert succeeded, f"rank {rank} failed:\n{results[rank]}"
         return [results[rank] for rank in range(self.size)]
+
+    def has_many_groups(self):
+        """Each gloo group that tests leave behind has a thread that polls, and slows all later tests."""
+        return any(len(os.listdir(f"/proc/{process.pid}/task")) > 30 for process in self.processes)
 
     def close(self):
         for process in self.processes:

@@ -152,8 +152,10 @@ def multi_token_prediction(**recompute):
 
 def gathers_bytes():
     model = build(2, 1, True, "tensorwise", **SMALL)
-    with Trace() as trace:
-        model.decoder.layers[0].mlp(torch.ones(8, 2, 64, requires_grad=True))[0].sum().backward()
+    # In the first pass, the ranks also compare their settings.
+    for _ in range(2):
+        with Trace() as trace:
+            model.decoder.layers[0].mlp(torch.ones(8, 2, 64, requires_grad=True))[0].sum().backward()
     return [call.dtype for call in trace.gathers()]
 
 
