@@ -80,9 +80,9 @@ class RankPool:
                 assert succeeded, f"rank {rank} failed:\n{results[rank]}"
         return [results[rank] for rank in range(self.size)]
 
-    def has_many_groups(self):
+    def has_many_groups(self, threads=30):
         """Each gloo group that tests leave behind has a thread that polls, and slows all later tests."""
-        return any(len(os.listdir(f"/proc/{process.pid}/task")) > 30 for process in self.processes)
+        return any(len(os.listdir(f"/proc/{process.pid}/task")) > threads for process in self.processes)
 
     def close(self):
         for process in self.processes:

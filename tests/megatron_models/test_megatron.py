@@ -40,7 +40,14 @@ def _call(name, *args, **options):
 def run():
     """Calls a function of megatron_runs.py on each rank."""
     pool = RankPool(4)
-    yield functools.partial(pool.run, _call)
+
+    def call(*args, **options):
+        # Megatron makes dozens of groups for each layout.
+        if pool.has_many_groups(threads=150):
+            pool.close()
+        return pool.run(_call, *args, **options)
+
+    yield call
     pool.close()
 
 
