@@ -16,6 +16,8 @@ T = TypeVar("T")
 LOST_CONTACT = 3
 # gloo raises plain RuntimeErrors, which begin with the place in its source.
 _GLOO_TRANSPORT = re.compile(r"\[[^]]*gloo/transport/[^]]*\] *")
+# What it says, with no such prefix, to other collectives that are in flight when one times out.
+_GLOO_CLOSED = "Application timeout caused pair closure"
 
 
 class RunFailed(RuntimeError):
@@ -46,13 +48,13 @@ def naming_lost_contact(timeout: float) -> Iterator[None]:
         yield
     except RuntimeError as error:
         cause = str(error).partition("\n")[0]
-        if not (isinstance(error, dist.DistError) or _GLOO_TRANSPORT.search(cause)):
+        if not (isinstance(error, dist.DistError) or _GLOO_TRANSPORT.search(cause) or _GLOO_CLOSED in cause):
             raise
         if isinstance(error, dist.DistBackendError):
             # NCCL says what went wrong in its last lines.
             cause = " ".join(str(error).split())
         cause = _GLOO_TRANSPORT.sub("", cause).partition(". This is typically")[0]
-        if cause.startswith("Timed out"):
+        if cause.startswith(("Timed out", _GLOO_CLOSED)):
             cause = f"no answer for parallel.timeout={timeout:g} seconds"
         rank = os.environ.get("RANK", 0)
         raise RunFailed(f"rank {rank} lost contact with the others: {cause}", LOST_CONTACT) from None

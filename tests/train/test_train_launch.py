@@ -179,7 +179,7 @@ def test_ranks_stay_on_loopback_and_a_signal_leaves_no_process(
     os.kill(process.pid if victim == "launcher" else workers[-1], signal.Signals[sent])
     # The ranks hold the pipes, so this also waits for them.
     _, err = finish(process, status)
-    assert err.splitlines()[-1].endswith(last_words) and "Traceback" not in err
+    assert err.splitlines()[-1].endswith(last_words) and "Traceback" not in err, err
     assert status == -9 or not any(Path(f"/proc/{pid}").exists() for pid in workers)
     steps = len(log(tmp_path / "mon café $$"))
     if status in (143, -9):
