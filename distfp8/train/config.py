@@ -66,7 +66,7 @@ class Fp8Config:
 @dataclass(frozen=True)
 class DataConfig:
     path: tuple[str, ...] = ()
-    format: Literal["auto", "text", "npy", "uint16", "uint32"] = "auto"
+    format: Literal["auto", "text", "npy", "uint8", "uint16", "uint32"] = "auto"
     val_fraction: Fraction = 0.05
 
 

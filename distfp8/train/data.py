@@ -10,6 +10,7 @@ import numpy as np
 
 from distfp8.config_files import ConfigError
 from distfp8.train.config import Config, DataConfig
+from distfp8.train.text import Text
 
 # Scanning a whole corpus could take hours. Ids past this point are checked as batches read them.
 _SCANNED_AT_START = 2**26
@@ -43,7 +44,9 @@ def _format_of(path: str, chosen: str) -> str:
     if is_npy or suffix == ".npy":
         return "npy"
     if suffix in _RAW_SUFFIXES:
-        raise ConfigError(f"{path} does not say what it holds: set data.format to uint16, uint32 or text")
+        raise ConfigError(
+            f"{path} does not say what it holds: set data.format to uint8, uint16, uint32 or text"
+        )
     if suffix in _PACKED_SUFFIXES.split():
         raise ConfigError(f"{path} is not plain text: unpack it, or save its token ids as a .npy array")
     return "text"
@@ -60,26 +63,28 @@ def _map_npy(path: str) -> np.ndarray:
 
 
 def _map_raw(path: str, file_format: str) -> np.ndarray:
-    dtype = np.dtype({"text": "u1", "uint16": "<u2", "uint32": "<u4"}[file_format])
+    dtype = np.dtype({"uint8": "u1", "uint16": "<u2", "uint32": "<u4"}[file_format])
     size = os.path.getsize(path)
     if size % dtype.itemsize:
         raise ConfigError(f"{path} has {size} bytes, which is not a whole number of {file_format} tokens")
     return np.memmap(path, dtype, mode="r") if size else np.empty(0, dtype)
 
 
-def load_tokens(data: DataConfig) -> np.ndarray:
-    """One file is memory-mapped. Several text files are joined in memory."""
+def load_tokens(data: DataConfig) -> np.ndarray | Text:
+    """Files stay on the disk, and are read as they are sliced."""
     if not data.path:
         if data.format not in ("auto", "text"):
             raise ConfigError(f"data.format={data.format} needs a data.path")
         return _builtin_text()
     try:
         formats = [_format_of(path, data.format) for path in data.path]
-        if len(data.path) == 1:
-            return _map_npy(data.path[0]) if formats[0] == "npy" else _map_raw(data.path[0], formats[0])
-        if set(formats) != {"text"}:
+        if set(formats) == {"text"}:
+            text = Text(data.path)
+            # A mapping is faster, and outlasts a file that is moved.
+            return _map_raw(data.path[0], "uint8") if len(data.path) == 1 and not text.notes else text
+        if len(data.path) > 1:
             raise ConfigError("data.path takes several text files, but only one token file")
-        return np.frombuffer(b"".join(Path(path).read_bytes() for path in data.path), np.uint8)
+        return _map_npy(data.path[0]) if formats[0] == "npy" else _map_raw(data.path[0], formats[0])
     except OSError as error:
         raise ConfigError(
             f"data.path: cannot read {error.filename or data.path[0]}: {error.strerror}"
@@ -97,11 +102,13 @@ class Corpus:
         paths = config.data.path
         self.name = f"{len(paths)} files" if len(paths) > 1 else paths[0] if paths else "the built-in text"
         self.tokens = load_tokens(config.data)
+        self.notes = self.tokens.notes if isinstance(self.tokens, Text) else {}
         self.train_size = len(self.tokens) - int(len(self.tokens) * config.data.val_fraction)
         self._require_a_window("training", self.train_size)
         if config.eval.every:
             self._require_a_window("validation", len(self.tokens) - self.train_size)
-        self._check_ids(self.tokens[:_SCANNED_AT_START], 0)
+        if self.tokens[:1].dtype != np.uint8 or config.model.vocab_size < 256:
+            self._check_ids(self.tokens[:_SCANNED_AT_START], 0)
         self._windows = (self.train_size - 1) // config.train.seq_len
         self._epoch, self._order = -1, np.empty(0, np.int64)
 

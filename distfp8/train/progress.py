@@ -7,6 +7,8 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from distfp8.config_files import printable
+from distfp8.persistence.errors import some
 from distfp8.train.console import complain, say
 from distfp8.train.metrics import Record
 from distfp8.train.resume import Start
@@ -26,11 +28,14 @@ def describe(trainer: Trainer, out_dir: Path, start: Start) -> str:
     fsdp = " with FSDP" + " and FP8 all-gather" * config.fp8.all_gather if config.parallel.fsdp else ""
     origin = start.checkpoint or "step 0: the run in this folder stopped before its first checkpoint"
     resume = "" if start.is_new else f"\nresume  from {origin}"
+    notes = "".join(
+        f"text    {printable(some(paths))}: {note}\n" for note, paths in trainer.corpus.notes.items()
+    )
     return (
         f"model   {size:,} parameters, {'bf16' if trainer.bf16 else 'fp32'}, {fp8}\n"
         f"layout  TP={tp}{sequence_parallel} x DP={world.dp_size}{fsdp} on {world.device.type}\n"
         f"data    {trainer.corpus.name}: {len(trainer.corpus.tokens):,} tokens, "
-        f"{trainer.tokens_per_step:,} a step\n"
+        f"{trainer.tokens_per_step:,} a step\n{notes}"
         f"output  {out_dir}{resume}"
     )
 

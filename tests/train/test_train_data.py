@@ -1,14 +1,17 @@
 import gzip
+import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from distfp8.config_files import ConfigError
-from distfp8.train import data
+from distfp8.train import data, text
 from distfp8.train.arguments import parse_config
 from distfp8.train.data import Corpus
 
 SMALL = ["train.seq_len=8", "train.global_batch_size=4", "model.vocab_size=70000"]
+BOOK = "Un café, s\u2019il vous plaît.\n\n\t日本語 \U0001f600\u2028 \n" * 300
 
 
 @pytest.fixture(autouse=True)
@@ -58,18 +61,79 @@ def test_raw_token_files_are_mapped(name, top):
     np.testing.assert_array_equal(tokens.train_batch(0), corpus().train_batch(0) + top - 1010)
 
 
-def test_text_files_are_joined_as_bytes(tmp_path):
-    one, two = "é".encode() * 100, "ü".encode("utf-16") * 50
-    (tmp_path / "a é.txt").write_bytes(one)
-    (tmp_path / "b.txt").write_bytes(two)
-    assert corpus("data.path=[a é.txt, b.txt]").tokens.tobytes() == one + two
-    assert corpus("data.path=b.txt").tokens.tobytes() == two
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"], ids=["lf", "crlf", "cr"])
+@pytest.mark.parametrize("bom", ["", "\ufeff"], ids=["plain", "bom"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_text_gives_the_same_tokens_however_it_was_saved(encoding, bom, line_end, monkeypatch):
+    # So that blocks end at every kind of character.
+    monkeypatch.setattr(text, "_BLOCK_CHARACTERS", 53)
+    Path("book.txt").write_bytes((bom + BOOK.replace("\n", line_end)).encode(encoding))
+    np.save("book.npy", np.frombuffer(BOOK.encode(), np.uint8))
+    saved, clean = corpus("data.path=book.txt"), corpus("data.path=book.npy")
+    assert saved.tokens[:].tobytes() == BOOK.encode()
+    assert saved.fingerprint == clean.fingerprint
+    for step in range(5):
+        np.testing.assert_array_equal(saved.train_batch(step), clean.train_batch(step))
+    np.testing.assert_array_equal(saved.val_batch(3), clean.val_batch(3))
+    assert len(saved.notes) == (encoding != "utf-8" or bom != "") + (line_end != "\n")
+
+
+@pytest.mark.parametrize(
+    ("content", "tokens", "note"),
+    [
+        (b"caf\xe9 \x93\xfa\r\n", b"caf\xe9 \x93\xfa\n", "bytes that are not UTF-8 are kept"),
+        ("я и".encode("utf-16-le"), b"O\x04 \x008\x04", "if this is UTF-16 with no BOM"),
+        ("café".encode("utf-16")[:-1], b"caf\xef\xbf\xbd", "damaged characters are U+FFFD"),
+    ],
+    ids=["legacy", "undetected", "cut"],
+)
+def test_text_of_uncertain_encoding_works_and_is_noted(content, tokens, note):
+    Path("a é.txt").write_bytes(BOOK.encode("utf-8-sig"))
+    Path("empty.txt").touch()
+    Path("b.txt").write_bytes(content)
+    joined = corpus("data.path=[a é.txt, empty.txt, b.txt]")
+    assert joined.tokens[:].tobytes() == BOOK.encode() + tokens
+    assert [paths for words, paths in joined.notes.items() if note in words] == [["b.txt"]]
+
+
+def test_uint8_keeps_every_byte():
+    Path("book.txt").write_text(BOOK, encoding="utf-16", newline="\r\n")
+    tokens = corpus("data.path=book.txt", "data.format=uint8").tokens
+    assert tokens.tobytes() == Path("book.txt").read_bytes()
+
+
+def test_text_is_not_held_in_memory():
+    Path("book.txt").write_text("a line of text\n" * 2**19, encoding="utf-16")
+    tracemalloc.start()
+    try:
+        tokens = corpus("data.path=book.txt", "train.seq_len=1024")
+        tokens.train_batch(0)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert len(tokens.tokens) == 15 * 2**19 > 3 * peak
+
+
+def test_text_that_changes_under_the_run_is_named():
+    book = Path("book.txt")
+    book.write_text(BOOK, encoding="utf-16")
+    tokens = corpus("data.path=book.txt")
+    book.write_text(BOOK + "What is added does no harm.", encoding="utf-16")
+    assert tokens.tokens[:].tobytes() == BOOK.encode()
+    for encoding in ("utf-16", "utf-8"):
+        book.write_text(BOOK.replace("é", "e"), encoding=encoding)
+        with pytest.raises(ConfigError, match=r"book\.txt has changed since the run started"):
+            tokens.train_batch(0)
+    book.unlink()
+    with pytest.raises(ConfigError, match=r"cannot read book\.txt any more"):
+        tokens.train_batch(0)
 
 
 def test_builtin_validation_text_repeats_no_training_paragraph():
     tokens = Corpus(parse_config([]))
-    text = tokens.tokens.tobytes()
-    training, validation = text[: tokens.train_size].split(b"\n\n"), text[tokens.train_size :].split(b"\n\n")
+    training, validation = (
+        part.tobytes().split(b"\n\n") for part in np.split(tokens.tokens, [tokens.train_size])
+    )
     assert len(training) > 1000 and not set(training[:-1]) & set(validation[1:])
 
 
@@ -83,6 +147,7 @@ def test_builtin_validation_text_repeats_no_training_paragraph():
         ),
         ("train.seq_len=50", "too short: 50 of the 1011 tokens .* validation"),
         ("model.vocab_size=1010", r"token id 1010 at position 1010 of positions.npy .*vocab_size=1010"),
+        ("data.path=book.txt model.vocab_size=128", "token id 240 at position 42 of book.txt"),
         ("data.path=negative.npy", "token id -100 at position 0"),
         ("data.path=floats.npy", "1-D array of integers, not float64"),
         ("data.path=cut.npy", "cut.npy is not a complete .npy array"),
@@ -101,6 +166,7 @@ def test_builtin_validation_text_repeats_no_training_paragraph():
 def test_bad_data_is_refused_by_name(words, message, tmp_path):
     (tmp_path / "empty.txt").touch()
     (tmp_path / "book.txt.gz").write_bytes(gzip.compress(b"a book"))
+    (tmp_path / "book.txt").write_text(BOOK, encoding="utf-16")
     (tmp_path / "odd.bin").write_bytes(b"abc")
     (tmp_path / "cut.npy").write_bytes((tmp_path / "positions.npy").read_bytes()[:1000])
     np.save("floats.npy", np.zeros(500))

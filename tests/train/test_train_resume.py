@@ -116,6 +116,15 @@ def test_the_corpus_is_known_by_its_tokens_and_not_by_its_path(stopped_once, tmp
         preflight(config, 1, 1)
 
 
+def test_a_run_goes_on_with_its_text_saved_another_way_and_says_so(stopped, ranks, tmp_path):
+    content = Corpus(config_of(stopped, "")).tokens.tobytes().decode()
+    (tmp_path / "book.txt").write_text(content, encoding="utf-16", newline="\r\n")
+    before = log(stopped)
+    printed = ranks(2).run(run, stopped, f"data.path={tmp_path}/book.txt")[0]
+    assert "book.txt: decoded from UTF-16\n" in printed and "book.txt: line ends are read as LF\n" in printed
+    assert "step_000004" in printed and log(stopped)[:-1] == before
+
+
 def test_a_damaged_checkpoint_is_refused_and_the_one_before_it_serves(stopped, ranks):
     newest = stopped / "checkpoints/step_000004"
     os.truncate(next(newest.glob("*/rank-1.bin")), 10)
