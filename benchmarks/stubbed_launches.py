@@ -34,12 +34,17 @@ def _product(a: torch.Tensor, b: torch.Tensor, *args: Any, out: Any = None, **op
     return a.new_empty((a.shape[0], b.shape[1]), dtype=dtype) if out is None else out
 
 
+class _HollowKernel(CompiledKernel):
+    def __del__(self) -> None:
+        """There is no module to unload."""
+
+
 def _hollow_kernel(source: ASTSource, number: int, on_launch: Callable[..., None]) -> CompiledKernel:
-    launcher, kernel = object.__new__(CudaLauncher), object.__new__(CompiledKernel)
+    launcher, kernel = object.__new__(CudaLauncher), object.__new__(_HollowKernel)
     vars(launcher).update(
         dict.fromkeys(("global_scratch_size", "profile_scratch_size", "launch_pdl"), 0),
         **dict.fromkeys(("global_scratch_align", "profile_scratch_align", "num_ctas"), 1),
-        **dict.fromkeys(("launch_cooperative_grid", "arg_annotations", "kernel_signature")),
+        **dict.fromkeys(("launch_cooperative_grid", "arg_annotations", "kernel_signature", "gsan_enabled")),
         launch=on_launch,
     )
     vars(kernel).update(

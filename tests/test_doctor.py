@@ -71,7 +71,8 @@ def test_a_sabotaged_kernel_fails_its_check_and_the_command(
         command, "CHECKS", [c for c in CHECKS if c.name in ("cast with amax", "scale update")]
     )
     assert cli.main(["doctor", "--device", "cpu"]) == 1
-    failed, passed, total = capsys.readouterr().out.splitlines()[-3:]
+    *before, failed, passed, total = capsys.readouterr().out.splitlines()
+    assert "Kernel launches: Triton's interpreter." in before
     assert failed.startswith("  FAILED  cast with amax: ") and fault in failed
     assert (passed, total) == ("  ok      scale update", "1 of 2 checks FAILED.")
 

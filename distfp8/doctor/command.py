@@ -89,7 +89,9 @@ def _print_recipes(device: torch.device) -> bool:
         return False
     _print_table(routes(device, on_triton))
     if on_triton:
-        print(_ROUTE_NOTE)
+        from distfp8_kernels.gpu.launcher import launch_path
+
+        print(_ROUTE_NOTE, f"Kernel launches: {launch_path()}.", sep="\n")
     return on_triton
 
 

@@ -98,7 +98,7 @@ def direct_launches_unlike_tritons():
     def both_ways(kernel, programs, args, **constants):
         known = len(launcher.READY)
         launch(kernel, programs, args, **constants)
-        kernel[(programs,)](*args, **constants)
+        launcher.through_triton(kernel, programs, args, constants)
         ours, tritons = map(described, calls)
         calls.clear()
         counts["direct"] += known == len(launcher.READY)
@@ -133,7 +133,7 @@ def launches_through_triton():
         ):
             for _ in range(3):
                 kernels.amax(ONE[None])
-        counts.append(run.call_count)
+            counts.append((run.call_count, launcher.launch_path()))
     return counts
 
 

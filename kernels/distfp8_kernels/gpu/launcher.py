@@ -12,7 +12,8 @@ from triton.runtime import driver
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 # The short way uses Triton's internals, so only releases that it was checked against take it.
-DIRECT = not INTERPRETED and triton.__version__.split(".")[:2] in (["3", "6"], ["3", "7"])
+CHECKED_RELEASES = ("3.6", "3.7", "3.8", "3.9")
+DIRECT = not INTERPRETED and ".".join(triton.__version__.split(".")[:2]) in CHECKED_RELEASES
 
 if INTERPRETED:
     from distfp8_kernels.gpu.interpreter import (
@@ -38,6 +39,8 @@ class _Ready(NamedTuple):
     metadata: Any
     # The values of the parameters after the positional ones.
     constants: tuple[Any, ...]
+    # From Triton 3.8 on, `function` is unloaded when this dies.
+    owner: Any
 
 
 READY: dict[tuple[Any, ...], _Ready] = {}
@@ -54,11 +57,26 @@ def _is_watched() -> bool:
     return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave) or _knobs.debug)
 
 
+def launch_path() -> str:
+    """The way that launches take now, and why."""
+    if INTERPRETED:
+        return "Triton's interpreter"
+    slower = "through Triton's dispatcher, which takes more host time"
+    if not DIRECT:
+        return f"{slower}: direct launches need triton {CHECKED_RELEASES[0]} to {CHECKED_RELEASES[-1]}"
+    return f"{slower}: a launch hook or TRITON_DEBUG is set" if _is_watched() else "direct"
+
+
 def _named_values(kernel: Any, positional: int, constants: dict[str, Any]) -> tuple[Any, ...]:
     if any(parameter.is_constexpr != (parameter.num >= positional) for parameter in kernel.params):
         # The key knows a positional argument by its kind, and a named one by its value.
         raise TypeError(f"{kernel} must get its tl.constexpr arguments by name, and the others by position")
     return tuple(constants.get(parameter.name, parameter.default) for parameter in kernel.params[positional:])
+
+
+def through_triton(kernel: Any, programs: int, args: tuple[Any, ...], constants: dict[str, Any]) -> Any:
+    # Left unsaid, Triton 3.9 warns that its default is about to change, which would change our last bits.
+    return kernel[(programs,)](*args, **{"enable_fp_fusion": True, **constants})
 
 
 def launch(kernel: Any, programs: int, args: tuple[Any, ...], **constants: Any) -> None:
@@ -75,7 +93,7 @@ def launch(kernel: Any, programs: int, args: tuple[Any, ...], **constants: Any) 
         with torch.cuda.device(device):
             return launch(kernel, programs, args, **constants)
     if not DIRECT or _is_watched():
-        kernel[(programs,)](*args, **constants)
+        through_triton(kernel, programs, args, constants)
         return
     # Triton's own classification of each argument, with nothing exempt: at least as fine as the kernel's.
     kinds = native_specialize_impl(CUDABackend, args, False, True, True)
@@ -83,11 +101,11 @@ def launch(kernel: Any, programs: int, args: tuple[Any, ...], **constants: Any) 
     ready = READY.get(key)
     if ready is None:
         values = _named_values(kernel, len(args), constants)
-        compiled = kernel[(programs,)](*args, **constants)
+        compiled = through_triton(kernel, programs, args, constants)
         if compiled is not None:
-            READY[key] = _Ready(compiled.run, compiled.function, compiled.packed_metadata, values)
+            READY[key] = _Ready(compiled.run, compiled.function, compiled.packed_metadata, values, compiled)
         return
-    run, function, metadata, values = ready
+    run, function, metadata, values, _ = ready
     run(
         programs,
         1,
