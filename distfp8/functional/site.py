@@ -12,7 +12,7 @@ from distfp8.capture import refuse_capture
 from distfp8.functional import hooks, main_grad, replay
 from distfp8.functional.call import Call, WeightSource
 from distfp8.functional.weight_cache import WeightCache
-from distfp8.parallel import agreement
+from distfp8.parallel import agreement, input_shapes
 from distfp8.parallel.distributed_tensors import is_dtensor, layout_of_weight
 from distfp8.parallel.layout import Layout
 from distfp8.parallel.pipeline import Communication
@@ -52,6 +52,7 @@ class LinearSite:
         self.communication = Communication()
         # The layout with which the TP ranks last compared this layer.
         self.compared_in: Layout | None = None
+        self._compared_shape: torch.Size | None = None
         # Whether a first microbatch replaces `main_grad`. Not if someone else zeroes it.
         self.overwrites_main_grad = True
         self.source: WeightSource | None = None
@@ -134,12 +135,16 @@ class LinearSite:
     def _compare_with_tp_ranks(
         self, scope: Scope, shape: torch.Size, device: torch.device, dtype: torch.dtype, training: bool
     ) -> None:
-        """At a layer's first call, and at the group's first use of a recipe."""
+        """All at a layer's first call and the group's first use of a recipe, and later each new shape."""
         layer, layout, recipe = self.identity, self.identity.layout, scope.description
         assert layout.group is not None
         if layout.mode is None and not (training and any(cast.may_span_tp for cast in scope.plan.casts)):
             return  # Some ranks may run it alone.
+        who = f"{layer.name}: the tensor-parallel ranks"
         if self.compared_in is layout and agreement.has_agreed_on(recipe, layout.group):
+            if shape != self._compared_shape and layout.sends_tokens(training):
+                input_shapes.check_shape(shape, layout.mode, who, layout.group)
+                self._compared_shape = shape
             return
         settings = {
             "recipe": recipe,
@@ -150,9 +155,11 @@ class LinearSite:
             "input shape": str(tuple(shape)) if layout.mode else "any",
             **{name: str(value) for name, value in self.communication._asdict().items()},
         }
-        agreement.check_same(settings, f"{layer.name}: the tensor-parallel ranks", layout.group, device)
+        agreement.check_same(settings, who, layout.group, device)
+        if layout.mode is not None:
+            input_shapes.note_shape(shape, layout.mode, layout.group, device)
         agreement.note_agreement(recipe, layout.group)
-        self.compared_in = layout
+        self.compared_in, self._compared_shape = layout, None
 
     def await_gradient_update(self, call: Call) -> None:
         """Has the gradient's scale renewed when this backward pass ends, or by `update_scales`."""

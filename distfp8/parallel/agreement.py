@@ -1,39 +1,37 @@
 """Ranks compare their settings once, before a difference can hang a collective or mix up its bytes."""
 
-import time
 import weakref
 
 import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
+from distfp8.parallel.mailbox import Mailbox
 from distfp8.parallel.roll_call import gather_objects, ranks_by_value
 
 Settings = dict[str, str]
 
 # A schedule of static scales has no end of recipes. All ranks forget at the same time.
 _RECIPES_REMEMBERED = 64
-# How many seconds a rank waits, once, for an amax group that it has no use for.
-_PATIENCE = 10.0
 _recipes: "weakref.WeakKeyDictionary[ProcessGroup, set[str]]" = weakref.WeakKeyDictionary()
 _amax_groups: "weakref.WeakSet[ProcessGroup]" = weakref.WeakSet()
 
 
-def _has_no_peers(group: ProcessGroup, device: torch.device) -> bool:
+def has_no_peers(group: ProcessGroup, device: torch.device) -> bool:
     return device.type == "meta" or dist.get_backend(group) == "fake"
 
 
 def check_same(settings: Settings, who: str, group: ProcessGroup, device: torch.device) -> None:
     """Raises on every rank if `settings` differ. This waits for the device."""
-    if _has_no_peers(group, device):
+    if has_no_peers(group, device):
         return
     answers = gather_objects(settings, group, device)
     if not all(isinstance(answer, dict) for answer in answers):
         raise RuntimeError(f"{who} are at different points of the program")
-    _compare(answers, who, group)
+    check_equal(answers, who, group)
 
 
-def _compare(answers: list[Settings], who: str, group: ProcessGroup) -> None:
+def check_equal(answers: list[Settings], who: str, group: ProcessGroup) -> None:
     ranks = dist.get_process_group_ranks(group)
     differences = [
         f"{name} ({ranks_by_value(ranks, values)})"
@@ -59,27 +57,16 @@ def is_new_amax_group(group: ProcessGroup) -> bool:
     return group not in _amax_groups
 
 
-def _arrive_soon(store: dist.Store, keys: list[str]) -> bool:
-    deadline = time.monotonic() + _PATIENCE
-    while not store.check(keys):
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.05)
-    return True
-
-
 def check_amax_group(recipe: str, reduces: bool, group: ProcessGroup, device: torch.device) -> None:
     """Once for each group, because its ranks may skip layers and so meet later recipes in any order.
 
     Unless the recipe `reduces` over the group, the others may be pipeline stages that wait for this rank.
-    So they meet in the group's store, from which a rank can walk away.
     """
-    if _has_no_peers(group, device):
+    if has_no_peers(group, device):
         return
-    store, keys = group.get_group_store(), [f"distfp8/recipe/{rank}" for rank in range(group.size())]
-    store.set(keys[group.rank()], recipe)
-    if reduces or _arrive_soon(store, keys):
-        store.wait(keys)
-        answers = [{"recipe": answer.decode()} for answer in store.multi_get(keys)]
-        _compare(answers, "the ranks of the amax_reduction_group", group)
+    mailbox = Mailbox(group, "recipe")
+    mailbox.post(recipe)
+    if reduces or mailbox.fills_soon():
+        answers = [{"recipe": note} for note in mailbox.read()]
+        check_equal(answers, "the ranks of the amax_reduction_group", group)
     _amax_groups.add(group)

@@ -66,6 +66,10 @@ class Layout:
             self._within[other] = set(ours) <= set(theirs)
         return self._within[other]
 
+    def sends_tokens(self, training: bool) -> bool:
+        """Whether the size of some collective follows the number of tokens."""
+        return self.gathered is not None or self.partial == "output" or (training and self.mode is not None)
+
     def runs(self, shape: Sequence[int]) -> int:
         """In how many separate runs of tokens a rank holds its share of an input of `shape`."""
         return max(math.prod(shape[: self.sequence_dim]), 1) if self.sequence_parallel else 1

@@ -1,5 +1,6 @@
 """Ranks that were set up differently get an error that names the difference, and do not hang."""
 
+import datetime
 from unittest import mock
 
 import pytest
@@ -9,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 import distfp8
+from distfp8.parallel.mailbox import Mailbox
 from distfp8.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Float8RowwiseScaling
 from probes import Trace
 
@@ -87,6 +89,68 @@ def test_ranks_compare_again_only_for_a_new_recipe(ranks):
         assert "amax_history_len=77" in message and "amax_history_len=78" in message
 
 
+def _later_tokens(change, counts):
+    layer = _layer(USUAL | change)
+    _run(layer, Float8CurrentScaling())
+    return _error(_run, layer, Float8CurrentScaling(), counts[dist.get_rank()])
+
+
+@pytest.mark.parametrize(
+    ("change", "counts"),
+    [
+        ({}, (1001, 1000)),
+        ({}, (1002, 0)),
+        ({"sequence_parallel": False}, (1003, 1004)),
+        ({"mode": "row"}, (1006, 1008)),
+    ],
+)
+def test_a_later_batch_that_the_ranks_split_unevenly(ranks, change, counts):
+    for message in ranks(2).run(_later_tokens, change, counts):
+        assert message.startswith("fc: the tensor-parallel ranks differ in input shape")
+        assert all(f"ranks [{rank}]: ({count}, " in message for rank, count in enumerate(counts))
+
+
+def _own_layer():
+    """With a group that has met no shapes."""
+    group = dist.new_group(timeout=datetime.timedelta(seconds=60))
+    options = {"parallel_mode": "column", "sequence_parallel": True, "tp_group": group, "name": "fc"}
+    return distfp8.Linear(32, 32, **options), group.get_group_store()
+
+
+def _one_rank_changes():
+    layer, store = _own_layer()
+    _run(layer, None)
+    if dist.get_rank() == 0:
+        return None
+    usual = store.timeout
+    store.set_timeout(datetime.timedelta(seconds=0.2))
+    try:
+        with mock.patch("distfp8.parallel.mailbox.PATIENCE", 0.0), pytest.warns(match="Waiting") as caught:
+            return _error(_run, layer, None, 5), str(caught[0].message)
+    finally:
+        store.set_timeout(usual)
+
+
+def test_a_rank_whose_shape_alone_is_new_says_so_and_sends_nothing(ranks):
+    for message in ranks(2).run(_one_rank_changes)[1]:
+        assert "fc: " in message and "rank 1 has the new shape (5, 32), and ranks [0] have" in message
+
+
+def _many_shapes():
+    layer, _ = _own_layer()
+    with mock.patch.object(Mailbox, "post", autospec=True, side_effect=Mailbox.post) as post:
+        counts = []
+        for tokens in ([4, 4], [5, 6], [4, 5, 6], range(300)):
+            for count in tokens:
+                assert len(_run(layer, None, count)) == 2 * count
+            counts.append(post.call_count)
+    return counts
+
+
+def test_only_new_shapes_are_compared_and_not_without_end(ranks):
+    assert ranks(2).run(_many_shapes) == [[0, 2, 2, 256]] * 2
+
+
 def _evaluating_alone():
     layer = _layer(USUAL | {"mode": None})
     with torch.no_grad(), Trace() as trace:
@@ -113,7 +177,7 @@ def test_ranks_of_an_amax_group(ranks, other):
 
 def _pipeline_stages(recipes):
     layer, group, signal = distfp8.Linear(16, 16), dist.new_group(), torch.zeros(1)
-    with mock.patch("distfp8.parallel.agreement._PATIENCE", 0.0):
+    with mock.patch("distfp8.parallel.mailbox.PATIENCE", 0.0):
         if dist.get_rank() == 1:
             dist.recv(signal, 0)
         try:

@@ -1,0 +1,41 @@
+"""Ranks leave each other notes in their group's store. Unlike a collective, it can be walked away from."""
+
+import time
+
+from torch.distributed import ProcessGroup
+
+# Seconds after which a missing note is no longer taken for ordinary lateness.
+PATIENCE = 10.0
+
+
+class Mailbox:
+    """One note from each rank on `subject`."""
+
+    def __init__(self, group: ProcessGroup, subject: str) -> None:
+        self._store = group.get_group_store()
+        self._keys = [f"distfp8/{subject}/{rank}" for rank in range(group.size())]
+        self._own = self._keys[group.rank()]
+
+    def post(self, note: str) -> None:
+        self._store.set(self._own, note)
+
+    def withdraw(self) -> None:
+        self._store.delete_key(self._own)
+
+    def fills_soon(self) -> bool:
+        deadline, pause = time.monotonic() + PATIENCE, 1e-4
+        while not self._store.check(self._keys):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(pause)
+            pause = min(2 * pause, 0.05)
+        return True
+
+    def silent(self) -> list[int]:
+        """The places in the group of those who have posted nothing."""
+        return [place for place, key in enumerate(self._keys) if not self._store.check([key])]
+
+    def read(self) -> list[str]:
+        """Waits for all notes, up to the store's time-out."""
+        self._store.wait(self._keys)
+        return [note.decode() for note in self._store.multi_get(self._keys)]
