@@ -133,6 +133,28 @@ def test_a_recomputed_forward_counts_once(ranks, tmp_path, use_reentrant):
     ranks(4).run(_train, tmp_path, 2, "column", True, use_reentrant)
 
 
+def _every_second_step(log_dir):
+    weight, inputs = uneven(16, 32), uneven(4, 3, 2, 8, 32)
+    layer = Sharding(None, False, None).layer(weight, name="fc")
+    config = section(LogTensorStats={"tensors": ["activation", "weight"], "stats": ["l1_norm"], "freq": 2})
+    with debugging(log_dir, config):
+        for microbatches in inputs:
+            for x in microbatches:
+                with distfp8.autocast():
+                    y = checkpoint(layer, x[dist.get_rank()], use_reentrant=False)
+                y.sum().backward()
+            debug.step()
+    return {(number, "fc", "weight", "l1_norm"): weight.abs().sum() for number in (0, 2)} | {
+        (number, "fc", "activation", "l1_norm"): inputs[number].abs().sum() for number in (0, 2)
+    }
+
+
+def test_data_parallel_ranks_count_each_microbatch_and_their_weight_once(ranks, tmp_path):
+    expected = ranks(2).run(_every_second_step, tmp_path)[0]
+    found = {key: record["value"] for key, record in logged(tmp_path).items()}
+    assert found == pytest.approx({key: float(value) for key, value in expected.items()}, rel=1e-5)
+
+
 def _small_budget(log_dir):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(collector, "_WAITING_BYTES", 3000)
