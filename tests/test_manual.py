@@ -1,5 +1,7 @@
 """The manual's code runs, its links lead somewhere, and its reference lists what is public."""
 
+import importlib
+import inspect
 import os
 import re
 import shutil
@@ -10,7 +12,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+import distfp8
 from distfp8.debug import read_log
 from marks import needs_megatron
 from ranks import RankPool
@@ -24,12 +28,12 @@ SAMPLES = {
 }
 
 
-def test_the_readme(tmp_path):
+def test_the_readme_and_the_quick_start(tmp_path):
     shutil.copytree(ROOT / "configs", tmp_path / "configs")
-    code = "\n".join(SAMPLES["README"])
+    code = "; ".join(f"exec({''.join(SAMPLES[name])!r}, {{}})" for name in ("README", "quickstart"))
     subprocess.run([sys.executable, "-W", "error::UserWarning", "-c", code], cwd=tmp_path, check=True)
-    logged = {(record["step"], record["layer"]) for record in read_log(tmp_path / "runs" / "example")}
-    assert logged == {(step, layer) for step in (0, 10) for layer in ("fc1", "fc2")}
+    logged = {(record["step"], record["layer"]) for record in read_log(tmp_path / "runs" / "quickstart")}
+    assert logged == {(step, layer) for step in (0, 10, 20) for layer in ("fc1", "fc2")}
 
 
 def _run(name, folder):
@@ -57,12 +61,47 @@ def own_ranks():
 @pytest.mark.parametrize(
     "name",
     [
-        *sorted(SAMPLES.keys() - {"README", "cuda-graphs", "megatron"}),
+        *sorted(SAMPLES.keys() - {"README", "quickstart", "parallel", "cuda-graphs", "megatron"}),
         pytest.param("megatron", marks=needs_megatron),
     ],
 )
 def test_a_page(own_ranks, name, tmp_path):
     own_ranks.run(_run_on_a_rank, name, tmp_path)
+
+
+def _assert_shards_of(whole, shards, rank):
+    for expected, shard in zip(whole.parameters(), shards.parameters(), strict=True):
+        expected = expected.grad
+        if shard.tensor_model_parallel:
+            expected = expected.chunk(2, shard.partition_dim)[rank]
+        # Another order of summation may move a few values to their neighbours in FP8.
+        assert (shard.grad - expected).norm() < 1e-2 * expected.norm()
+
+
+def _compare_the_parallel_script_with_one_rank(folder):
+    steps = []
+    with register_optimizer_step_pre_hook(
+        lambda optimizer, *_: steps.append([p.grad.clone() for p in optimizer.param_groups[0]["params"]])
+    ):
+        script = _run("parallel", folder)
+    for parameter, gradient in zip(script["model"].parameters(), steps[0], strict=True):
+        parameter.grad = gradient
+
+    torch.manual_seed(0)
+    whole = torch.nn.Sequential(*(distfp8.LayerNormMLP(128, 512) for _ in range(2)))
+    x = torch.randn(32, 4, 128, generator=torch.Generator().manual_seed(0))
+    with distfp8.autocast(recipe=script["recipe"]):
+        loss = (whole(x) - x).square().mean()
+    loss.backward()
+    _assert_shards_of(whole, script["model"], script["tp"].rank())
+
+    script["clip_gradients"](1e-3)
+    assert torch.nn.utils.clip_grad_norm_(whole.parameters(), 1e-3) > 1e-2
+    _assert_shards_of(whole, script["model"], script["tp"].rank())
+
+
+def test_the_parallel_script_has_the_gradients_of_one_rank(own_ranks, tmp_path):
+    own_ranks.run(_compare_the_parallel_script_with_one_rank, tmp_path)
 
 
 @pytest.mark.gpu
@@ -98,3 +137,27 @@ def test_the_reference_lists_exactly_what_is_public(module):
     source = ROOT / (module.replace(".", "/") + ("/__init__.py" if module != "distfp8.recipe" else ".py"))
     public = re.findall(r'"(\w+)"', re.search(r"__all__ = \[(.*?)\]", source.read_text(), re.DOTALL)[1])
     assert listed == set(public)
+
+
+@pytest.mark.parametrize("module", ["distfp8", "distfp8.recipe", "distfp8.debug", "distfp8.ops"])
+def test_the_manual_names_every_public_argument(module):
+    package = importlib.import_module(module)
+    words = set(re.findall(r"\w+", "".join(page.read_text() for page in PAGES.values())))
+    without_constructor = {"CheckpointError", "Float8Tensor", "Format"}
+    missing = [
+        f"{name}({argument})"
+        for name in package.__all__
+        if name not in without_constructor and callable(public := getattr(package, name))
+        for argument in inspect.signature(public).parameters
+        if argument not in words
+    ]
+    assert not missing
+
+
+def test_the_reference_gives_the_real_signatures():
+    for name, written in re.findall(r"`(\w+)\((.*?)\)`", PAGES["api"].read_text()):
+        if name in distfp8.__all__:
+            signature = inspect.signature(getattr(distfp8, name))
+            plain = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+            real = str(inspect.Signature(plain))[1:-1]
+            assert real.startswith(written[:-3]) if written.endswith("...") else real == written, name
