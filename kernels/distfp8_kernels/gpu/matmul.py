@@ -83,6 +83,12 @@ def _scales(
     if HEIGHT % LINES == 0:
         # Part of a tile may begin past the last line.
         return as_fp32(tl.load(pointer + tl.minimum(first, lines - 1) // HEIGHT * grid[1]))
+    elif HEIGHT == 1 and BLOCK[1] == WHOLE:
+        # These are loaded outside the loop, where a mask costs nothing and saves an address for each line.
+        line = tl.arange(0, LINES)
+        inside = line < tl.minimum(lines - first, LINES).to(tl.int32)
+        scales = tl.load(pointer + first * grid[1] + line.to(tl.int64) * grid[1], mask=inside, other=0)
+        return tl.expand_dims(as_fp32(scales), 1 - AXIS)
     else:
         scales = as_fp32(tl.load(pointer + _lines(first, lines, LINES) // HEIGHT * grid[1]))
         return tl.expand_dims(scales, 1 - AXIS)

@@ -46,6 +46,8 @@ _READERS = {
 # From the compiler's output: 16-byte accesses, no spills, and at least two programs on an SM.
 DEFAULTS: dict[str, Any] = {
     **{f"{job} of {source}": tile for job, tile in _READERS.items() for source in SOURCES},
+    # Within 64 registers, an H100 runs all programs of an amax at once. Twice this takes 80, or spills.
+    "amax of gradient": Tile(32, 128, 8),
     "transpose": Tile(64, 128, 8),
     # These take whole rows, so only a tile's area counts. All kernels that find a norm's statistics share
     # one, because it decides the order of the sums.
