@@ -1,5 +1,6 @@
 """An optimizer's state by parameter name, split as the parameters are."""
 
+import contextlib
 from collections import defaultdict
 from typing import Any
 
@@ -73,6 +74,17 @@ def _check_groups(saved: list[dict[str, Any]], names: list[list[str]]) -> None:
             raise CheckpointError(f"only one of the two optimizers has {some(different)} in group {index}")
 
 
+def _as_saved(loaded: Any, saved: Any) -> Any:
+    """`load_state_dict` garbles strings, and older releases cast every tensor to its parameter's dtype."""
+    if isinstance(saved, Tensor) and isinstance(loaded, Tensor):
+        return loaded if loaded.dtype == saved.dtype else saved.to(loaded.device)
+    if isinstance(saved, dict) and isinstance(loaded, dict) and saved.keys() == loaded.keys():
+        return type(saved)({key: _as_saved(loaded[key], value) for key, value in saved.items()})
+    if isinstance(saved, list | tuple) and type(loaded) is type(saved) and len(loaded) == len(saved):
+        return type(saved)(map(_as_saved, loaded, saved))
+    return saved if isinstance(saved, str) else loaded
+
+
 class StagedOptimizer:
     """Checks the saved optimizer against `optimizer` and asks `source` for its tensors."""
 
@@ -129,21 +141,19 @@ class StagedOptimizer:
         ]
         other = self.settings["other"]
         state = other["state"] | {index_of[member]: values for member, values in self.state.items()}
-        self.optimizer.load_state_dict(other | {"state": state, "param_groups": groups})
+        with getattr(torch.optim, "preserve_state_dtype_on_load", contextlib.nullcontext)():
+            self.optimizer.load_state_dict(other | {"state": state, "param_groups": groups})
         for before, group in zip(self._previous[1], self.optimizer.param_groups, strict=True):
             # A scheduler or a CUDA graph may hold a setting that is a tensor, such as `lr`.
             for key, held in before.items():
                 if isinstance(held, Tensor) and torch.as_tensor(group[key]).numel() == held.numel():
                     self._overwritten.append((held, held.clone()))
                     group[key] = held.copy_(torch.as_tensor(group[key], dtype=held.dtype).view(held.shape))
-        # torch has rounded all state to its parameter's dtype, such as fp32 moments to bf16.
         parameters = (parameter for group in self.optimizer.param_groups for parameter in group["params"])
         for member, parameter in zip(members, parameters, strict=True):
-            for key, value in self.state.get(member, {}).items():
-                loaded = self.optimizer.state[parameter].get(key)
-                comparable = isinstance(value, Tensor) and isinstance(loaded, Tensor) and key != "step"
-                if comparable and loaded.dtype != value.dtype:
-                    self.optimizer.state[parameter][key] = value.to(loaded.device)
+            for key, saved in self.state.get(member, {}).items():
+                if key != "step" and key in (loaded := self.optimizer.state[parameter]):
+                    loaded[key] = _as_saved(loaded[key], saved)
 
     def undo(self) -> None:
         self.optimizer.state, self.optimizer.param_groups = self._previous

@@ -15,7 +15,7 @@ from checkpointing import build, same, snapshot, stored, train, whole_weights
 from distfp8 import load_checkpoint, save_checkpoint
 from distfp8.recipe import DelayedScaling, Float8CurrentScaling
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "error::FutureWarning")
 SAMPLE = Path(__file__).parent / "format_1"
 
 
@@ -70,6 +70,23 @@ def test_optimizers_go_on_as_they_were(name, dtype, tmp_path):
     step(*first)
     step(*second)
     same(snapshot(*second), snapshot(*first))
+
+
+def test_optimizer_state_of_any_form_keeps_its_dtype_beside_bf16_weights(tmp_path):
+    models = [nn.Linear(3, 2, dtype=torch.bfloat16) for _ in range(2)]
+    first, second = (torch.optim.SGD(model.parameters()) for model in models)
+    tensors = {
+        "moment": torch.randn(2, 3),
+        "codes": torch.full((2, 3), 257),
+        "factors": [torch.randn(2, 2), (torch.randn(3, dtype=torch.float64), None)],
+        "nested": {"root": torch.randn(3, 3)},
+    }
+    first.state[models[0].weight] = tensors | {"phase": "warm-up"}
+    save_checkpoint(tmp_path, models[0], first)
+    load_checkpoint(tmp_path, models[1], second)
+    loaded = second.state[models[1].weight]
+    assert loaded.pop("phase") == "warm-up"
+    same(loaded, tensors)
 
 
 def test_an_optimizer_that_has_not_stepped_and_layers_that_never_ran(tmp_path):
