@@ -1,8 +1,5 @@
 """The ranks meet in torchrun's store and compare what they were given, before any collective can hang."""
 
-import json
-import time
-import uuid
 import zlib
 from collections.abc import Sequence
 from datetime import timedelta
@@ -10,6 +7,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from distfp8.config_files import ConfigError
+from distfp8.debug.meetings import AbsentRanks, Meeting
 from distfp8.parallel.roll_call import ranks_by_value
 from distfp8.train.arguments import settings_of, spelled
 from distfp8.train.config import Config
@@ -50,47 +48,21 @@ def _objection(everyone: Sequence[Facts]) -> str:
     return ""
 
 
-def _host(store: dist.Store, size: int, facts: Facts, seconds: float) -> tuple[dist.Store, str]:
-    attempt, guests = uuid.uuid4().hex, range(1, size)
-    room, deadline = dist.PrefixStore(attempt, store), time.monotonic() + seconds
-    missing = list(guests)
-    while missing := [rank for rank in missing if not room.check([f"facts/{rank}"])]:
-        if time.monotonic() > deadline:
-            raise RunFailed(f"ranks {missing} did not start within {seconds:g} seconds", LOST_CONTACT)
-        for rank in missing:
-            # The name may be that of the rank's predecessor, until the rank replaces it.
-            if store.check([f"name/{rank}"]):
-                store.set(f"invitation/{store.get(f'name/{rank}').decode()}", attempt)
-        time.sleep(0.02)
-    objection = _objection([facts, *(json.loads(room.get(f"facts/{rank}")) for rank in guests)])
-    room.set("objection", json.dumps(objection))
-    # The store may end with this rank.
-    room.wait([f"heard/{rank}" for rank in guests])
-    return room, objection
-
-
-def _attend(store: dist.Store, rank: int, facts: Facts) -> tuple[dist.Store, str]:
-    name = uuid.uuid4().hex
-    store.set(f"name/{rank}", name)
-    room = dist.PrefixStore(store.get(f"invitation/{name}").decode(), store)
-    room.set(f"facts/{rank}", json.dumps(facts))
-    objection = json.loads(room.get("objection"))
-    room.set(f"heard/{rank}", "yes")
-    return room, objection
-
-
 def meet_in(store: dist.Store, rank: int, size: int, facts: Facts, seconds: float) -> dist.Store:
     """Raises the same ConfigError on all ranks, or returns a part of the store that is new and empty.
 
-    torchrun keeps its store over a restart, so a process group would find the addresses of dead ranks
-    there. Its count of restarts cannot tell attempts apart, because each machine counts for itself.
+    After a restart, a process group would find the addresses of dead ranks in the rest of it.
     """
     store.set_timeout(timedelta(seconds=seconds))
-    store = dist.PrefixStore("distfp8", store)
-    room, objection = _host(store, size, facts, seconds) if rank == 0 else _attend(store, rank, facts)
+    meeting = Meeting("the start of training", list(range(size)), store, rank)
+    try:
+        objection = meeting.decide(facts, _objection)
+    except AbsentRanks as error:
+        raise RunFailed(str(error), LOST_CONTACT) from None
     if objection:
+        meeting.part()
         raise ConfigError(objection)
-    return dist.PrefixStore("group", room)
+    return dist.PrefixStore("group", meeting.room)
 
 
 def meet(facts: Facts, seconds: float) -> dist.Store:

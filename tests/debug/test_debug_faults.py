@@ -4,7 +4,9 @@ import datetime
 import gc
 import re
 import resource
+import runpy
 import threading
+import time
 import types
 import warnings
 from unittest import mock
@@ -78,6 +80,20 @@ def test_ranks_that_disagree_all_get_the_difference(ranks, tmp_path):
     assert first["start"].endswith("the training step (ranks [0]: 0; ranks [1]: 5)")
     assert first["resume"] == first["start"]
     assert first["spelling"] == "agreed"
+
+
+def _meet_as_a_new_process(folder, start, late):
+    """torchrun gives restarted ranks the store that the dead ones wrote to."""
+    module = runpy.run_path(meetings.__file__)
+    store = dist.FileStore(str(folder / "store"))
+    with mock.patch.object(dist.distributed_c10d, "_get_default_store", lambda: store):
+        time.sleep(0.1 * (dist.get_rank() == late))
+        return module["Meeting"]("debug.initialize", [0, 1]).decide(start + dist.get_rank(), list)
+
+
+def test_restarted_ranks_do_not_hear_the_dead_ones(ranks, tmp_path):
+    for start, late in ((0, 0), (100, 1), (200, 0)):
+        assert ranks(2).run(_meet_as_a_new_process, tmp_path, start, late) == [[start, start + 1]] * 2
 
 
 def test_a_rank_that_never_comes_is_named(monkeypatch, capsys):

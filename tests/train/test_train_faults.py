@@ -233,7 +233,7 @@ def test_ranks_that_differ_are_told_how_and_a_restart_finds_nothing_stale(ranks,
 
 
 def test_a_rank_that_never_starts_is_named():
-    with pytest.raises(RunFailed, match=r"ranks \[1, 2\] did not start"):
+    with pytest.raises(RunFailed, match=r"ranks \[1, 2\] have not come to the start of training"):
         meeting.meet_in(dist.HashStore(), 0, 3, {}, 0.05)
 
 
