@@ -30,6 +30,10 @@ export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-600}
 # After a time-out, exit at once. torchrun's default first aborts NCCL's communicators, which can hang.
 export TORCH_NCCL_ASYNC_ERROR_HANDLING=${TORCH_NCCL_ASYNC_ERROR_HANDLING:-3}
 
+# torchrun would catch SIGHUP even under nohup, which shows here as a trap.
+signals=SIGTERM,SIGINT,SIGQUIT
+[[ $(trap -p HUP) ]] || signals+=,SIGHUP
+
 python=${PYTHON:-python3}
 module=${MODULE:-distfp8.train}
 if [[ $module == distfp8.train ]]; then
@@ -38,5 +42,5 @@ fi
 # torchrun reads each argument as a template, so a $ is doubled.
 exec "$python" -m torch.distributed.run \
     --nnodes "$NNODES" --nproc-per-node "$NPROC" --node-rank "$NODE_RANK" \
-    --master-addr "$MASTER_ADDR" --master-port "$MASTER_PORT" \
+    --master-addr "$MASTER_ADDR" --master-port "$MASTER_PORT" --signals-to-handle "$signals" \
     --module "$module" "${@//\$/\$\$}"

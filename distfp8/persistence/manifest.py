@@ -176,6 +176,11 @@ def is_complete(folder: Path) -> bool:
     return (folder / MANIFEST).exists()
 
 
+def is_unfinished(folder: Path) -> bool:
+    """Whether it holds nothing but what a save that was killed leaves."""
+    return folder.is_dir() and all(_DATA_FOLDER.fullmatch(entry.name) for entry in folder.iterdir())
+
+
 def remove(folder: Path) -> None:
     """The manifest goes first, so that a kill leaves nothing that looks like a checkpoint."""
     if folder.is_symlink():

@@ -14,6 +14,7 @@ from distfp8.train.errors import RunFailed, exit_status, naming_lost_contact
 from distfp8.train.loop import train
 from distfp8.train.meeting import facts_of, meet, refusal
 from distfp8.train.preflight import preflight
+from distfp8.train.stop_request import is_orphaned
 from distfp8.train.world import join_process_group, launched_ranks
 
 # Machines can differ by minutes in how long they take to import torch from a shared disk.
@@ -33,6 +34,8 @@ def _run_rank(arguments: list[str]) -> None:
             with contextlib.suppress(ValueError, RunFailed, dist.DistError):
                 meet(refusal(error), _REFUSAL_SECONDS)
         raise
+    if is_orphaned():
+        raise RunFailed("the launcher ended before training started")
     with naming_lost_contact(config.parallel.timeout):
         store = meet(facts, max(_START_UP_SECONDS, config.parallel.timeout)) if ranks > 1 else None
         join_process_group(config, store)

@@ -1,12 +1,14 @@
 """Turns `[CONFIG] [key=value ...]` into a typed Config."""
 
 import dataclasses
-import json
+import math
 import operator
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, get_args, get_origin
+
+import yaml
 
 from distfp8.config_files import (
     ConfigError,
@@ -97,6 +99,8 @@ def _typed(key: str, value: Any, place: str = "") -> Any:
         same_name = [known for known in KEYS if known.rpartition(".")[2] == key.rpartition(".")[2]]
         hint = f"did you mean {same_name[0]!r}?" if len(same_name) == 1 else did_you_mean(key, KEYS)
         raise ConfigError(f"{place}unknown key {key!r}; {hint}")
+    if key == "debug.config" and str(value).lower() == "default":
+        return "default"
     try:
         return _convert(value, KEYS[key])
     except _Expected as expected:
@@ -153,10 +157,32 @@ def settings_of(config: Config) -> dict[str, Any]:
     return {key: operator.attrgetter(key)(config) for key in KEYS}
 
 
+class _Dumper(yaml.SafeDumper):
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        """PyYAML leaves some text bare that we would read as a number or refuse, such as 1e3."""
+        is_word = re.fullmatch(r"[a-z_/][a-z0-9_./-]*", data)
+        return self.represent_scalar("tag:yaml.org,2002:str", data, None if is_word else '"')
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def as_yaml(value: Any, one_line: bool = False) -> str:
+    """Text that `parse_yaml` reads back, whatever a path in it is called."""
+    return yaml.dump(
+        value,
+        Dumper=_Dumper,
+        default_flow_style=one_line,
+        width=math.inf,
+        allow_unicode=True,
+        sort_keys=False,
+    )
+
+
 def spelled(key: str, value: Any) -> str:
     """A checked value as it is written after `key=`."""
     if isinstance(value, tuple):
-        return json.dumps(value, ensure_ascii=False)
+        return as_yaml(value, one_line=True).strip()
     if value is None:
         return "auto" if KEYS[key] == bool | None else "none"
     return str(value).lower() if isinstance(value, bool) else str(value)

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from distfp8 import save_checkpoint
-from distfp8.persistence.manifest import is_complete, remove
+from distfp8.persistence.manifest import is_complete, is_unfinished, remove
 from distfp8.train.arguments import settings_of
 from distfp8.train.console import complain
 from distfp8.train.outputs import sync_logs
@@ -15,7 +15,7 @@ from distfp8.train.trainer import Trainer
 _NAME = re.compile(r"step_([0-9]+)")
 
 
-def _folders(out_dir: Path) -> dict[Path, int]:
+def step_folders(out_dir: Path) -> dict[Path, int]:
     """With their steps, the oldest first."""
     found = [(int(m[1]), path) for path in out_dir.glob("checkpoints/*") if (m := _NAME.fullmatch(path.name))]
     return {path: step for step, path in sorted(found)}
@@ -23,15 +23,16 @@ def _folders(out_dir: Path) -> dict[Path, int]:
 
 def saved_checkpoints(out_dir: Path) -> list[Path]:
     """The oldest first, without those whose save did not finish."""
-    return [path for path in _folders(out_dir) if is_complete(path)]
+    return [path for path in step_folders(out_dir) if is_complete(path)]
 
 
 def _prune(out_dir: Path, keep: int, done: int) -> None:
     kept = saved_checkpoints(out_dir)[-keep:]
-    for path, step in _folders(out_dir).items():
+    for path, step in step_folders(out_dir).items():
         if path not in kept and step < done:
             try:
-                remove(path)
+                if is_complete(path) or is_unfinished(path):
+                    remove(path)
             except OSError as error:
                 complain(f"cannot remove the old checkpoint {path}: {error}")
 

@@ -18,6 +18,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from distfp8.train.arguments import build_config, read_settings, spelled
 from distfp8.train.errors import LOST_CONTACT, RunFailed
 from distfp8.train.preflight import preflight
+from distfp8.train.stop_request import LAUNCHER_VARIABLE, stop_signals
 from distfp8.train.stopped_ranks import StoppedRankWatch
 from distfp8.train.world import device_type
 
@@ -59,8 +60,8 @@ def _rank_failure(error: ChildFailedError, stopped: set[int], timeout: float) ->
     if failure.pid in stopped:
         message = f"rank {rank} was stopped for parallel.timeout={timeout:g} seconds, and has been killed"
         return RunFailed(message, LOST_CONTACT)
-    if failure.exitcode == 128 + signal.SIGTERM:
-        return RunFailed("stopped by SIGTERM", failure.exitcode)
+    if failure.exitcode - 128 in (signal.SIGTERM, signal.SIGHUP):
+        return RunFailed(f"stopped by {signal.Signals(failure.exitcode - 128).name}", failure.exitcode)
     if failure.exitcode < 0:
         return RunFailed(f"rank {rank} was killed by {failure.signal_name()}", 128 - failure.exitcode)
     return RunFailed(f"rank {rank} failed with exit status {failure.exitcode}", failure.exitcode)
@@ -71,6 +72,9 @@ def _torchrun(nproc: int, arguments: Sequence[str], timeout: float) -> None:
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(max(30, math.ceil(timeout))))
     os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "3")
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // nproc)))
+    # That program may stand between this process and the ranks.
+    if "PYTHON_EXEC" not in os.environ:
+        os.environ[LAUNCHER_VARIABLE] = str(os.getpid())
     # torchrun logs a failure or a signal at length, and RunFailed says the same in one line.
     if "LOGLEVEL" not in os.environ:
         logging.disable(logging.ERROR)
@@ -83,6 +87,9 @@ def _torchrun(nproc: int, arguments: Sequence[str], timeout: float) -> None:
             "master-addr": _LOOPBACK,
             "master-port": store.port,
             "log-dir": scratch,
+            "signals-to-handle": ",".join(
+                number.name for number in (*stop_signals(), signal.SIGINT, signal.SIGQUIT)
+            ),
         }
         flags = [f"--{name}={value}" for name, value in options.items()]
         # torchrun reads each argument as a template.

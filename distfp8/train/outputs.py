@@ -9,11 +9,10 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import yaml
-
 from distfp8.config_files import ConfigError
 from distfp8.debug.messages import FILE_NAME
 from distfp8.debug.reader import LOG_NAME
+from distfp8.train.arguments import as_yaml
 from distfp8.train.config import Config
 from distfp8.train.console import complain
 from distfp8.train.metrics import METRICS
@@ -23,6 +22,8 @@ _STATISTICS = (LOG_NAME, f"nvdlfw_inspect_statistics_logs/{FILE_NAME}")
 
 
 def check_out_dir(folder: str) -> None:
+    if "://" in folder:
+        raise ConfigError(f"out_dir must be a folder in a mounted file system, not the URL {folder}")
     path = Path(folder).absolute()
     nearest = next(part for part in (path, *path.parents) if os.path.exists(part))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
@@ -72,7 +73,7 @@ def _record_config(folder: Path, config: Config) -> None:
     temporary = folder / f"{RESOLVED_CONFIG}.tmp"
     try:
         with open(temporary, "w", encoding="utf-8") as file:
-            yaml.safe_dump(settings, file, sort_keys=False, allow_unicode=True)
+            file.write(as_yaml(settings))
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(folder / RESOLVED_CONFIG)

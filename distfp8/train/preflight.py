@@ -105,7 +105,10 @@ def preflight(config: Config, ranks: int, local_ranks: int) -> Corpus:
         check_out_dir(config.out_dir)
     corpus = Corpus(config)
     if config.out_dir is not None:
-        starting_point(Path(config.out_dir), config, corpus)
+        try:
+            starting_point(Path(config.out_dir), config, corpus)
+        except OSError as error:
+            raise ConfigError(f"out_dir: cannot read {error.filename}: {error.strerror}") from None
     return corpus
 
 

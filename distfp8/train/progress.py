@@ -1,5 +1,6 @@
 """What a run prints: its set-up, then a progress bar on a terminal and plain lines anywhere else."""
 
+import contextlib
 import sys
 from pathlib import Path
 from typing import Self
@@ -64,7 +65,9 @@ class ProgressDisplay:
 
     def __exit__(self, *exception: object) -> None:
         if self.bar:
-            self.bar.stop()
+            # The terminal may have closed.
+            with contextlib.suppress(OSError):
+                self.bar.stop()
 
     def add(self, record: Record) -> None:
         step = int(record["step"])

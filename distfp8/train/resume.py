@@ -9,7 +9,7 @@ from distfp8.config_files import ConfigError
 from distfp8.debug.reader import LOG_NAME
 from distfp8.persistence.manifest import read_manifest
 from distfp8.train.arguments import KEYS, build_config, read_settings, settings_of, spelled
-from distfp8.train.checkpoints import saved_checkpoints
+from distfp8.train.checkpoints import saved_checkpoints, step_folders
 from distfp8.train.config import Config
 from distfp8.train.data import Corpus
 from distfp8.train.metrics import METRICS
@@ -50,7 +50,7 @@ def _another_run(out_dir: Path, difference: str) -> ConfigError:
 def _may_change_steps(earlier: Config, config: Config, done: int) -> bool:
     """Only if the steps that are done would have had the same learning rates."""
     if not 0 < done <= config.train.steps:
-        return not done
+        return False
     rates = {learning_rate(earlier.optim, done - 1, run.train.steps) for run in (earlier, config)}
     return len(rates) == 1
 
@@ -102,10 +102,11 @@ def starting_point(out_dir: Path, config: Config, corpus: Corpus) -> Start:
         if extra["corpus"] != corpus.fingerprint:
             raise _another_run(out_dir, f"other tokens than data.path gives now ({corpus.name})")
         return Start(checkpoints[-1], extra["steps_done"], extra["skipped_in_a_row"])
-    logs = [name for name in (METRICS, LOG_NAME) if (out_dir / name).exists()]
-    if logs and not _stopped_before_first_checkpoint(out_dir, config):
+    traces = [name for name in (METRICS, LOG_NAME, RESOLVED_CONFIG) if (out_dir / name).exists()]
+    traces += [str(folder.relative_to(out_dir)) for folder in step_folders(out_dir)]
+    if traces and not _stopped_before_first_checkpoint(out_dir, config):
         raise ConfigError(
-            f"out_dir {out_dir} already holds a run's {logs[0]}, and no checkpoint to resume from; choose "
+            f"out_dir {out_dir} already holds a run's {traces[0]}, and no checkpoint to resume from; choose "
             "another folder or remove it"
         )
-    return Start(is_new=not logs)
+    return Start(is_new=not traces)

@@ -24,6 +24,7 @@ from distfp8.train.config import Config, OptimConfig
 from distfp8.train.fp8 import build_recipe
 from distfp8.train.model import GPT, Sharding
 from distfp8.train.optimizer import learning_rate
+from distfp8.train.outputs import start_logs
 from distfp8.train.preflight import preflight
 
 ROOT = Path(__file__).parents[2]
@@ -105,6 +106,19 @@ def test_text_on_the_command_line_stays_as_typed():
     assert (config.out_dir, config.data.path, config.train.seed) == ("007", ("a: b #c=d.txt",), 2**62 + 1)
     assert parse_config(["data.path=[a.txt, é b.txt]"]).data.path == ("a.txt", "é b.txt")
     assert parse_config(["debug.config=none"]).debug.config is None
+    assert parse_config(["debug.config=Default"]) == Config()
+
+
+@pytest.mark.parametrize(
+    "name", ["1e3", "1,000", "nUll ", "9.41\u202fAM \U0001f600", "caf\udce9", "[a] #b\n"], ids=ascii
+)
+def test_any_file_name_reaches_the_ranks_and_the_resolved_config(name, started, gpus):
+    Path(name).write_text("some text " * 500)
+    assert cli.main(["train", f"data.path={name}"]) == 0
+    ((_, config),) = started
+    assert config.data.path == (name,)
+    start_logs(Path(), config, 0, is_new=True)
+    assert parse_config(["resolved_config.yaml"]) == config
 
 
 @pytest.mark.parametrize(
@@ -137,6 +151,8 @@ def test_mistakes_in_a_file_name_their_line(text, message, tmp_path):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
+        ("out_dir=s3://bucket/run", "not the URL s3://bucket/run"),
+        pytest.param("out_dir=" + "a" * 300, "File name too long", id="long name"),
         ("steps=3", "unknown key 'steps'; did you mean 'train.steps'"),
         ("train.steps=2.5", "train.steps must be a whole number in plain digits, not '2.5'"),
         ("train.steps=1.000", "train.steps must be a whole number in plain digits"),
@@ -229,7 +245,7 @@ def test_gpus_that_cannot_do_the_job_are_refused(started, gpus, capsys, monkeypa
 
 
 def test_the_ranks_get_what_the_launcher_read_from_a_pipe(started, gpus):
-    Path("é 'a' #1.txt").write_bytes(bytes(2000))
+    Path("é 'a' #1.txt").write_text("some text " * 200)
     text = (
         "out_dir: 'run: ü'\ndata.path: [\"é 'a' #1.txt\"]\noptim: {lr: 3e-7}\ndebug: {config: None}\n"
         "fp8: {warm_start: no, power_of_two_scales: AUTO}"

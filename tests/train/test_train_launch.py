@@ -139,6 +139,11 @@ def children(pid):
     return found
 
 
+def is_rank(pid):
+    with contextlib.suppress(OSError):
+        return b"\0distfp8.train\0" in Path(f"/proc/{pid}/cmdline").read_bytes()
+
+
 def read_up_to(process, start):
     assert any(line.startswith(start) for line in process.stdout), process.stderr.read()
 
@@ -159,6 +164,7 @@ def rank_ids(launcher):
         (2, "launcher", "SIGTERM", 143, "stopped by SIGTERM"),
         (2, "rank", "SIGSTOP", 3, "rank 1 was stopped for parallel.timeout=5 seconds, and has been killed"),
         (1, "rank", "SIGKILL", 137, "rank 0 was killed by SIGKILL"),
+        (1, "launcher", "SIGHUP", 129, "stopped by SIGHUP"),
         (1, "launcher", "SIGINT", 130, "stopped by SIGINT"),
         (1, "launcher", "SIGKILL", -9, "on SIGHUP; resume with out_dir=mon café $$"),
     ],
@@ -169,22 +175,40 @@ def test_ranks_stay_on_loopback_and_a_signal_leaves_no_process(
 ):
     words = [*SMALL.split(), "checkpoint.every=0", "train.steps=100000", "out_dir=mon café $$"]
     words += ["parallel.timeout=5"] * (sent == "SIGSTOP")
+    hangups = signal.signal(signal.SIGHUP, signal.SIG_IGN if sent == "SIGTERM" else signal.SIG_DFL)
     process = start(ROOT / "launch/local.sh", f"--nproc={size}", *words, TMPDIR=str(tmp_path))
+    signal.signal(signal.SIGHUP, hangups)
     read_up_to(process, "step")
     workers = rank_ids(process)
     assert len(workers) == size
     for pid in (process.pid, *workers):
         assert listening_addresses(pid) <= {"0100007F", "00000000000000000000000001000000"}
     assert listening_addresses(process.pid)
+    if sent == "SIGTERM":
+        # As under nohup, this must change nothing.
+        for pid in (process.pid, *workers):
+            os.kill(pid, signal.SIGHUP)
+        read_up_to(process, "step")
     os.kill(process.pid if victim == "launcher" else workers[-1], signal.Signals[sent])
     # The ranks hold the pipes, so this also waits for them.
     _, err = finish(process, status)
     assert err.splitlines()[-1].endswith(last_words) and "Traceback" not in err, err
     assert status == -9 or not any(Path(f"/proc/{pid}").exists() for pid in workers)
     steps = len(log(tmp_path / "mon café $$"))
-    if status in (143, -9):
+    if status in (143, 129, -9):
         assert checkpoints(tmp_path / "mon café $$") == [steps]
     assert steps
+
+
+@linux_only
+def test_a_launcher_that_is_killed_as_its_rank_starts_leaves_no_run(start, tmp_path):
+    process = start(*TRAIN, *SMALL.split(), "out_dir=run", TMPDIR=str(tmp_path))
+    # Once the rank has its own program, it needs seconds to import torch.
+    while process.poll() is None and not any(map(is_rank, children(process.pid))):
+        time.sleep(0.05)
+    process.kill()
+    _, err = finish(process, -9)
+    assert "the launcher ended before training started" in err and not (tmp_path / "run").exists()
 
 
 @linux_only

@@ -143,6 +143,28 @@ def test_a_log_with_no_checkpoint_to_match_is_not_overwritten(stopped):
         preflight(config_of(stopped, ""), 2, 2)
 
 
+@pytest.mark.parametrize("name", ["checkpoints/step_1/model.pt", "resolved_config.yaml", "stats.jsonl"])
+def test_another_programs_folder_is_refused(name, tmp_path):
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / name).write_text("theirs")
+    with pytest.raises(ConfigError, match=f"already holds a run's {name.removesuffix('/model.pt')},"):
+        preflight(config_of(tmp_path, ""), 1, 1)
+
+
+def test_only_our_own_old_checkpoints_are_removed(stopped, ranks):
+    (stopped / "checkpoints/step_3").mkdir()
+    (stopped / "checkpoints/step_3/model.pt").write_text("exported")
+    ranks(2).run(run, stopped)
+    assert checkpoints(stopped) == [3, 4, 6]
+
+
+def test_a_short_run_whose_checkpoint_was_moved_is_not_overwritten_by_a_longer_one(ranks, tmp_path):
+    ranks(1).run(run, tmp_path, "train.steps=2")
+    (tmp_path / "checkpoints").rename(tmp_path / "kept")
+    with pytest.raises(ConfigError, match=r"holds a run with train\.steps=2, not 6"):
+        preflight(config_of(tmp_path, ""), 1, 1)
+
+
 def test_a_folder_in_use_is_refused(stopped, ranks):
     with open(stopped / ".lock") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
