@@ -203,6 +203,16 @@ def test_cublas_gets_the_layouts_it_reads(triton_backend, monkeypatch, capabilit
         check_pair(pair, shape, dtype, "cpu", (left, E4M3), transposed=True)
 
 
+def test_cublas_gets_no_odd_scale_address_or_row_stride(device, monkeypatch):
+    (a, left), (b, right) = (operand("tensor", lines, 32, E4M3, device) for lines in (1, 16))
+    a, b = (m._replace(scale_inv=m.scale_inv.flatten().repeat(2)[1:]) for m in (a, b))
+    spy = mock.Mock(wraps=torch._scaled_mm)
+    monkeypatch.setattr(torch, "_scaled_mm", spy)
+    out = torch.empty(16, 1, device=device).t()
+    oracle.assert_close(kernels.gemm(a, b, FP32, out=out), left @ right.T, tolerance(FP32, device))
+    assert not any("out" in call.kwargs for call in spy.call_args_list)
+
+
 @pytest.mark.interpreter
 def test_blocks_of_128_in_e5m2_take_our_gemm(triton_backend):
     with probes.gemms_of(HOPPER):

@@ -40,8 +40,12 @@ def _laid_out(scales: Tensor, strides: tuple[int, int]) -> Tensor:
     return scales.new_empty_strided(scales.shape, strides).copy_(scales)
 
 
+def _aligned_scale(scale: Tensor) -> Tensor:
+    return scale.clone() if scale.storage_offset() % 4 else scale
+
+
 def _per_tensor(a: Fp8Matrix, b: Fp8Matrix, left: Tensor, right: Tensor, options: dict[str, Any]) -> Tensor:
-    return _scaled_mm(left, right.t(), a.scale_inv, b.scale_inv, **options)
+    return _scaled_mm(left, right.t(), _aligned_scale(a.scale_inv), _aligned_scale(b.scale_inv), **options)
 
 
 def _per_row(a: Fp8Matrix, b: Fp8Matrix, left: Tensor, right: Tensor, options: dict[str, Any]) -> Tensor:
@@ -128,7 +132,8 @@ def gemm(
     # The epilogue takes only a 16-bit bias of the result's own type.
     if whole and bias is not None and bias.dtype == dtype != torch.float32 and is_addressable(bias):
         options["bias"], bias = bias, None
-    if whole and out is not None and is_addressable(out):
+    # torch hands cuBLAS the row stride even of a single row, which is contiguous with any.
+    if whole and out is not None and is_addressable(out) and out.stride(0) == cols:
         options["out"], out = out, None
     product = multiply(a, b, fitted(a.data, rows, depth), fitted(b.data, aligned(cols), depth), options)
     if not whole:
