@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 import distfp8
 import distfp8_kernels
 from distfp8 import cli
-from distfp8.doctor import command
+from distfp8.doctor import command, comparison
 from distfp8.doctor.checks import CHECKS
 from distfp8.doctor.comparison import Inputs
 from distfp8.doctor.recipes import RECIPES, routes
@@ -75,6 +75,25 @@ def test_a_sabotaged_kernel_fails_its_check_and_the_command(
     assert "Kernel launches: Triton's interpreter." in before
     assert failed.startswith("  FAILED  cast with amax: ") and fault in failed
     assert (passed, total) == ("  ok      scale update", "1 of 2 checks FAILED.")
+
+
+@pytest.mark.interpreter
+def test_a_kernel_that_runs_only_at_its_first_launch_is_found(triton_backend, monkeypatch):
+    from triton.runtime.interpreter import InterpretedFunction
+
+    run, kept = InterpretedFunction.run, []
+
+    def first_only(kernel, history, scale, *args, **kwargs):
+        if not kept:
+            run(kernel, history, scale, *args, **kwargs)
+            kept.extend((history, scale))
+        # As in memory that the allocator hands out again.
+        history.copy_(kept[0]), scale.copy_(kept[1])
+
+    monkeypatch.setattr(InterpretedFunction, "run", first_only)
+    monkeypatch.setattr(comparison, "CHECKED_TWICE", ("cpu",))
+    (check,) = (check for check in CHECKS if check.name == "scale update")
+    assert comparison.fault_of(check, "triton", CPU).startswith("on the second run, in result 1 of 2")
 
 
 @pytest.mark.gpu

@@ -10,12 +10,15 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+# There a kernel's first launch goes through Triton's dispatcher, and later ones do not.
+CHECKED_TWICE = ("cuda",)
+
 
 class Inputs:
     """Draws the same numbers for every device."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device, self._generator = device, torch.Generator().manual_seed(0)
+    def __init__(self, device: torch.device, seed: int = 0) -> None:
+        self.device, self._generator = device, torch.Generator().manual_seed(seed)
 
     def normal(self, *shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
         return torch.randn(shape, generator=self._generator).to(self.device, dtype)
@@ -46,11 +49,12 @@ def _backend(name: str) -> Iterator[None]:
         os.environ.update({} if before is None else {"DISTFP8_BACKEND": before})
 
 
-def _results(check: Check, backend: str, device: torch.device) -> list[Tensor]:
+def _results(check: Check, backend: str, device: torch.device, seed: int) -> list[Tensor]:
     with _backend(backend), warnings.catch_warnings():
         # The table of recipes says so.
         warnings.filterwarnings("ignore", ".*MXFP8 is emulated")
-        return [leaf.cpu() for leaf in tree_leaves(check.compute(Inputs(device))) if isinstance(leaf, Tensor)]
+        leaves = tree_leaves(check.compute(Inputs(device, seed)))
+        return [leaf.cpu() for leaf in leaves if isinstance(leaf, Tensor)]
 
 
 def _difference(actual: Tensor, expected: Tensor, tolerance: float) -> str | None:
@@ -65,11 +69,10 @@ def _difference(actual: Tensor, expected: Tensor, tolerance: float) -> str | Non
     return f"{int(wrong.sum()):,} of {len(wrong):,} values differ; the first is {first}"
 
 
-def fault_of(check: Check, backend: str, device: torch.device) -> str | None:
-    """What is wrong, if anything."""
-    expected = _results(check, "reference", torch.device("cpu"))
+def _fault(check: Check, backend: str, device: torch.device, seed: int) -> str | None:
+    expected = _results(check, "reference", torch.device("cpu"), seed)
     try:
-        actual = _results(check, backend, device)
+        actual = _results(check, backend, device, seed)
     except Exception as error:
         # A kernel that does not compile must not hide the others.
         return f"{type(error).__name__}: {' '.join(str(error).split())[-300:]}"
@@ -79,3 +82,13 @@ def fault_of(check: Check, backend: str, device: torch.device) -> str | None:
         if difference := _difference(*pair, check.tolerance):
             return f"in result {index} of {len(expected)}, {difference}"
     return None
+
+
+def fault_of(check: Check, backend: str, device: torch.device) -> str | None:
+    """What is wrong, if anything."""
+    fault = _fault(check, backend, device, seed=0)
+    if fault or device.type not in CHECKED_TWICE:
+        return fault
+    # New inputs, because reused memory still holds the right results of the old ones.
+    fault = _fault(check, backend, device, seed=1)
+    return fault and f"on the second run, {fault}"
