@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+import timing
 from timing import Row, race, table, use_this_checkout
 
 if __name__ == "__main__":
@@ -89,11 +90,16 @@ def judge(trial: Trial, device: str, sizes: Sizes, shape: str = "") -> list[Row]
     runs = {name: partial(under, value, trial.run) for name, value in named.items()}
     seconds, result = race(runs, device, sizes.calls, sizes.rounds), trial.result or trial.run
     baseline = next(iter(seconds.values()))
-    expected = None if math.isnan(baseline) else result()
+    # A comparison takes gigabytes, which a rehearsal leaves to the tests.
+    expected = None if math.isnan(baseline) or timing.rehearsing else result()
     rows: list[Row] = []
     for value, time in zip(named.values(), seconds.values(), strict=True):
         gain = baseline / time
-        same = not math.isnan(gain) and _agree(under(value, result), expected, trial.error)
+        same = (
+            expected is not None
+            and not math.isnan(gain)
+            and _agree(under(value, result), expected, trial.error)
+        )
         rows.append(
             {"tuning": trial.tuning + shape, "candidate": value, "us": time * 1e6, "speed-up": gain}
             | {"same result": same, "winner": False, "adopt": ""}

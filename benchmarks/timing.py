@@ -70,10 +70,14 @@ def race(
 
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
     wait()
-    # This first call compiles and warms up.
-    seconds: dict[str, list[float]] = {
-        name: [] for name, run in contenders.items() if _works(name, run, wait)
-    }
+    seconds: dict[str, list[float]] = {}
+    for name, run in contenders.items():
+        # This first call compiles and warms up.
+        if _works(name, run, wait):
+            seconds[name] = []
+        if rehearsing and device == "cuda":
+            # All benchmarks and tests share the GPU's memory meanwhile.
+            torch.cuda.empty_cache()
     if rehearsing:
         return {name: 1.0 if name in seconds else math.nan for name in contenders}
     for _ in range(rounds):
@@ -92,7 +96,7 @@ def peak_megabytes(run: Callable[[], object], device: str) -> float:
     """What a call adds to the memory that is already in use, in MiB. A CPU has no such counter."""
     import torch
 
-    if device != "cuda":
+    if device != "cuda" or rehearsing:
         return math.nan
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
