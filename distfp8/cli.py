@@ -7,12 +7,7 @@ from typing import Any
 
 from distfp8 import doctor
 from distfp8.debug import report
-
-
-def _at_least_one(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, not {text!r}")
-    return int(text)
+from distfp8.debug.report.command import at_least_one
 
 
 def _train(options: argparse.Namespace) -> int:
@@ -33,13 +28,13 @@ def _add_train(commands: Any) -> None:
     )
     parser.add_argument(
         "--nproc",
-        type=_at_least_one,
+        type=at_least_one,
         metavar="N",
         help="ranks to start (default: as many GPUs as the layout can use, or parallel.tp CPU ranks)",
     )
     parser.add_argument(
         "--prefer-tp",
-        type=_at_least_one,
+        type=at_least_one,
         default=1,
         metavar="N",
         help="the TP size to use if parallel.tp is not set and the ranks allow it",
@@ -85,7 +80,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     options, rest = parser.parse_known_args(argv)
     unknown = [word for word in rest if word.startswith("-") or "arguments" not in options]
     if unknown:
-        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+        advice = "; a setting is written key=value, as in train.steps=3" * (options.command == "train")
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}{advice}")
     if rest:
         options.arguments += rest
     try:

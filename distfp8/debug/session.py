@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import sys
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -216,5 +217,9 @@ class Session:
                     sink(scalar_name(record), record["value"], record["step"])
 
     def close(self) -> None:
+        # An exception on its way out has a better explanation.
+        if self._log_continues_at is None and self.collector.observations and sys.exception() is None:
+            text = f"nothing was logged to {self.log_dir}: call debug.step() after each training step"
+            self.messages.log(logging.WARNING, text, None, key=text)
         self._drop_unlogged()
         self.messages.show_unsent()

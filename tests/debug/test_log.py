@@ -118,7 +118,7 @@ def test_messages(tmp_path, capsys):
     assert capsys.readouterr().err == "distfp8: careful\n"
 
 
-def test_life_cycle(tmp_path):
+def test_life_cycle(tmp_path, capsys):
     debug.step()
     debug.end_debug()
     with pytest.raises(ValueError, match="initialize"):
@@ -129,8 +129,10 @@ def test_life_cycle(tmp_path):
         with pytest.raises(ValueError, match="did you mean 'activation'"):
             debug.inspect_tensor("fc", "activations", torch.ones(1))
         debug.inspect_tensor("fc", "activation", torch.ones(1))
+    assert "call debug.step() after each training step" in capsys.readouterr().err
     with debugging(tmp_path / "b", MAXIMA):
         log_values([2])
+    assert capsys.readouterr().err == ""
     assert (both_forms(tmp_path / "a"), both_forms(tmp_path / "b")) == ([], [(0, 2)])
 
 

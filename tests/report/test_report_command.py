@@ -98,6 +98,7 @@ def test_bad_values_are_usage_errors(log, words):
     [
         (["absent"], "absent"),
         (["folder"], "stats.jsonl"),
+        (["runs"], "give one of the runs in it, such as runs/a"),
         (["empty"], "no records"),
         (["damaged"], "damaged:1"),
         ([".", "--steps", "90:"], "no records at those steps"),
@@ -111,6 +112,8 @@ def test_bad_values_are_usage_errors(log, words):
 def test_errors_take_one_line(log, capsys, monkeypatch, words, message):
     monkeypatch.chdir(log)
     (log / "folder").mkdir()
+    (log / "runs/a").mkdir(parents=True)
+    (log / "runs/a/stats.jsonl").touch()
     (log / "empty").touch()
     (log / "damaged").write_text("{}\n{}\n")
     assert run_report(*words) == 1

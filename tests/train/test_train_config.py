@@ -270,7 +270,7 @@ def test_restarts_are_refused_where_they_would_begin_anew(started, gpus, monkeyp
 def test_unknown_flags_are_refused(started, capsys):
     with pytest.raises(SystemExit, match="2"):
         cli.main(["train", "--steps", "3"])
-    assert "unrecognized arguments: --steps" in capsys.readouterr().err
+    assert "unrecognized arguments: --steps; a setting is written key=value" in capsys.readouterr().err
 
 
 def test_every_fp8_key_reaches_the_recipe():

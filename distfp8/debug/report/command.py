@@ -21,7 +21,7 @@ _DEFAULT_TOP = 5
 MAX_SERIES = 50_000
 
 
-def _top(text: str) -> int:
+def at_least_one(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, not {text!r}")
     return int(text)
@@ -58,7 +58,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="write a debug config that mends the bad casts (default: print it, and nothing else)",
     )
-    parser.add_argument("--top", type=_top, metavar="N", help=f"rows in each table (default: {_DEFAULT_TOP})")
+    parser.add_argument(
+        "--top", type=at_least_one, metavar="N", help=f"rows in each table (default: {_DEFAULT_TOP})"
+    )
     parser.add_argument(
         "--steps", type=_steps, metavar="FIRST:LAST", help="read only these steps; both ends are included"
     )
@@ -78,6 +80,9 @@ def run(args: argparse.Namespace) -> int:
 
 def _report(args: argparse.Namespace) -> None:
     log = args.log / LOG_NAME if args.log.is_dir() else args.log
+    if args.log.is_dir() and not log.exists() and (below := list(args.log.glob(f"*/{LOG_NAME}"))):
+        newest = max(below, key=lambda path: path.stat().st_mtime).parent
+        raise ValueError(f"{args.log} has no {LOG_NAME}; give one of the runs in it, such as {newest}")
     page = log.with_name("report.html") if args.html is True else args.html
     only_yaml = args.suggest is True
     config = None if only_yaml else args.suggest
