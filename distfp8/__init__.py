@@ -36,6 +36,7 @@ from distfp8.quantization.tensor import Float8Tensor
 if TYPE_CHECKING:
     from distfp8.nn.styles import ColwiseParallel, RowwiseParallel
 
+__version__ = "0.1.0"
 __all__ = [
     "CheckpointError",
     "ColumnParallelLinear",

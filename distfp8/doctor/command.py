@@ -61,7 +61,7 @@ def _described(device: torch.device) -> str:
 
 
 def _machine(device: torch.device) -> list[list[str]]:
-    rows = [["distfp8", f"{_version('distfp8')}, in {os.path.dirname(distfp8.__file__)}"]]
+    rows = [["distfp8", f"{distfp8.__version__}, in {os.path.dirname(distfp8.__file__)}"]]
     rows.append(["python", platform.python_version()])
     rows += [[package, _version(package)] for package in _PACKAGES]
     rows.append(["CUDA", torch.version.cuda or "not in this build of torch"])
