@@ -1,7 +1,7 @@
 """`distfp8.LayerNorm` and `distfp8.RMSNorm`."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from distfp8.functional.chain import Norm
 from distfp8.functional.fused import fused
 from distfp8.functional.steps import NormStep
+from distfp8.nn.tagged import TaggedModule
 
 
 def checked_eps(eps: float) -> float:
@@ -39,7 +40,7 @@ class WithoutScales(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
-class _Norm(WithoutScales):
+class _Norm(WithoutScales, TaggedModule):
     _rms: ClassVar[bool]
     bias: nn.Parameter | None
 
@@ -83,19 +84,8 @@ class _Norm(WithoutScales):
             raise ValueError(f"the input of a norm over {self.normalized_shape} has shape {tuple(inp.shape)}")
         return fused(inp.flatten(-dims), self._step()).view(inp.shape)
 
-    def _tag_parameters(self) -> None:
-        for parameter in self.parameters():
-            tags = {"tensor_model_parallel": False, "sequence_parallel": self.sequence_parallel}
-            vars(parameter).update(tags | vars(parameter))
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
-        self._tag_parameters()
-        return self
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._tag_parameters()
+    def _tags(self) -> dict[str, Any]:
+        return {"tensor_model_parallel": False, "sequence_parallel": self.sequence_parallel}
 
     def extra_repr(self) -> str:
         return f"{self.normalized_shape}, eps={self.eps}" + (

@@ -1,17 +1,17 @@
 """`ops.Bias`."""
 
-from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from distfp8.nn.tagged import TaggedModule
 from distfp8.ops.operation import BasicOperation, check_floating
 from distfp8.ops.ranks import Ranks
 
 
-class Bias(BasicOperation):
+class Bias(BasicOperation, TaggedModule):
     """x + bias along the last dimension, in the type of x. With `tensor_parallel`, a rank has its part.
 
     `sequence_parallel` marks a bias that sees only this rank's tokens, for `reduce_sequence_parallel_grads`.
@@ -62,21 +62,10 @@ class Bias(BasicOperation):
         # In the wider type, so that an fp32 bias gets its gradient summed in fp32.
         return (x + self.bias).to(x.dtype)
 
-    def _tag_parameters(self) -> None:
+    def _tags(self) -> dict[str, Any]:
         is_split = self.tensor_parallel
         tags = {"tensor_model_parallel": is_split, "partition_dim": 0 if is_split else -1}
-        tags |= {"partition_stride": 1, "sequence_parallel": self.sequence_parallel}
-        for parameter in self.parameters():
-            vars(parameter).update(tags | vars(parameter))
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
-        self._tag_parameters()
-        return self
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._tag_parameters()
+        return tags | {"partition_stride": 1, "sequence_parallel": self.sequence_parallel}
 
     def extra_repr(self) -> str:
         return str(self.size) + ", tensor_parallel=True" * self.tensor_parallel
