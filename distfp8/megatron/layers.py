@@ -17,7 +17,7 @@ from distfp8.megatron.settings import check_supported, refuse_if_set, scope_of
 from distfp8.nn.classic import row_sections
 from distfp8.nn.layernorm_linear import LayerNormLinear
 from distfp8.nn.linear import Linear
-from distfp8.nn.tensor_parallel import GemmShape, InitMethod, TensorParallelModule, skip_init
+from distfp8.nn.tensor_parallel import GemmShape, InitMethod, TensorParallelModule, initialize, skip_init
 from distfp8.parallel.differentiable import join_features, split_features
 
 _UNSUPPORTED = (
@@ -90,7 +90,7 @@ class _Adapter(TensorParallelModule):
             return super()._draw(gemm, init_method, torch.empty(0, dtype=torch.float32, device="cpu"))
         shard = torch.empty_like(like)
         with tensor_parallel.get_cuda_rng_tracker().fork():
-            init_method(shard)
+            initialize(shard, init_method)
         return [shard]
 
     def _step(self, index: int, with_bias: bool, is_first_microbatch: bool | None) -> LinearStep:

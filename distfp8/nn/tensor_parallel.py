@@ -30,6 +30,14 @@ def skip_init(weight: Tensor) -> None:
     """Draws no random numbers."""
 
 
+def initialize(weight: Tensor, init_method: InitMethod) -> None:
+    """`init_method` fills the weight, or returns new values for it, as `torch.zeros_like` does."""
+    values = init_method(weight)
+    is_weight = isinstance(values, Tensor) and values.shape == weight.shape
+    if is_weight and values.untyped_storage() is not weight.untyped_storage():
+        weight.copy_(values)
+
+
 class GemmShape(NamedTuple):
     """One GEMM of a module. Its weight is the rows of the Parameters `<prefix>weight`, one after another."""
 
@@ -182,7 +190,7 @@ class TensorParallelModule(Fp8Module):
         """This rank's first values for each part of a weight."""
         whole = torch.empty(gemm.out_features, gemm.in_features, dtype=like.dtype, device=like.device)
         with self._initialization_rng():
-            init_method(whole)
+            initialize(whole, init_method)
         return [self._ours(part, gemm) for part in whole.split(list(gemm.parts.values()))]
 
     def _ours(self, whole: Tensor, gemm: GemmShape) -> Tensor:
@@ -251,11 +259,12 @@ class TensorParallelModule(Fp8Module):
         return LinearStep(site, weight, bias, is_first_microbatch, self.fuse_wgrad_accumulation)
 
     def extra_repr(self) -> str:
-        shapes = ", ".join(
+        gemms = [
             f"in_features={gemm.in_features}, out_features={gemm.out_features}"
             + ("" if gemm.mode is None else f", parallel_mode={gemm.mode!r}")
             for gemm in self._gemms
-        )
+        ]
+        shapes = gemms[0] if len(gemms) == 1 else "fc1=({}), fc2=({})".format(*gemms)
         text = f"{shapes}, bias={getattr(self, self._bias_names[0][0]) is not None}"
         text += f", tp_size={self.tp_size}" if self.tp_size > 1 else ""
         return text + (", sequence_parallel=True" if self.sequence_parallel else "")
