@@ -77,6 +77,7 @@ def convert(
         warnings.warn("convert found no linear layer to convert", stacklevel=2)
 
     layers = {path: _converted(module, path, scope) for path, module in chosen.items()}
+    _leave_fast_paths(model)
     if fp8_all_gather:
         _gather_in_fp8(model, layers)
     return model
@@ -94,6 +95,18 @@ def _converted(module: nn.Module, path: str, scope: ConvertedScope) -> Fp8Module
     for site in module._sites:
         site.own_scope = scope
     return module
+
+
+def _leave_fast_paths(model: nn.Module) -> None:
+    """In evaluation, torch's encoders hand their weights to one fused kernel and call no linear layer."""
+    for module in model.modules():
+        is_encoder = isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer)
+        if is_encoder and any(isinstance(part, Fp8Module) for part in module.modules()):
+            # Each serves only to choose that path.
+            if isinstance(module, nn.TransformerEncoder):
+                module.use_nested_tensor = False
+            else:
+                module.activation_relu_or_gelu = 0  # type: ignore[assignment]
 
 
 def _gather_in_fp8(model: nn.Module, layers: dict[str, Fp8Module]) -> None:
