@@ -161,6 +161,10 @@ class MixedScaling(Recipe):
             is_scale = type(source) in (int, float) and 2.0**-126 <= source <= 2.0**126
             known = is_scale or (isinstance(source, str) and source in ("delayed", "current"))
             self._require(tensor, known, "'delayed', 'current' or a positive number that fits in float32")
+        if "delayed" not in (self.activation, self.weight, self.gradient):
+            for field in ("margin", "amax_history_len", "amax_compute_algo", "warm_start"):
+                is_default = getattr(self, field) == getattr(MixedScaling, field)
+                self._require(field, is_default, "left out, because no tensor is 'delayed'")
 
 
 @dataclass(frozen=True)

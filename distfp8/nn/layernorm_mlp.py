@@ -1,5 +1,6 @@
 """`distfp8.LayerNormMLP`."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -77,6 +78,8 @@ class LayerNormMLP(PreNormModule):
             rng_tracker_name=rng_tracker_name,
             name=name,
         )
+        if self.tp_size > 1 and not (set_parallel_mode or sequence_parallel):
+            warnings.warn("a layer with a tp_group is split only with set_parallel_mode=True", stacklevel=1)
         self.hidden_size, self.ffn_hidden_size = hidden_size, ffn_hidden_size
         self.activation, self.cache_quantized_input = activation, cache_quantized_input
         self.set_parallel_mode, self.return_bias, self.checkpoint = set_parallel_mode, return_bias, checkpoint

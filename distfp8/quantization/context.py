@@ -11,6 +11,7 @@ from torch.distributed import ProcessGroup
 import distfp8_kernels as kernels
 from distfp8.parallel.layout import checked_group
 from distfp8.quantization.compiler_state import never_compile_alone
+from distfp8.quantization.identity import LayerIdentity
 from distfp8.quantization.scale_bank import FORWARD
 from distfp8.quantization.scope import Scope
 from distfp8.quantization.updates import PendingUpdate
@@ -86,6 +87,12 @@ class _Autocast(contextlib.ContextDecorator):
         _state.scope = outer
         if error_type is not None:
             return
+        if self.enabled and not LayerIdentity.any_was_built:
+            warnings.warn(
+                "autocast changes only distfp8's layers, and this process has none. For a model made of "
+                "nn.Linear, call distfp8.convert(model).",
+                stacklevel=2,
+            )
         if _state.layers_run == layers_before and torch.is_grad_enabled() and scope.reduces_over_group:
             warnings.warn(
                 "this rank ran no layer in an autocast with an amax_reduction_group. Ranks that did will "

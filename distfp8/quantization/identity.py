@@ -3,6 +3,7 @@
 import itertools
 import warnings
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from distfp8.parallel.layout import Layout
 
@@ -15,6 +16,8 @@ def next_default_name() -> str:
 
 @dataclass(eq=False)
 class LayerIdentity:
+    any_was_built: ClassVar[bool] = False
+
     given_name: str | None
     in_features: int
     out_features: int
@@ -25,6 +28,7 @@ class LayerIdentity:
     def __post_init__(self) -> None:
         self.default_name = None if self.given_name else next_default_name()
         self._notices: set[str] = set()
+        LayerIdentity.any_was_built = True
 
     def notify(self, text: str) -> None:
         """Warns once a layer. Python then shows a text that names no layer once in all."""

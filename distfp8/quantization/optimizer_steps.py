@@ -5,6 +5,7 @@ weight's version, so every step counts as a change of every weight.
 """
 
 import functools
+import warnings
 import weakref
 from typing import Protocol
 
@@ -19,6 +20,7 @@ class Cache(Protocol):
     def clear(self) -> None: ...
 
 
+_STEPS_BEFORE_REMINDER = 3
 _filled: "weakref.WeakSet[Cache]" = weakref.WeakSet()
 _count = _sharded_count = 0
 # Optimizers whose step is in a CUDA graph. Nothing tells when that is replayed.
@@ -50,6 +52,20 @@ def sharded_count() -> int:
     """Of those, the steps over DTensors, which all ranks take together."""
     watch()
     return _sharded_count
+
+
+class Reminder:
+    """Warns once forward passes have used the same delayed scales across several steps."""
+
+    def __init__(self, remedy: str) -> None:
+        self._remedy, self._counts = remedy, set[int]()
+
+    def note_use(self) -> None:
+        if _count not in self._counts and len(self._counts) <= _STEPS_BEFORE_REMINDER:
+            self._counts.add(count())
+            if len(self._counts) > _STEPS_BEFORE_REMINDER:
+                problem = f"delayed scales have not moved for {_STEPS_BEFORE_REMINDER} optimizer steps"
+                warnings.warn(f"{problem}: {self._remedy}", stacklevel=1)
 
 
 def clear_after_next(cache: Cache) -> None:

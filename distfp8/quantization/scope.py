@@ -2,21 +2,20 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch.distributed import ProcessGroup
 
-from distfp8.quantization import optimizer_steps
 from distfp8.quantization.delayed import LayerScales, ScaleTable
+from distfp8.quantization.optimizer_steps import Reminder
 from distfp8.quantization.plan import HIGH_PRECISION, Gemm, Reach, plan_for
 from distfp8.quantization.scale_bank import BACKWARD, FORWARD
 from distfp8.quantization.updates import PendingUpdate
 from distfp8.recipe import Recipe, Stateful, describe
 
-_STEPS_BEFORE_REMINDER = 3
+_CALL_UPDATE = "for a converted model, call distfp8.update_scales(model) once a step"
 
 
 class Scope:
@@ -78,6 +77,7 @@ class Scope:
     def _await_update(self, table: ScaleTable, layer: LayerScales) -> None:
         assert self.update is not None
         self.update.add(table, layer)
+        self.update.reminder.note_use()
 
 
 class ConvertedScope(Scope):
@@ -85,8 +85,7 @@ class ConvertedScope(Scope):
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe, None, None)
-        self.epoch = object()
-        self._steps_seen: set[int] = set()
+        self.epoch, self._reminder = object(), Reminder(_CALL_UPDATE)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ConvertedScope, (self.recipe,)
@@ -96,14 +95,7 @@ class ConvertedScope(Scope):
 
     def _await_update(self, table: ScaleTable, layer: LayerScales) -> None:
         table.waiting[FORWARD].add(layer)
-        if len(self._steps_seen) <= _STEPS_BEFORE_REMINDER:
-            self._steps_seen.add(optimizer_steps.count())
-            if len(self._steps_seen) > _STEPS_BEFORE_REMINDER:
-                warnings.warn(
-                    f"the delayed scales of a converted model have not moved for {_STEPS_BEFORE_REMINDER} "
-                    "steps: call distfp8.update_scales(model) once a step",
-                    stacklevel=1,
-                )
+        self._reminder.note_use()
 
     def update_scales(self, layers: Iterable[LayerScales]) -> None:
         """Does the same work whether or not `layers` ran, so that a CUDA graph may replay it."""
@@ -115,7 +107,7 @@ class ConvertedScope(Scope):
         for table in self._tables.values():
             table.update(FORWARD)
             table.update(BACKWARD)
-        self.epoch, self._steps_seen = object(), set()
+        self.epoch, self._reminder = object(), Reminder(_CALL_UPDATE)
 
 
 class SelfUpdatingScope(Scope):
