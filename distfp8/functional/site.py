@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from distfp8.capture import refuse_capture
 from distfp8.functional import hooks, main_grad, replay
 from distfp8.functional.call import Call, WeightSource
+from distfp8.functional.peers import PeerChecks
 from distfp8.functional.weight_cache import WeightCache
-from distfp8.parallel import agreement, input_shapes
+from distfp8.parallel import agreement
 from distfp8.parallel.distributed_tensors import is_dtensor, layout_of_weight
 from distfp8.parallel.layout import Layout
 from distfp8.parallel.pipeline import Communication
@@ -50,9 +51,7 @@ class LinearSite:
         self.own_scope: Scope | None = None
         self.fp8_all_gather = False
         self.communication = Communication()
-        # The layout with which the TP ranks last compared this layer.
-        self.compared_in: Layout | None = None
-        self._compared_shape: torch.Size | None = None
+        self.peers = PeerChecks()
         # Whether a first microbatch replaces `main_grad`. Not if someone else zeroes it.
         self.overwrites_main_grad = True
         self.source: WeightSource | None = None
@@ -113,7 +112,9 @@ class LinearSite:
             if block.group is not None and call.training and agreement.is_new_amax_group(block.group):
                 agreement.check_amax_group(block.description, scope.reduces_over_group, block.group, device)
             if self.identity.layout.split_axes:
-                self._compare_with_tp_ranks(scope, shape, device, dtype, call.training)
+                self.peers.compare_with_tp_ranks(self, scope, call, shape, device)
+            if fuse_wgrad or self.identity.layout.mode is not None:
+                self.peers.check_ddp(self, call)
             if scope.recipe is not None and (call.training or self.recipe is None):
                 self.recipe, self.amax_group = scope.recipe, scope.group
             if call.plan.is_delayed:
@@ -124,42 +125,18 @@ class LinearSite:
                 call.plan, call.watchers = hooks.installed(self.identity, call.plan, call.training, shape)
             if is_first_microbatch is not None:
                 self._begin_microbatch(call, is_first_microbatch)
-            if "_is_fsdp_managed_module" in attributes and call.can_cast_again("weight"):
-                call.recasts_weight, call.memo = True, {}
+            if "_is_fsdp_managed_module" in attributes:
+                if fuse_wgrad and call.training and not hasattr(weight, "main_grad"):
+                    raise RuntimeError(
+                        f"{self.identity.name}: FSDP2 cannot reduce the gradients of fuse_wgrad_accumulation"
+                    )
+                if call.can_cast_again("weight"):
+                    call.recasts_weight, call.memo = True, {}
         if phase.recording:
             if call.memo is None:
                 call.memo = {}
             replay.record(phase, self, call)
         return call
-
-    def _compare_with_tp_ranks(
-        self, scope: Scope, shape: torch.Size, device: torch.device, dtype: torch.dtype, training: bool
-    ) -> None:
-        """All at a layer's first call and the group's first use of a recipe, and later each new shape."""
-        layer, layout, recipe = self.identity, self.identity.layout, scope.description
-        assert layout.group is not None
-        if layout.mode is None and not (training and any(cast.may_span_tp for cast in scope.plan.casts)):
-            return  # Some ranks may run it alone.
-        who = f"{layer.name}: the tensor-parallel ranks"
-        if self.compared_in is layout and agreement.has_agreed_on(recipe, layout.group):
-            if shape != self._compared_shape and layout.sends_tokens(training):
-                input_shapes.check_shape(shape, layout.mode, who, layout.group)
-                self._compared_shape = shape
-            return
-        settings = {
-            "recipe": recipe,
-            "features": f"{layer.in_features} to {layer.out_features}",
-            "parallel_mode": f"{layout.mode}{' with sequence_parallel' * layout.sequence_parallel}",
-            "dtype": str(dtype),
-            # A plain layer's ranks may have any number of tokens.
-            "input shape": str(tuple(shape)) if layout.mode else "any",
-            **{name: str(value) for name, value in self.communication._asdict().items()},
-        }
-        agreement.check_same(settings, who, layout.group, device)
-        if layout.mode is not None:
-            input_shapes.note_shape(shape, layout.mode, layout.group, device)
-        agreement.note_agreement(recipe, layout.group)
-        self.compared_in, self._compared_shape = layout, None
 
     def await_gradient_update(self, call: Call) -> None:
         """Has the gradient's scale renewed when this backward pass ends, or by `update_scales`."""

@@ -4,6 +4,7 @@ import warnings
 
 from torch import nn
 
+from distfp8.functional.peers import PeerChecks
 from distfp8.functional.site import named_sites
 from distfp8.parallel.pipeline import Communication
 
@@ -31,7 +32,7 @@ def set_tp_communication(
     if not sites:
         raise ValueError(f"{type(model).__name__} has no distfp8 layers: call distfp8.convert first")
     for site in sites:
-        site.communication, site.compared_in = options, None
+        site.communication, site.peers = options, PeerChecks()
     if (pipelined or fp8_reduce_scatter) and not any(site.identity.layout.gathered for site in sites):
         warnings.warn(
             "set_tp_communication has no effect yet: the model has no sequence-parallel column or row layer "

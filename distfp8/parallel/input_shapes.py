@@ -4,7 +4,6 @@ NCCL does not check that ranks pass equal sizes: it hangs, or mixes up their byt
 carry the comparison, because a rank whose shape is not new would take it for the layer's own.
 """
 
-import uuid
 import warnings
 import weakref
 
@@ -12,9 +11,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from distfp8.parallel.agreement import check_equal, has_no_peers
-from distfp8.parallel.mailbox import Mailbox
-from distfp8.parallel.roll_call import gather_objects
+from distfp8.parallel.agreement import check_equal
+from distfp8.parallel.mailbox import Mailbox, run_name
 
 # One store serves the whole job, so batches of ever new lengths must not go on loading it.
 _MOST_COMPARISONS = 256
@@ -23,9 +21,8 @@ _MOST_COMPARISONS = 256
 class _Agreed:
     """The same on all ranks of a group."""
 
-    def __init__(self, run: str) -> None:
-        # A store outlives a restart, and then holds the notes of an earlier run.
-        self.run, self.comparisons = run, 0
+    def __init__(self) -> None:
+        self.comparisons = 0
         self.shapes: set[tuple[str | None, tuple[int, ...]]] = set()
         self.last_mailbox: Mailbox | None = None
 
@@ -33,13 +30,9 @@ class _Agreed:
 _agreed: "weakref.WeakKeyDictionary[ProcessGroup, _Agreed]" = weakref.WeakKeyDictionary()
 
 
-def note_shape(shape: torch.Size, mode: str | None, group: ProcessGroup, device: torch.device) -> None:
+def note_shape(shape: torch.Size, mode: str | None, group: ProcessGroup) -> None:
     """For a shape that all ranks have just compared in a collective."""
-    if has_no_peers(group, device):
-        return
-    if group not in _agreed:
-        _agreed[group] = _Agreed(gather_objects(uuid.uuid4().hex, group, device)[0])
-    _agreed[group].shapes.add((mode, shape[:-1]))
+    _agreed.setdefault(group, _Agreed()).shapes.add((mode, shape[:-1]))
 
 
 def check_shape(shape: torch.Size, mode: str | None, who: str, group: ProcessGroup) -> None:
@@ -47,7 +40,7 @@ def check_shape(shape: torch.Size, mode: str | None, who: str, group: ProcessGro
     if agreed is None or key in agreed.shapes or agreed.comparisons == _MOST_COMPARISONS:
         return
     agreed.comparisons += 1
-    mailbox = Mailbox(group, f"shape/{agreed.run}/{agreed.comparisons}")
+    mailbox = Mailbox(group, f"{run_name(group)}/shape/{agreed.comparisons}")
     mailbox.post(str(tuple(shape)))
     notes = mailbox.read() if mailbox.fills_soon() else _read_late(mailbox, shape, who, group)
     check_equal([{"input shape": note} for note in notes], who, group)

@@ -1,11 +1,27 @@
 """Ranks leave each other notes in their group's store. Unlike a collective, it can be walked away from."""
 
 import time
+import uuid
+import weakref
 
+import torch
 from torch.distributed import ProcessGroup
+
+from distfp8.parallel.roll_call import gather_objects
 
 # Seconds after which a missing note is no longer taken for ordinary lateness.
 PATIENCE = 10.0
+_runs: "weakref.WeakKeyDictionary[ProcessGroup, str]" = weakref.WeakKeyDictionary()
+
+
+def name_run(group: ProcessGroup, device: torch.device) -> None:
+    """A collective, once. A store outlives a restart, and then holds the notes of an earlier run."""
+    if group not in _runs:
+        _runs[group] = gather_objects(uuid.uuid4().hex, group, device)[0]
+
+
+def run_name(group: ProcessGroup) -> str:
+    return _runs[group]
 
 
 class Mailbox:

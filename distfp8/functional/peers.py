@@ -1,0 +1,88 @@
+"""What one layer checks about the other ranks, so that a wrong set-up neither hangs nor trains on."""
+
+import weakref
+from typing import TYPE_CHECKING
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from distfp8.functional.call import Call
+from distfp8.parallel import agreement, data_parallel, input_shapes, mailbox
+from distfp8.parallel.layout import Layout
+from distfp8.parallel.replicas import Replicas, replicas_of
+from distfp8.quantization.scope import Scope
+
+if TYPE_CHECKING:
+    from distfp8.functional.site import LinearSite
+
+_NOT_AVERAGED = (
+    "DistributedDataParallel does not average main_grad. With fuse_wgrad_accumulation, all-reduce it "
+    "yourself."
+)
+
+
+class PeerChecks:
+    def __init__(self) -> None:
+        # What was last compared.
+        self._layout: Layout | None = None
+        self._shape: torch.Size | None = None
+        self._ddp: weakref.ref[DistributedDataParallel] | None = None
+        self._replicas: Replicas | None = None
+        self._number = 0
+
+    def compare_with_tp_ranks(
+        self, site: "LinearSite", scope: Scope, call: Call, shape: torch.Size, device: torch.device
+    ) -> None:
+        """All at a layer's first call and the group's first use of a recipe, and later each new shape."""
+        layout = site.identity.layout
+        assert layout.group is not None
+        if layout.mode is None and not (call.training and any(c.may_span_tp for c in scope.plan.casts)):
+            return  # Some ranks may run it alone.
+        if self._layout is not layout or not agreement.has_agreed_on(scope.description, layout.group):
+            self._compare_all(site, scope.description, call.dtype, shape, device)
+        elif shape != self._shape and layout.sends_tokens(call.training):
+            input_shapes.check_shape(shape, layout.mode, _ranks_of(site), layout.group)
+            self._shape = shape
+        if call.training and self._replicas is not None:
+            self._replicas.trained[self._number] = site.module
+
+    def _compare_all(
+        self, site: "LinearSite", recipe: str, dtype: torch.dtype, shape: torch.Size, device: torch.device
+    ) -> None:
+        layer, layout = site.identity, site.identity.layout
+        assert layout.group is not None
+        settings = {
+            "recipe": recipe,
+            "features": f"{layer.in_features} to {layer.out_features}",
+            "parallel_mode": f"{layout.mode}{' with sequence_parallel' * layout.sequence_parallel}",
+            "dtype": str(dtype),
+            # A plain layer's ranks may have any number of tokens.
+            "input shape": str(tuple(shape)) if layout.mode else "any",
+            **{name: str(value) for name, value in site.communication._asdict().items()},
+        }
+        agreement.check_same(settings, _ranks_of(site), layout.group, device)
+        agreement.note_agreement(recipe, layout.group)
+        if layout.mode is not None and not agreement.has_no_peers(layout.group, device):
+            mailbox.name_run(layout.group, device)
+            input_shapes.note_shape(shape, layout.mode, layout.group)
+            if self._layout is not layout:
+                self._replicas = replicas_of(layout.group)
+                self._number = self._replicas.new_number()
+        self._layout, self._shape = layout, None
+
+    def check_ddp(self, site: "LinearSite", call: Call) -> None:
+        ddp = data_parallel.active_ddp()
+        if ddp is None or (self._ddp is not None and self._ddp() is ddp):
+            return
+        layer, weight = site.identity, getattr(site.module(), site.weight_name, None)
+        ranks = [] if weight is None else data_parallel.ranks_averaging(ddp, weight)
+        if layer.layout.mode is not None and layer.layout.group is not None:
+            wrapper = "the process_group of DistributedDataParallel"
+            data_parallel.check_apart(layer.name, wrapper, ranks, layer.layout.group)
+        if call.fuses_wgrad and len(ranks) > 1:
+            layer.notify(_NOT_AVERAGED)
+        self._ddp = weakref.ref(ddp)
+
+
+def _ranks_of(site: "LinearSite") -> str:
+    return f"{site.identity.name}: the tensor-parallel ranks"
