@@ -38,8 +38,15 @@ def _obstacle(group: ProcessGroup, device: torch.device) -> str:
     if device.type != "cuda" or "cuda:nccl" not in dist.get_backend_config(group):
         return "it needs CUDA tensors and NCCL"
     place = socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES")
-    answers = gather_objects((place, device.index, _nvlinks(device)), group, device)
-    places, indices, _ = zip(*answers, strict=True)
+    ours: Any
+    try:
+        ours = _nvlinks(device)
+    except (RuntimeError, AttributeError) as error:  # The other ranks wait for an answer.
+        ours = f"torch cannot count the NVLinks of rank {dist.get_rank()} ({error})"
+    answers = gather_objects((place, device.index, ours), group, device)
+    places, indices, counts = zip(*answers, strict=True)
+    if failure := next((count for count in counts if isinstance(count, str)), ""):
+        return failure
     if len(set(places)) > 1 or len(set(indices)) < len(indices):
         return "the ranks must be on one host, see the same GPUs and have one each"
     # Peer access is not enough: torch's barrier takes atomics, and over PCIe it can wait for ever.

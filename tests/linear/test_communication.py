@@ -286,6 +286,9 @@ def test_where_symmetric_memory_applies(monkeypatch, links, obstacle):
     detect = mock.Mock(return_value=mock.Mock(matrix=matrix))
     monkeypatch.setattr(torch._C._distributed_c10d, "_detect_dma_connectivity", detect)
     assert pipeline._obstacle(group, torch.device("cuda", 0)) == obstacle
+    detect.side_effect = RuntimeError("no NVML")
+    monkeypatch.setattr(dist, "get_rank", lambda: 3)
+    assert "NVLinks of rank 3 (no NVML)" in pipeline._obstacle(group, torch.device("cuda", 0))
 
 
 @pytest.mark.gpu
