@@ -1,12 +1,13 @@
 """Ranks compare their settings once, before a difference can hang a collective or mix up its bytes."""
 
+import os
 import weakref
 
 import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from distfp8.parallel.mailbox import Mailbox
+from distfp8.parallel.mailbox import Mailbox, holds_soon
 from distfp8.parallel.roll_call import gather_objects, ranks_by_value
 
 Settings = dict[str, str]
@@ -67,6 +68,9 @@ def check_amax_group(recipe: str, reduces: bool, group: ProcessGroup, device: to
     mailbox = Mailbox(group, "recipe")
     mailbox.post(recipe)
     if reduces or mailbox.fills_soon():
+        if int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0")):
+            # torchrun keeps its store over a restart, so a note may be that of a rank's predecessor.
+            holds_soon(lambda: len(set(mailbox.read())) == 1)
         answers = [{"recipe": note} for note in mailbox.read()]
         check_equal(answers, "the ranks of the amax_reduction_group", group)
     _amax_groups.add(group)

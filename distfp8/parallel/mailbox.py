@@ -3,6 +3,7 @@
 import time
 import uuid
 import weakref
+from collections.abc import Callable
 
 import torch
 from torch.distributed import ProcessGroup
@@ -24,6 +25,16 @@ def run_name(group: ProcessGroup) -> str:
     return _runs[group]
 
 
+def holds_soon(condition: Callable[[], bool]) -> bool:
+    deadline, pause = time.monotonic() + PATIENCE, 1e-4
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(pause)
+        pause = min(2 * pause, 0.05)
+    return True
+
+
 class Mailbox:
     """One note from each rank on `subject`."""
 
@@ -39,13 +50,7 @@ class Mailbox:
         self._store.delete_key(self._own)
 
     def fills_soon(self) -> bool:
-        deadline, pause = time.monotonic() + PATIENCE, 1e-4
-        while not self._store.check(self._keys):
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(pause)
-            pause = min(2 * pause, 0.05)
-        return True
+        return holds_soon(lambda: self._store.check(self._keys))
 
     def silent(self) -> list[int]:
         """The places in the group of those who have posted nothing."""

@@ -1,6 +1,7 @@
 """Ranks that were set up differently get an error that names the difference, and do not hang."""
 
 import datetime
+import time
 from unittest import mock
 
 import pytest
@@ -173,6 +174,19 @@ def _amax_group(recipes):
 def test_ranks_of_an_amax_group(ranks, other):
     for message in ranks(2).run(_amax_group, [DelayedScaling(), other]):
         assert "amax_reduction_group differ in recipe (ranks [0]: DelayedScaling(" in message
+
+
+def _after_a_restart():
+    group = dist.new_group()
+    Mailbox(group, "recipe").post("the recipe before the restart")
+    dist.barrier()
+    time.sleep(0.3 * dist.get_rank())
+    with mock.patch.dict("os.environ", TORCHELASTIC_MAX_RESTARTS="3"):
+        return _run(distfp8.Linear(16, 16), DelayedScaling(), 4, group).shape
+
+
+def test_the_recipe_of_a_ranks_predecessor_is_no_mismatch(ranks):
+    assert ranks(2).run(_after_a_restart) == [(4, 16)] * 2
 
 
 def _pipeline_stages(recipes):
