@@ -87,7 +87,7 @@ def test_a_launch_takes_the_device_and_the_stream_of_its_tensor(monkeypatch, dir
         fn, params = None, ()
 
         def __getitem__(self, grid):
-            def first_launch(*args):
+            def first_launch(*args, **options):
                 compiled = SimpleNamespace(run=self.run, function=current[-1], packed_metadata=())
                 self.run(*grid, 1, 1, current[-1], compiled.function)
                 return compiled
