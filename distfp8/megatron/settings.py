@@ -91,4 +91,8 @@ def scope_of(config: Any, layer_index: int | None) -> SelfUpdatingScope | None:
         ranks = parallel_state.get_amax_reduction_group(True, config.tp_only_amax_red)
         group = checked_group(ranks, "amax reduction group")
     key = (chosen, group, bool(config.fp8_wgrad))
-    return _scopes.setdefault(key, SelfUpdatingScope(*key))
+    scope = _scopes.get(key)
+    # A model that was dropped in mid-pass must leave no trace: some ranks have already collected its scope.
+    if scope is None or scope.is_in_mid_pass:
+        scope = _scopes[key] = SelfUpdatingScope(*key)
+    return scope

@@ -125,6 +125,10 @@ class SelfUpdatingScope(Scope):
     def __deepcopy__(self, memo: dict[int, object]) -> "SelfUpdatingScope":
         return self
 
+    @property
+    def is_in_mid_pass(self) -> bool:
+        return any(table.waiting[FORWARD] for table in self._tables.values())
+
     def _table(self, recipe: Stateful, device: torch.device) -> ScaleTable:
         return ScaleTable(recipe, device, self.group, "layers")
 

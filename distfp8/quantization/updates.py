@@ -11,11 +11,15 @@ _LEAVE_AUTOCAST = "leaving autocast updates them, so put it around the forward p
 
 
 class PendingUpdate:
-    """The tables in which one forward or one backward pass recorded an amax."""
+    """The layers that recorded an amax in one forward or one backward pass, by table.
+
+    The tables hear of them only when the pass ends. Those of a pass that raised would otherwise join a later
+    message, but only on ranks that have not yet collected their table as garbage.
+    """
 
     def __init__(self, direction: int) -> None:
         self.direction = direction
-        self.tables: dict[ScaleTable, None] = {}
+        self.tables: dict[ScaleTable, set[LayerScales]] = {}
         self.reminder = optimizer_steps.Reminder(_LEAVE_AUTOCAST)
         self.done, self.is_captured = False, is_capturing()
         if self.is_captured:
@@ -25,8 +29,7 @@ class PendingUpdate:
     def add(self, table: ScaleTable, layer: LayerScales) -> None:
         if not self.is_captured:
             refuse_capture("a delayed layer without its scale update", "Enter autocast inside the capture.")
-        table.waiting[self.direction].add(layer)
-        self.tables[table] = None
+        self.tables.setdefault(table, set()).add(layer)
 
     def __call__(self) -> None:
         self.done = True
@@ -34,6 +37,7 @@ class PendingUpdate:
         for table in sorted(self.tables, key=lambda t: (t.description, t.group.size() if t.group else 0)):
             if table.updated_by == "layers" and table.waiting[FORWARD]:
                 table.update(FORWARD)
+            table.waiting[self.direction].update(self.tables.pop(table))
             table.update(self.direction)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import sys
 from pathlib import Path
 from unittest import mock
@@ -137,6 +138,22 @@ def follows_the_oracle(recipe, name, **settings):
         for ours, theirs in zip((y, *torch.autograd.grad(y, (x, layer.weight), dy)), wanted, strict=True):
             oracle.assert_close(ours, theirs)
         assert bias is None
+
+
+def losses_after_an_abandoned_pass(**options):
+    """The dropped model is collected on one rank only."""
+    gc.collect()
+    gc.disable()
+    try:
+        model = build(**options)
+        model.cycle = [model]
+        model.decoder.layers[0].mlp(torch.ones(4, 1, model.config.hidden_size))
+        del model
+        if dist.get_rank() == 0:
+            gc.collect()
+        return losses(**options)
+    finally:
+        gc.enable()
 
 
 def multi_token_prediction(**recompute):

@@ -143,6 +143,11 @@ FULL = {"recompute_granularity": "full", "recompute_method": "uniform", "recompu
 SELECTIVE = {"recompute_granularity": "selective", "recompute_modules": ["mlp", "core_attn"]}
 
 
+def test_a_model_that_was_dropped_in_mid_pass_leaves_no_trace(run):
+    options = {"tp": 2, "sp": True, "recipe": "delayed", "fp8_amax_history_len": 37, **SMALL}
+    assert run("losses_after_an_abandoned_pass", **options) == run("losses", **options)
+
+
 def test_recompute_changes_no_bit(run):
     options = (
         LAYOUTS["tp2 pp2"] | SMALL | {"recipe": "delayed", "hidden_dropout": 0.1, "attention_dropout": 0.1}
