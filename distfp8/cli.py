@@ -1,6 +1,7 @@
 """The `distfp8` command. Each subcommand adds its parser and sets `run`, which returns the exit status."""
 
 import argparse
+import gc
 import signal
 from collections.abc import Sequence
 from typing import Any
@@ -71,6 +72,8 @@ def _add_doctor(commands: Any) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:
+        gc.freeze()  # The process is ours. Collecting among torch's imports would only delay its exit.
     parser = argparse.ArgumentParser(prog="distfp8", description="FP8 training for parallel transformers.")
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
     _add_train(commands)
