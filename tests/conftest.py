@@ -1,3 +1,5 @@
+import contextlib
+import gc
 import os
 from pathlib import Path
 
@@ -11,6 +13,9 @@ from ranks import RankPool
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 torch.set_num_threads(1)
+# Ranks outnumber the cores. A gloo thread that preempts the holder of its lock spins for a whole time slice.
+with contextlib.suppress(AttributeError, OSError):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 # Subprocesses find this checkout even where nothing is installed.
 ROOT = Path(__file__).parents[1]
 os.environ["PYTHONPATH"] = os.pathsep.join(
@@ -61,6 +66,12 @@ def device(request, monkeypatch):
     if request.param == "interpreter":
         request.getfixturevalue("triton_backend")
     return "cuda" if request.param == "gpu" else "cpu"
+
+
+def pytest_collection_finish():
+    """Imports and test items live to the end, and make every full collection slow."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import gc
 import multiprocessing
 import os
 import pickle
@@ -13,10 +14,18 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
-_SLOW_IMPORTS = ["torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint", "pytest"]
+_SLOW_IMPORTS = [
+    "torch",
+    "torch._dynamo",
+    "torch._inductor.compile_fx",
+    "torch.distributed.fsdp",
+    "torch.distributed.checkpoint",
+    "pytest",
+]
 
 
 def _serve(rank, size, store, connection):
+    gc.freeze()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     # Inherited from whichever test happened to start the pool.
     os.environ.pop("DISTFP8_BACKEND", None)

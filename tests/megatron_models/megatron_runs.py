@@ -30,6 +30,7 @@ from recipes import MAIN
 sys.path.append(str(Path(__file__).parents[2] / "examples"))
 import megatron_gpt as example
 
+gc.freeze()
 UNPATCHED = (
     torch.cuda.current_device.__module__ == "torch.cuda" and torch.zeros.__class__ is torch.abs.__class__
 )

@@ -1,6 +1,7 @@
 """The trainer against a plain float64 Llama, and its layouts against each other."""
 
 import contextlib
+import functools
 import io
 import json
 import math
@@ -163,8 +164,9 @@ def run(out_dir, words):
     return [json.loads(line, parse_constant=pytest.fail) for line in lines], failure
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def metrics(ranks, tmp_path_factory):
+    @functools.cache
     def of(size, words):
         out_dir = tmp_path_factory.mktemp("run")
         records, failure = ranks(size).run(run, out_dir, ["eval.batches=1", *words.split()])[0]
