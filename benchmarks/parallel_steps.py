@@ -107,8 +107,10 @@ def _fsdp(mesh: DeviceMesh, shape: Shape, batch: int, length: int, recipe_name: 
     model, cos_and_sin = PlainLayer(shape), rope(shape, length)[1]
     if recipe_name:
         distfp8.convert(model, RECIPES[recipe_name], fp8_all_gather=True)
+    # From torch 2.15, gradients are summed in fp32 unless `reduce_dtype` is given.
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.bfloat16)
     # Like any layer but a model's root, it is gathered again for backward.
-    fully_shard(model, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16), reshard_after_forward=True)
+    fully_shard(model, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
     return _step(model, lambda x: model(x, *cos_and_sin), (batch // 2, length, shape.hidden))
 
 
