@@ -127,7 +127,11 @@ def test_the_convergence_benchmark_pairs_seeds_and_keeps_its_runs(tmp_path):
     subprocess.run(command, check=True, timeout=600)
     assert len(logs) == 4 and all(file.read_bytes() == content for file, content in logs.items())
     results = json.loads((tmp_path / "convergence.json").read_text())["results"]
-    assert len({tuple(result["val_loss_by_seed"]) for result in results}) == len(results) >= 9
+    losses = {result["variant"]: tuple(result["val_loss_by_seed"]) for result in results}
+    # With power-of-two scales, these two round alike until a value underflows.
+    for recipe in ("rowwise", "blockwise"):
+        assert len({loss for name, loss in losses.items() if name != recipe}) == len(results) - 1 >= 8
+        assert f"recipe: {recipe}\n" in (tmp_path / f"{recipe}-seed0/resolved_config.yaml").read_text()
 
     def last_loss(run):
         return json.loads((tmp_path / run / "metrics.jsonl").read_text().splitlines()[-1])["val_loss"]
