@@ -9,10 +9,11 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from distfp8_kernels.formats import PER_TENSOR, Fp8Matrix, aligned
-from distfp8_kernels.gpu.blocks import WHOLE, addressable, as_fp32, extents, scale_grid
+from distfp8_kernels.gpu.blocks import WHOLE, addressable, extents, scale_grid
+from distfp8_kernels.gpu.gemm_loop import load_scales, tile_sums
 from distfp8_kernels.gpu.launcher import ceil_div, launch
 from distfp8_kernels.gpu.operands import decoded, fitted
-from distfp8_kernels.gpu.tiles import COMPILED, load_line, window
+from distfp8_kernels.gpu.tiles import load_line, window
 from distfp8_kernels.gpu.tuning import GemmTile, tunings
 
 # FP8 tensor cores accumulate in about 14 bits. As in cuBLAS, their sum moves to fp32 after this many terms.
@@ -40,72 +41,6 @@ def _corner(
 
 
 @triton.jit
-def _lines(start: tl.tensor, length: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """Lines past the end repeat the last one, which saves a mask in the loop. They are never stored."""
-    return tl.minimum(start + tl.arange(0, TILE), length - 1)
-
-
-@triton.jit
-def _operand(
-    matrix: tl.tensor,
-    first: tl.tensor,
-    lines: tl.tensor,
-    start: tl.tensor,
-    depth: tl.tensor,
-    LINES: tl.constexpr,
-    DEPTH: tl.constexpr,
-    TMA: tl.constexpr,
-) -> tl.tensor:
-    if TMA:
-        # Whatever lies outside the matrix arrives as 0.
-        return matrix.load([first.to(tl.int32), start])
-    else:
-        step = tl.arange(0, DEPTH)[None, :]
-        addresses = matrix + _lines(first, lines, LINES)[:, None] * depth + step + start
-        return tl.load(addresses, mask=step < depth - start, other=0.0)
-
-
-@triton.jit
-def _scales(
-    grid: tl.tuple,
-    first: tl.tensor,
-    lines: tl.tensor,
-    start: tl.tensor,
-    BLOCK: tl.constexpr,
-    LINES: tl.constexpr,
-    AXIS: tl.constexpr,
-) -> tl.tensor:
-    """The scale of each line of a tile at step `start`, laid along `AXIS`, or the one that they share."""
-    pointer = grid[0]
-    if BLOCK[1] != WHOLE:
-        pointer += tl.cast(start // BLOCK[1], tl.int64) * grid[2]
-    HEIGHT: tl.constexpr = tl.constexpr(BLOCK[0])
-    if HEIGHT % LINES == 0:
-        # Part of a tile may begin past the last line.
-        return as_fp32(tl.load(pointer + tl.minimum(first, lines - 1) // HEIGHT * grid[1]))
-    elif HEIGHT == 1 and BLOCK[1] == WHOLE:
-        # These are loaded outside the loop, where a mask costs nothing and saves an address for each line.
-        line = tl.arange(0, LINES)
-        inside = line < tl.minimum(lines - first, LINES).to(tl.int32)
-        scales = tl.load(pointer + first * grid[1] + line.to(tl.int64) * grid[1], mask=inside, other=0)
-        return tl.expand_dims(as_fp32(scales), 1 - AXIS)
-    else:
-        scales = as_fp32(tl.load(pointer + _lines(first, lines, LINES) // HEIGHT * grid[1]))
-        return tl.expand_dims(scales, 1 - AXIS)
-
-
-@triton.jit
-def _promoted(total: tl.tensor, product: tl.tensor, scale: tl.tensor, PINNED: tl.constexpr) -> tl.tensor:
-    if PINNED:
-        # Left free, the compiler moves these behind the next band's product, keeps both, and spills.
-        return tl.inline_asm_elementwise(
-            "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [product, scale, total], tl.float32, False, 1
-        )
-    else:
-        return total + product * scale
-
-
-@triton.jit
 def _finish(
     total: tl.tensor,
     out: tl.tuple,
@@ -125,7 +60,7 @@ def _finish(
     for side in tl.static_range(2):
         values, first = halves[side], left + side * HALF
         if b_grid[0] is not None and B_BLOCK[1] == WHOLE:
-            values *= _scales(b_grid, first, cols, 0, B_BLOCK, HALF, 1)
+            values *= load_scales(b_grid, first, cols, 0, B_BLOCK, HALF, 1)
         if bias_ptr is not None:
             values += load_line(bias_ptr, first, cols, HALF)[None, :]
         addresses, inside = window(out[0], top, first, rows, cols, out[1], out[2], BAND, HALF)
@@ -164,31 +99,14 @@ def _gemm_kernel(
     """Scales are a stride apart from line to line, and a step along the sum. Decoded operands have none."""
     a_grid, b_grid = (a_scale_ptr, a_scale_stride, a_scale_step), (b_scale_ptr, b_scale_stride, b_scale_step)
     top, left = _corner(rows, cols, BANDS * BAND, COLS)
-    middle = top + BAND
-    upper, lower = tl.zeros((BAND, COLS), tl.float32), tl.zeros((BAND, COLS), tl.float32)
-    if a_scale_ptr is not None and A_BLOCK[1] == WHOLE:
-        upper_scale = _scales(a_grid, top, rows, 0, A_BLOCK, BAND, 0)
-        lower_scale = _scales(a_grid, middle, rows, 0, A_BLOCK, BAND, 0)
-    # With the stages given here, Triton fetches the scales ahead too.
-    for start in tl.range(0, depth, DEPTH, num_stages=STAGES):
-        right = _operand(b, left, cols, start, depth, COLS, DEPTH, TMA).T
-        upper_left = _operand(a, top, rows, start, depth, BAND, DEPTH, TMA)
-        if BANDS == 2:
-            lower_left = _operand(a, middle, rows, start, depth, BAND, DEPTH, TMA)
-        if a_scale_ptr is None:
-            upper = tl.dot(upper_left, right, upper, input_precision="ieee")
-        else:
-            if A_BLOCK[1] != WHOLE:
-                upper_scale = _scales(a_grid, top, rows, start, A_BLOCK, BAND, 0)
-                lower_scale = _scales(a_grid, middle, rows, start, A_BLOCK, BAND, 0)
-            shared = 1.0 if B_BLOCK[1] == WHOLE else _scales(b_grid, left, cols, start, B_BLOCK, COLS, 1)
-            upper = _promoted(upper, tl.dot(upper_left, right), upper_scale * shared, COMPILED and BANDS == 2)
-            if BANDS == 2:
-                lower = _promoted(lower, tl.dot(lower_left, right), lower_scale * shared, COMPILED)
+    upper, lower = tile_sums(
+        a, b, a_grid, b_grid, top, left, rows, cols, depth,
+        A_BLOCK, B_BLOCK, TMA, BANDS, BAND, COLS, DEPTH, STAGES,
+    )  # fmt: skip
     out = out_ptr, out_row_stride, out_col_stride
     _finish(upper, out, b_grid, bias_ptr, top, left, rows, cols, B_BLOCK, ACCUMULATE)
     if BANDS == 2:
-        _finish(lower, out, b_grid, bias_ptr, middle, left, rows, cols, B_BLOCK, ACCUMULATE)
+        _finish(lower, out, b_grid, bias_ptr, top + BAND, left, rows, cols, B_BLOCK, ACCUMULATE)
 
 
 def _operand_dtype(a: Fp8Matrix, b: Fp8Matrix, shared_depth: int) -> torch.dtype | None:
@@ -225,6 +143,9 @@ def matmul(a: Fp8Matrix, b: Fp8Matrix, bias: Tensor | None, out: Tensor, accumul
         left, right = decoded(a, dtype, depth), decoded(b, dtype, depth)
         grids, (tile, step) = (None, 0, 0) * 2, DECODED[dtype]
     band = tile.rows // 2 if tile.rows == 2 * ROWS_A_WARP * tile.warps else tile.rows
+    if cols % 16 or out.stride(0) % 16 or out.stride(1) != 1:
+        # The addresses of narrow stores leave no registers for a second band.
+        tile = tile._replace(rows=band)
     if tile.tma:
         left = TensorDescriptor(left, [rows, depth], [depth, 1], [band, step])
         right = TensorDescriptor(right, [cols, depth], [depth, 1], [tile.cols, step])

@@ -48,10 +48,12 @@ DEFAULTS: dict[str, Any] = {
     **{f"{job} of {source}": tile for job, tile in _READERS.items() for source in SOURCES},
     # Within 64 registers, an H100 runs all programs of an amax at once. Twice this takes 80, or spills.
     "amax of gradient": Tile(32, 128, 8),
+    # Left to itself, it takes 130 registers under Triton 3.7.
+    "large square cast of activation": Tile(128, 128, 8, 128),
     "transpose": Tile(64, 128, 8),
     # These take whole rows, so only a tile's area counts. All kernels that find a norm's statistics share
     # one, because it decides the order of the sums.
-    "norm statistics": Tile(1, 8192, 8),
+    "norm statistics": Tile(1, 8192, 4),
     "whole row cast": Tile(1, 8192, 8),
     # Two for each SM of an H100.
     "norm backward programs": 264,
@@ -69,7 +71,7 @@ BY_CAPABILITY: dict[tuple[int, ...], dict[str, Any]] = {
     (9, 0): {
         # Two programs share an SM, so one multiplies while the other scales its sums or adds to its output.
         "gemm": GemmTile(128, 128, 4, 3, tma=True),
-        "block gemm": GemmTile(128, 128, 8, 4, tma=True),
+        "block gemm": GemmTile(128, 128, 4, 3, tma=True),
     },
     # Our GEMM is built around Hopper's accumulators, which are registers.
     (10, 0): {"gemm accumulates up to": 0, "block gemm accumulates up to": 0},
