@@ -73,6 +73,7 @@ class Normalized(Producer):
     """LayerNorm of the rows of `x`, or with `rms` RMSNorm. With `zero_centered` the gain is 1 + `weight`.
 
     The first use sets the fp32 `rstd` and, unless `rms`, `mean`: one value a row. Give all or none.
+    With two `terms` in its dtype, `x` is only a contiguous buffer, which that first use fills with their sum.
     """
 
     x: Tensor
@@ -84,6 +85,7 @@ class Normalized(Producer):
     result_dtype: torch.dtype
     mean: Tensor | None = None
     rstd: Tensor | None = None
+    terms: tuple[Tensor, ...] = ()
 
     def __post_init__(self) -> None:
         self._describe(self.x.shape[0], self.x.shape[1], self.result_dtype, self.x.device)
@@ -96,6 +98,15 @@ class Normalized(Producer):
         _check_dtype("a norm's result", self.dtype)
         if not self.rms and (self.mean is None) != (self.rstd is None):
             raise ValueError("a LayerNorm takes both of mean and rstd, or neither")
+        for term in self.terms:
+            self._take("a term of a norm's input", term, rows, cols)
+            if term.dtype != self.x.dtype or self.rstd is not None:
+                raise ValueError("the terms of a norm's input must have its dtype, and no statistics yet")
+
+    def take_terms(self) -> list[Tensor]:
+        """For the one use that adds them up."""
+        terms, self.terms = self.terms, ()
+        return [term.contiguous() for term in terms]
 
 
 @dataclass(eq=False)

@@ -31,6 +31,8 @@ def _wide(tensor: Tensor) -> Tensor:
 
 
 def _standardized(norm: Normalized) -> Tensor:
+    if terms := norm.take_terms():
+        torch.add(*terms, out=norm.x)
     x = _wide(norm.x)
     if not norm.rms:
         norm.mean = x.mean(1) if norm.mean is None else norm.mean

@@ -34,6 +34,13 @@ BLOCKS = {
     "32x32": (kernels.BLOCK_32X32, kernels.MX_RULE),
 }
 
+# The launches whose machine code is read. Disassembling takes time.
+COUNTED = (
+    "fp8 gemm",
+    "block cast 128x128",
+    "activation gradient cast 1x128 aligned",
+    "norm cast aligned, RMSNorm",
+)
 # The two approximate instructions of an activation.
 SIGMOID = re.compile(r"(?:ex2|rcp)\.approx\.ftz\.f32")
 
@@ -74,6 +81,11 @@ def norm(cols, rms=False, measured=False, dtype=BF16):
     weight, statistics = torch.empty(cols, dtype=dtype), [torch.empty(256)] * 2 * measured
     bias = None if rms else weight
     return kernels.Normalized(empty(cols, dtype), weight, bias, 1e-5, rms, rms, dtype, *statistics)
+
+
+def rms_norm(terms=0):
+    x = empty(4096)
+    return kernels.Normalized(x, x[0], None, 1e-5, True, False, BF16, terms=(x,) * terms)
 
 
 def norm_backward(cols, **options):
@@ -142,6 +154,8 @@ def on_hopper():
     fine = Fp8Matrix(e5m2.data, torch.empty(256, 128), kernels.Block(1, 4))
     yield "fp32 gemm", matmul, (fine, operand("tensor"), None, fp32)
     yield "norm cast aligned, long rows", *delayed(norm(16384), columnwise=False)
+    yield "norm cast aligned, RMSNorm", *delayed(rms_norm(), columnwise=False)
+    yield "norm cast aligned, of a sum", *delayed(rms_norm(terms=2), columnwise=False)
     yield "norm cast ragged", *delayed(norm(5001), columnwise=False)
     yield "norm cast 1x128 aligned", *in_blocks("1x128", norm(4096, rms=True), columnwise=False)
     yield "norm cast aligned, measured", *delayed(norm(4096, measured=True))
@@ -162,12 +176,28 @@ def launches(arch):
         yield from on_hopper()
 
 
-def describe(compiled):
+def machine_code(cubin):
+    """The instructions, and those of the shortest loop around a tensor core's."""
+    command = [triton.knobs.nvidia.nvdisasm.path, "-c", cubin]
+    text = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
+    code, labels, loops = [], {}, []
+    for label, instruction in re.findall(r"^(\.L\w+):|/\*\w{4,}\*/\s+(?:@\S+ )?(.*?);", text, re.MULTILINE):
+        if label:
+            labels[label] = len(code)
+        elif not instruction.startswith("NOP"):
+            code.append(instruction.split()[0])
+            if (jump := re.match(r"BRA.*(\.L\w+)", instruction)) and jump[1] in labels:
+                loops.append(code[labels[jump[1]] :])
+    return code, min((loop for loop in loops if any("MMA" in name for name in loop)), key=len, default=[])
+
+
+def describe(compiled, disassemble=False):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
         usage = dict(re.findall(r"(REG|STACK|LOCAL):(\d+)", subprocess.check_output(command, text=True)))
+        code, loop = machine_code(cubin.name) if disassemble else ([], [])
     ptx = compiled.asm["ptx"]
 
     def widths(kind):
@@ -190,6 +220,11 @@ def describe(compiled):
         "fp8_conversions": sorted(set(re.findall(r"cvt\.\S*e[45]m[23]x2\.f\S*", ptx))),
         "approximate_divisions": len(re.findall(r"div\.(full|approx)|rcp\.approx", SIGMOID.sub("", ptx))),
         "sigmoids": len(SIGMOID.findall(ptx)),
+        "shared_byte_accesses": len(re.findall(r"\b(?:ld|st)\.shared\S*?(?<!\.v\d)\.[bu]8\s", ptx)),
+        # Each thread's, whether they run or not.
+        "instructions": len(code),
+        "loop_instructions": len(loop),
+        "loop_small_copies": sum(name.startswith("LDG") and name != "LDGDEPBAR" for name in loop),
     }
 
 
@@ -214,7 +249,7 @@ def main(arch):
     ):
         for name, launcher, args in launches(arch):
             launcher(*args)
-            report[name] = describe(compiled.pop())
+            report[name] = describe(compiled.pop(), arch == 90 and name.startswith(COUNTED))
     print(json.dumps(report))
 
 

@@ -87,12 +87,36 @@ def test_shared_memory_fits(report, arch):
 
 
 def test_two_programs_share_an_sm(report, arch):
-    """One loads while the other computes. Kernels that fetch ahead by themselves need no second."""
-    # The last takes 149 registers under Triton 3.7, and spills if held to 128.
-    exempt = "gemm", "norm backward", "1x128 aligned, GeGLU with bias sums"
+    """One loads or scales while the other computes. A norm's backward pass fetches ahead by itself."""
     for name, launch in report.items():
-        if arch == 90 and "aligned" in name and not any(words in name for words in exempt):
+        if arch == 90 and "aligned" in name and not name.startswith(("norm backward", "bf16 gemm")):
             assert 2 * launch["registers"] * 32 * launch["warps"] <= 2**16, name
+            # CUDA keeps 1 KiB for each program.
+            assert 2 * (launch["shared_bytes"] + 1024) <= 228 * 1024, name
+
+
+def test_a_gemm_step_scales_in_less_time_than_it_multiplies(report, arch):
+    """The products of a 128x128x128 step take 512 cycles, and a warp issues one instruction a cycle."""
+    for name, launch in report.items():
+        if arch == 90 and name.startswith("fp8 gemm"):
+            assert 128 < launch["loop_instructions"] < 512 and launch["loop_small_copies"] <= 6, name
+
+
+def test_casts_keep_to_their_instructions_an_element(report, arch):
+    """An H100 issues about 10 for each byte that it moves. These kernels move 4, 5 and 3 an element."""
+    limits = {
+        "block cast 128x128 aligned": (128 * 128, 15),
+        "activation gradient cast 1x128 aligned": (128 * 128, 37),
+        "norm cast aligned, RMSNorm": (8192, 21),
+    }
+    for name, (elements, limit) in limits.items() if arch == 90 else ():
+        assert 4 < report[name]["instructions"] * 32 * report[name]["warps"] / elements <= limit, name
+
+
+def test_transposes_cross_shared_memory_in_words(report):
+    for name, launch in report.items():
+        # MXFP8's scales are single bytes.
+        assert not launch["shared_byte_accesses"] or "aligned" not in name or "1x32" in name, name
 
 
 def test_maxima_skip_nan(report):

@@ -93,6 +93,18 @@ def test_fused_casts_of_extreme_shapes(device, case, name):
         check_cast(norm, kernels.materialize(afresh(norm)), name, not len(norm.x))
 
 
+@pytest.mark.parametrize(("name", "both"), [("delayed", False), ("current", True), ("1x128", False)])
+@pytest.mark.parametrize("case", ["aligned", "transposed", "longer than a tile", "no rows"])
+def test_the_first_use_adds_up_the_input(device, case, name, both):
+    norm = make(case, name == "delayed", device)
+    branch = torch.randn_like(norm.x)
+    total = (norm.x.double() + branch.double()).to(norm.x.dtype).contiguous()
+    fused = dataclasses.replace(norm, x=torch.full_like(total, math.nan), terms=(norm.x, branch))
+    plain = dataclasses.replace(norm, x=total)
+    check_cast(fused, kernels.materialize(plain), name, both and case != "longer than a tile")
+    assert torch.equal(fused.x, total) and torch.equal(fused.rstd, plain.rstd)
+
+
 def test_a_row_of_more_than_64k(device):
     norm = make((1, 2**16 + 16, "contiguous", BF16, BF16, BF16), False, device)
     check_cast(afresh(norm), check_forward(norm), "delayed", False)

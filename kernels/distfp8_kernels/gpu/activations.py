@@ -6,7 +6,15 @@ import triton
 import triton.language as tl
 
 from distfp8_kernels.gpu.blocks import as_fp32, spread
-from distfp8_kernels.gpu.tiles import COMPILED, load_tile, load_window, store_line, window_mask
+from distfp8_kernels.gpu.tiles import (
+    COMPILED,
+    load_tile,
+    load_window,
+    rounded,
+    store_line,
+    window,
+    window_mask,
+)
 
 # tanh(u) = 2 sigmoid(2 u) - 1, so GELU is x * sigmoid(LINEAR * x + CUBIC * x**3).
 LINEAR = tl.constexpr(2 * math.sqrt(2 / math.pi))
@@ -48,21 +56,26 @@ def _function(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _slope(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
+    """Of a function with a sigmoid in it."""
+    odds = _odds(x, FUNCTION)
+    factor = _sigmoid(odds)
+    if FUNCTION == "sigmoid":
+        return factor * (1.0 - factor)
+    elif FUNCTION == "gelu":
+        # 1 - factor cancels for a large x, and the cubic would magnify that.
+        rest = tl.where(x > 0, odds * factor, 1.0 - factor)
+        return tl.fma(x * factor * rest, tl.fma(x * x, 3 * CUBIC, LINEAR), factor)
+    else:
+        return tl.fma(x * factor, (1.0 - factor) * (QUICK if FUNCTION == "qgelu" else 1.0), factor)
+
+
+@triton.jit
 def _backward(dy: tl.tensor, x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
     if FUNCTION == "relu" or FUNCTION == "srelu":
         return tl.where(x <= 0, 0.0, dy if FUNCTION == "relu" else 2.0 * x * dy)
     else:
-        odds = _odds(x, FUNCTION)
-        factor = _sigmoid(odds)
-        if FUNCTION == "sigmoid":
-            slope = factor * (1.0 - factor)
-        elif FUNCTION == "gelu":
-            # 1 - factor cancels for a large x, and the cubic would magnify that.
-            rest = tl.where(x > 0, odds * factor, 1.0 - factor)
-            slope = tl.fma(x * factor * rest, tl.fma(x * x, 3 * CUBIC, LINEAR), factor)
-        else:
-            slope = tl.fma(x * factor, (1.0 - factor) * (QUICK if FUNCTION == "qgelu" else 1.0), factor)
-        return dy * slope
+        return dy * _slope(x, FUNCTION)
 
 
 @triton.jit
@@ -87,7 +100,7 @@ def activated_tile(
     elif FUNCTION == "sigmoid":
         # Everything else is 0 where its inputs are.
         y = tl.where(window_mask(top, left, rows, cols, FORM.rows, FORM.cols), y, 0.0)
-    return y.to(FORM.dtype).to(tl.float32)
+    return rounded(y, FORM.dtype)
 
 
 @triton.jit
@@ -132,7 +145,7 @@ def _load_input(
 def _finished(
     dx: tl.tensor, sums_ptr: tl.tensor, top: tl.tensor, left: tl.tensor, cols: tl.tensor, FORM: tl.constexpr
 ) -> tl.tuple:
-    dx = dx.to(FORM.dtype).to(tl.float32)
+    dx = rounded(dx, FORM.dtype)
     if sums_ptr is not None:
         store_line(sums_ptr + top // FORM.rows * cols, tl.sum(dx, axis=0), left, cols)
     return dx, top, left
@@ -169,3 +182,34 @@ def gradient_tiles(
         return first, _finished(db, operands.sums_ptr, top, left + width, cols, FORM)
     else:
         return (first,)
+
+
+@triton.jit
+def half_gradient_tile(
+    x_ptr: tl.tensor,
+    row_stride: tl.tensor,
+    col_stride: tl.tensor,
+    operands: tl.tuple,
+    top: tl.tensor,
+    left: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    FORM: tl.constexpr,
+) -> tl.tuple:
+    """A tile within one half of a gated gradient: dy * b * f'(a) on the left, and dy * 1 * f(a) on the right.
+
+    A branch between the two would take more registers than two programs on an SM can have.
+    """
+    FUNCTION: tl.constexpr = FORM.function
+    width, dy_ptr, is_left = operands.width, operands.dy_ptr, left < operands.width
+    start = tl.where(is_left, left, left - width)
+    dy = load_window(
+        dy_ptr, top, start, rows, width, operands.dy_row_stride, operands.dy_col_stride, FORM.rows, FORM.cols
+    )
+    a = load_window(x_ptr, top, start, rows, width, row_stride, col_stride, FORM.rows, FORM.cols)
+    b_ptr, inside = window(
+        x_ptr, top, start + width, rows, cols, row_stride, col_stride, FORM.rows, FORM.cols
+    )
+    a, b = a.to(tl.float32), tl.load(b_ptr, mask=inside & is_left, other=1.0).to(tl.float32)
+    dx = dy.to(tl.float32) * b * tl.where(is_left, _slope(a, FUNCTION), _function(a, FUNCTION))
+    return _finished(dx, operands.sums_ptr, top, left, cols, FORM)

@@ -12,6 +12,7 @@ from distfp8_kernels.gpu.blocks import WHOLE, addressable, cell_amax, cells, ext
 from distfp8_kernels.gpu.launcher import launch
 from distfp8_kernels.gpu.sources import Reading, for_rows, measuring_tile, reading, source_tiles, tile_for
 from distfp8_kernels.gpu.tiles import store_window
+from distfp8_kernels.gpu.transposes import loads_runs
 from distfp8_kernels.gpu.tuning import tunings
 from distfp8_kernels.producers import Activated, Normalized, Producer, Source
 
@@ -93,6 +94,7 @@ def _block_cast_kernel(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
     TRANSPOSED: tl.constexpr,
+    IN_WORDS: tl.constexpr,
     FP8_MAX: tl.constexpr,
     HEADROOM: tl.constexpr,
     EPSILON: tl.constexpr,
@@ -112,7 +114,8 @@ def _block_cast_kernel(
                 x, top, left, rows, cols, padded_rows,
                 first_ptr, first_amax_ptr, first_scale_ptr, first_stride,
                 second_ptr, second_amax_ptr, second_scale_ptr, second_stride,
-                BLOCK_ROWS, BLOCK_COLS, TRANSPOSED, FP8_MAX, HEADROOM, EPSILON, POWER_OF_TWO, VIA_FP16,
+                BLOCK_ROWS, BLOCK_COLS, TRANSPOSED, IN_WORDS,
+                FP8_MAX, HEADROOM, EPSILON, POWER_OF_TWO, VIA_FP16,
             )  # fmt: skip
 
 
@@ -243,6 +246,7 @@ def cast_blocks(
         BLOCK_ROWS=block_rows,
         BLOCK_COLS=block_cols,
         TRANSPOSED=transposed,
+        IN_WORDS=loads_runs(cols, *source.args[1:3]),
         FP8_MAX=FP8_MAX[dtype],
         HEADROOM=2.0**rule.margin,
         EPSILON=rule.epsilon,

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from distfp8_kernels.gpu.blocks import WHOLE, cell_amax, cells, load_grid, spread
 from distfp8_kernels.gpu.tiles import inverse, scale_from_amax, store_window, to_fp8
+from distfp8_kernels.gpu.transposes import store_transposed
 
 
 @triton.jit
@@ -84,6 +85,7 @@ def quantize_and_store(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
     TRANSPOSED: tl.constexpr,
+    IN_WORDS: tl.constexpr,
     FP8_MAX: tl.constexpr,
     HEADROOM: tl.constexpr,
     EPSILON: tl.constexpr,
@@ -109,6 +111,6 @@ def quantize_and_store(
         )  # fmt: skip
         second = to_fp8(x, second_scale, FP8_MAX, VIA_FP16)
         if TRANSPOSED:
-            store_window(second_ptr, tl.trans(second), left, top, cols, padded_rows)
+            store_transposed(second_ptr, second, top, left, padded_rows, cols, IN_WORDS)
         else:
             store_window(second_ptr, second, top, left, rows, cols)

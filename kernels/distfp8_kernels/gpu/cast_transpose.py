@@ -13,13 +13,13 @@ from distfp8_kernels.gpu.launcher import ceil_div, launch
 from distfp8_kernels.gpu.sources import reading, source_tiles, tile_for
 from distfp8_kernels.gpu.tiles import (
     largest_finite,
-    load_tile,
+    load_window,
     scale_from_amax,
-    store_tile,
     store_window,
-    tile_indices,
+    tile_corner,
     to_fp8,
 )
+from distfp8_kernels.gpu.transposes import loads_runs, store_transposed
 from distfp8_kernels.gpu.tuning import tunings
 from distfp8_kernels.producers import Source
 
@@ -48,6 +48,7 @@ def _cast_kernel(
     EPSILON: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
     VIA_FP16: tl.constexpr,
+    IN_WORDS: tl.constexpr,
     FORM: tl.constexpr,
 ) -> None:
     share = tl.program_id(0)
@@ -68,7 +69,7 @@ def _cast_kernel(
             if data_ptr is not None:
                 store_window(data_ptr, data, top, left, rows, cols)
             if transposed_ptr is not None:
-                store_window(transposed_ptr, tl.trans(data), left, top, cols, padded_rows)
+                store_transposed(transposed_ptr, data, top, left, padded_rows, cols, IN_WORDS)
             if record_amax_ptr is not None and amax_ptr is None:
                 amax = tl.maximum(amax, largest_finite(x, None))
         if record_amax_ptr is not None:
@@ -93,10 +94,12 @@ def _transpose_kernel(
     col_stride: tl.tensor,
     TILE_ROWS: tl.constexpr,
     TILE_COLS: tl.constexpr,
+    IN_WORDS: tl.constexpr,
 ) -> None:
-    row, col = tile_indices(tl.program_id(0), cols, TILE_ROWS, TILE_COLS)
-    data = load_tile(data_ptr.to(tl.pointer_type(tl.uint8)), row, col, rows, cols, row_stride, col_stride)
-    store_tile(transposed_ptr.to(tl.pointer_type(tl.uint8)), tl.trans(data), col, row, cols, padded_rows)
+    top, left = tile_corner(tl.program_id(0), cols, TILE_ROWS, TILE_COLS)
+    bytes_ptr = data_ptr.to(tl.pointer_type(tl.uint8))
+    data = load_window(bytes_ptr, top, left, rows, cols, row_stride, col_stride, TILE_ROWS, TILE_COLS)
+    store_transposed(transposed_ptr.to(bytes_ptr.dtype), data, top, left, padded_rows, cols, IN_WORDS)
 
 
 @functools.cache
@@ -136,6 +139,7 @@ def cast(
         EPSILON=rule.epsilon,
         POWER_OF_TWO=rule.power_of_two,
         VIA_FP16=converts_via_fp16(x.device),
+        IN_WORDS=loads_runs(cols, *source.args[1:3]),
         **source.constants,
     )
     return data, transposed, scale_inv
@@ -150,6 +154,7 @@ def transpose(data: Tensor) -> Tensor:
         (data, transposed, rows, cols, aligned(rows), *data.stride()),
         TILE_ROWS=tile.rows,
         TILE_COLS=tile.cols,
+        IN_WORDS=loads_runs(cols, *data.stride()),
         num_warps=tile.warps,
     )
     return transposed

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from distfp8_kernels.formats import Fp8Matrix
-from distfp8_kernels.gpu.activations import activated_tile, gradient_tiles
+from distfp8_kernels.gpu.activations import activated_tile, gradient_tiles, half_gradient_tile
 from distfp8_kernels.gpu.blocks import scale_grid
 from distfp8_kernels.gpu.launcher import launch
 from distfp8_kernels.gpu.norms import measure_rows, normalized_tile
@@ -40,6 +40,8 @@ class Form(NamedTuple):
     gated: bool = False
     # A program makes a tile of each half of a gated gradient from one read.
     paired: bool = False
+    # Or each tile lies within one half of it, and the function has a sigmoid.
+    one_half: bool = False
     # This many neighbours in a tile of an FP8 input are sure to share a scale.
     scale_run: int = 32
 
@@ -50,6 +52,9 @@ class NormOperands(NamedTuple):
     mean_ptr: Tensor | None
     rstd_ptr: Tensor
     eps: float
+    # Two contiguous matrices, whose sum is to be stored as the input.
+    residual_ptr: Tensor | None = None
+    branch_ptr: Tensor | None = None
 
 
 class GradientOperands(NamedTuple):
@@ -89,7 +94,7 @@ def source_tiles(
         top, left = share.to(tl.int64) * FORM.rows, tl.cast(step, tl.int64) * FORM.cols
         if step == 0:
             measure_rows(x_ptr, row_stride, col_stride, operands, top, rows, cols, FORM)
-            # Other threads read the statistics back. The second read of the rows comes from the cache.
+            # Other threads read back what it stored. The second read of the rows comes from the cache.
             tl.debug_barrier()
     elif FORM.paired:
         top, left = tile_corner(share, operands.width, FORM.rows, FORM.cols)
@@ -98,7 +103,9 @@ def source_tiles(
     else:
         top, left = tile_corner(share, cols, FORM.rows, FORM.cols)
 
-    if FORM.kind == "gradient":
+    if FORM.one_half:
+        return (half_gradient_tile(x_ptr, row_stride, col_stride, operands, top, left, rows, cols, FORM),)
+    elif FORM.kind == "gradient":
         return gradient_tiles(x_ptr, row_stride, col_stride, operands, top, left, rows, cols, FORM)
     else:
         if FORM.kind == "norm":
@@ -162,7 +169,9 @@ def norm_args(norm: Normalized) -> tuple[Any, ...]:
     assert norm.rstd is not None
     bias = None if norm.bias is None else norm.bias.contiguous()
     mean = None if norm.rms or norm.mean is None else norm.mean.contiguous()
-    operands = NormOperands(norm.weight.contiguous(), bias, mean, norm.rstd.contiguous(), float(norm.eps))
+    operands = NormOperands(
+        norm.weight.contiguous(), bias, mean, norm.rstd.contiguous(), float(norm.eps), *norm.take_terms()
+    )
     return norm.x, *norm.x.stride(), operands
 
 
@@ -189,7 +198,7 @@ def ensure_statistics(norm: Normalized) -> None:
 
 @functools.cache
 def _paired_tile(width: int, tile: Tile, unit: tuple[int, int]) -> Tile | None:
-    """Half of `tile`, so that a pair needs no more registers. None if the blocks do not allow a pair."""
+    """Half of `tile` on half the warps: a pair takes no more registers. None if the blocks allow no pair."""
     if tile.cols > unit[1]:
         tile = tile._replace(cols=tile.cols // 2)
     elif tile.rows > unit[0]:
@@ -197,6 +206,7 @@ def _paired_tile(width: int, tile: Tile, unit: tuple[int, int]) -> Tile | None:
     else:
         # A pair of 128x128 tiles spills. The halves run side by side instead, and meet in the cache.
         return None
+    tile = tile._replace(warps=max(tile.warps // 2, 1))
     return tile if width >= tile.cols and width % unit[1] == 0 else None
 
 
@@ -204,6 +214,7 @@ def _gradient(source: ActivationGradient, tile: Tile, unit: tuple[int, int]) -> 
     (rows, cols), dy, width = source.shape, source.dy, source.dy.shape[1]
     pair = _paired_tile(width, tile, unit) if source.gated else None
     tile = pair or tile
+    in_halves = source.gated and pair is None and width % tile.cols == 0
     x, scales, scale_run = source.x, (), 32
     if isinstance(x, Fp8Matrix):
         grid = scale_grid(x)
@@ -215,6 +226,7 @@ def _gradient(source: ActivationGradient, tile: Tile, unit: tuple[int, int]) -> 
         function=source.function,
         gated=source.gated,
         paired=pair is not None,
+        one_half=in_halves and isinstance(source.x, Tensor) and "relu" not in source.function,
         scale_run=scale_run,
     )
     bands, sums = _count(rows, tile.rows), None
