@@ -52,7 +52,7 @@ class Traffic(TorchDispatchMode):
         kwargs, name = kwargs or {}, func.__name__.split(".")[0]
         # Not every form with `out` has a meta kernel.
         result = kwargs["out"] if "out" in kwargs else func(*args, **kwargs)
-        if not (func.is_view or "empty" in name or name == "_unsafe_view"):
+        if not (func.is_view or "empty" in name or name in ("_unsafe_view", "resize_")):
             updates = name.endswith("_") and name not in _OVERWRITING
             updates |= name == "addmm" and result is args[0]
             inputs = () if name.startswith("new_") or name.endswith("_like") else (args, kwargs)

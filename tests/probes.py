@@ -103,11 +103,20 @@ def _checked_scaled_mm_v2(
     scales, scalings = (*scales_a, *scales_b), [ScalingType(kind) for kind in (*kinds_a, *kinds_b)]
     _check_operands(a, b, scales, bias, dtype, out)
     capability, cuda = backend.platform(a.device)
-    assert capability == (9, 0) and cuda >= (12, 9) and len(a) % 4 == 0
+    assert capability == (9, 0) and cuda >= (12, 9) and len(a) % 8 == 0
     assert a.dtype == b.dtype == torch.float8_e4m3fn, "torch calls this an invalid scaling configuration"
+    # On a GPU, torch counts the blocks that are cut short. Its check of fake tensors leaves them out.
+    depth = -(-a.shape[1] // 128) * 128
+    rows, cols = (
+        -(-lines // 128) * 128 if scaling == ScalingType.BlockWise128x128 else lines
+        for lines, scaling in zip((len(a), b.shape[1]), scalings, strict=True)
+    )
     with _disable_current_modes(), FakeTensorMode():
-        left, right, scale_a, scale_b = map(_on_cuda, (a, b, *scales))
-        _scaled_mm_v2(left, right, [scale_a], kinds_a, swizzle_a, [scale_b], kinds_b, swizzle_b, None, dtype)
+        left, right = (torch.empty(lines, depth, dtype=a.dtype, device="cuda:0") for lines in (rows, cols))
+        scale_a, scale_b = map(_on_cuda, scales)
+        _scaled_mm_v2(
+            left, right.t(), [scale_a], kinds_a, swizzle_a, [scale_b], kinds_b, swizzle_b, None, dtype
+        )
     return _block_product(a, b, scales, scalings, bias, dtype, out)
 
 
@@ -141,7 +150,7 @@ class Trace(TorchDispatchMode):
             tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
             largest = max(tensors, key=torch.numel)
             self.collectives.append(Collective(name, largest.dtype, largest.numel()))
-        elif not (func.is_view or "empty" in name or name == "_unsafe_view"):
+        elif not (func.is_view or "empty" in name or name in ("_unsafe_view", "resize_")):
             self.work.append(name)
         return func(*args, **(kwargs or {}))
 

@@ -124,7 +124,7 @@ def _operand(x: Tensor, cast: Cast, device: torch.device) -> Fp8Matrix:
 
 def _gemms(gemms: list[Gemm], given: Inputs) -> object:
     results = []
-    # cuBLAS takes the first shape for all the scales that it has, and the second for few.
+    # The second shape is padded for cuBLAS, and ends inside a block.
     for gemm in gemms:
         for rows, depth, cols in ((WHOLE_BLOCKS, 2 * WHOLE_BLOCKS, WHOLE_BLOCKS), (ROWS, COLS, 40)):
             a, b = (

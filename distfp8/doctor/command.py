@@ -14,14 +14,13 @@ import distfp8
 import distfp8_kernels as kernels
 from distfp8.doctor.checks import CHECKS
 from distfp8.doctor.comparison import fault_of
-from distfp8.doctor.recipes import WHOLE_BLOCKS, routes
+from distfp8.doctor.recipes import routes
 from distfp8_kernels import reference
 from distfp8_kernels.backend import backend_for
 
 _PACKAGES = ("torch", "triton", "numpy", "megatron-core", "tensorboard")
 _ROUTE_NOTE = (
-    f"This is for bf16 layers whose sizes are multiples of {WHOLE_BLOCKS}. Other shapes, and a wgrad that "
-    "adds into main_grad, may take the Triton GEMM."
+    "This is for bf16 layers of any shape. A wgrad that adds into main_grad may take the Triton GEMM."
 )
 
 

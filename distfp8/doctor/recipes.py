@@ -15,7 +15,7 @@ RECIPES = (
 )
 PLANS = {kind.__name__: plan_for(kind()) for kind in RECIPES}
 REFERENCE = "PyTorch reference"
-# cuBLAS takes every kind of scale only for whole blocks.
+# A size that every block divides.
 WHOLE_BLOCKS = 128
 
 

@@ -185,7 +185,8 @@ def test_the_tunings_choose_who_accumulates(triton_backend, monkeypatch, capabil
     [
         *((HOPPER, pair, (256, 640, 256), dtype) for pair in RECIPE_PAIRS[:5] for dtype in (BF16, FP32)),
         *((HOPPER, pair, (128, depth, 128), BF16) for pair in RECIPE_PAIRS[2:5] for depth in (125, 512)),
-        (HOPPER, ("1x128", "1x128"), (48, 256, 80), BF16),
+        *((HOPPER, pair, (130, 150, 144), BF16) for pair in RECIPE_PAIRS[2:5]),
+        *((HOPPER, pair, (17, 35, 133), FP32) for pair in RECIPE_PAIRS[:5]),
         (HOPPER, ("row", "row"), (1, 35, 16), FP16),
         (ADA, ("tensor", "row"), (17, 35, 32), BF16),
         (BLACKWELL, ("1x32", "1x32"), (256, 1152, 128), BF16),

@@ -190,12 +190,20 @@ def block_amax(
 def empty_copy(
     x: Source, shape: tuple[int, int], dtype: torch.dtype, block: Block, rule: ScaleRule
 ) -> Fp8Matrix:
-    """Its scales lie as cuBLAS reads them: those of one-row blocks column by column, others row by row."""
-    grid = block.grid(*shape)
-    strides = (1, max(grid[0], 1)) if block.rows == 1 and grid[1] > 1 else (max(grid[1], 1), 1)
+    """Its scales lie as cuBLAS reads them: those of one-row blocks column by column, others row by row.
+
+    With blocks of 128, cuBLAS takes rows in multiples of 16. There is room for those, so none are copied.
+    """
+    (rows, cols), grid = shape, block.grid(*shape)
+    padded_rows = aligned(rows) if block.cols == 128 else rows
+    room = block.grid(padded_rows, cols)
+    strides = (1, max(room[0], 1)) if block.rows == 1 and grid[1] > 1 else (max(grid[1], 1), 1)
     scale_dtype = torch.float8_e8m0fnu if rule.e8m0 else torch.float32
-    scale_inv = torch.empty_strided(grid, strides, dtype=scale_dtype, device=x.device)
-    return Fp8Matrix(x.new_empty(shape, dtype=dtype), scale_inv, block)
+    scale_inv = torch.empty_strided(room, strides, dtype=scale_dtype, device=x.device)
+    data = x.new_empty((padded_rows, cols), dtype=dtype)
+    if padded_rows != rows:
+        data, scale_inv = data[:rows], scale_inv[: grid[0]]
+    return Fp8Matrix(data, scale_inv, block)
 
 
 def _destination(copy: Fp8Matrix | None, amax: Tensor | None) -> tuple[object, ...]:

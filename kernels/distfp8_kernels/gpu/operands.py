@@ -19,10 +19,21 @@ def is_addressable(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and tensor.storage_offset() * tensor.itemsize % 16 == 0
 
 
+def has_room(tensor: Tensor, elements: int) -> bool:
+    """Whether its storage has that many, from its first on."""
+    return (tensor.storage_offset() + elements) * tensor.itemsize <= tensor.untyped_storage().nbytes()
+
+
 def fitted(data: Tensor, rows: int, cols: int) -> Tensor:
-    """`data` as a row-major, 16-byte aligned [rows, cols] matrix, copied only if it is not one."""
-    if data.shape == (rows, cols) and data.stride()[0] == cols and is_addressable(data):
-        return data
+    """`data` as a row-major, 16-byte aligned [rows, cols] matrix, copied only if it is not one.
+
+    Added columns are 0. Added rows hold anything, since their products are dropped.
+    """
+    if data.shape[1] == data.stride()[0] == cols and is_addressable(data):
+        if data.shape[0] == rows:
+            return data
+        if has_room(data, rows * cols):
+            return data.as_strided((rows, cols), (cols, 1))
     padded = data.new_zeros((rows, cols), dtype=torch.uint8)
     padded[: data.shape[0], : data.shape[1]] = data.view(torch.uint8)
     return padded.view(data.dtype)

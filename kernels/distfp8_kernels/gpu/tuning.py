@@ -61,9 +61,10 @@ DEFAULTS: dict[str, Any] = {
     "gemm": GemmTile(64, 128, 4, 3),
     "block gemm": GemmTile(64, 128, 4, 3),
     # The longest sum, in tokens, for which our GEMM adds into `main_grad`. Beyond it cuBLAS multiplies and
-    # another pass adds: that pass costs the same for any number of tokens, and a slower GEMM does not.
-    "gemm accumulates up to": 2**31,
-    "block gemm accumulates up to": 2**31,
+    # another pass adds, at a cost that does not grow with the tokens. Up to these limits ours would win even
+    # at three quarters of cuBLAS's speed.
+    "gemm accumulates up to": 8192,
+    "block gemm accumulates up to": 4096,
 }
 
 # What differs from the defaults. None of this has been measured.
