@@ -81,16 +81,23 @@ def _layer_needs(needs: tuple[bool, ...]) -> tuple[Needs, Needs]:
     return first, Needs(any(first), needs[SECOND_WEIGHT], needs[SECOND_BIAS])
 
 
-def _normalized(chain: Chain, tensors: Sequence[Any], mean: Any = None, rstd: Any = None) -> Normalized:
+def _normalized(
+    chain: Chain, tensors: Sequence[Any], mean: Any = None, rstd: Any = None, terms: tuple[Tensor, ...] = ()
+) -> Normalized:
     assert chain.norm is not None
-    return Normalized(*tensors[:FIRST_BIAS], *chain.norm, chain.dtype, mean, rstd)  # type: ignore[call-arg]
+    return Normalized(*tensors[:FIRST_BIAS], *chain.norm, chain.dtype, mean, rstd, terms)  # type: ignore[call-arg]
 
 
-def forward(chain: Chain, tensors: Sequence[Any], needs: Sequence[bool] | None) -> tuple[Tensor, Kept]:
-    """`needs` says which of `tensors` will want a gradient, and is None if no graph is recorded."""
+def forward(
+    chain: Chain, tensors: Sequence[Any], needs: Sequence[bool] | None, terms: tuple[Tensor, ...] = ()
+) -> tuple[Tensor, Kept]:
+    """`needs` says which of `tensors` will want a gradient, and is None if no graph is recorded.
+
+    With two `terms`, the norm fills `tensors[X]` with their sum.
+    """
     _, first, activation, second, _ = chain
     x: Source = tensors[X]
-    norm = None if chain.norm is None else _normalized(chain, tensors)
+    norm = None if chain.norm is None else _normalized(chain, tensors, terms=terms)
     first_needs, second_needs = _layer_needs(tuple(needs)) if needs else (None, None)
     first_saved = second_saved = _NOTHING_SAVED
     activation_input: Operand | None = None

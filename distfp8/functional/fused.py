@@ -1,5 +1,6 @@
 """The one autograd function. Every layer and every fused op is a call of `fused`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from distfp8.functional.chain import (
 )
 from distfp8.functional.offload import is_cpu_offload_enabled, mark_activation_offload
 from distfp8.functional.site import LinearSite
-from distfp8.functional.steps import LinearStep, NormStep
+from distfp8.functional.steps import LinearStep, NormStep, Residual
 from distfp8.quantization.autograd_state import will_run
 from distfp8.quantization.tensor import as_matrix, plain
 
@@ -42,11 +43,11 @@ def fused(
     first: LinearStep | None = None,
     activation: Activation | None = None,
     second: LinearStep | None = None,
-    residuals: list[Tensor] | None = None,
+    residual: Residual | None = None,
 ) -> Tensor:
     """second(activation(first(norm(x)))), where any step may be left out. `second` needs `activation`.
 
-    With a norm, `residuals` may get a view of `x` whose gradient costs no pass of its own.
+    `residual` needs a norm, and eager mode.
     """
     x = plain(x)
     dtype = x.dtype if norm is None else checks.norm_dtype(x, norm.weight)
@@ -78,13 +79,17 @@ def fused(
         None if second is None else _begun(second, second_shape, device, dtype, grad_enabled),
         dtype,
     )
-    if not grad_enabled:
+    if residual is not None and residual.branch is not None:
+        add_and_run = _FusedWithSum.apply if grad_enabled else _sum_without_graph
+        y, stream = add_and_run(steps, *tensors, as_matrix(residual.branch))
+        residual.stream = stream.view(x.shape)
+    elif not grad_enabled:
         y = chain.forward(steps, tensors, None)[0]
-    elif residuals is None or not x.requires_grad:
+    elif residual is None or not x.requires_grad:
         y = _Fused.apply(steps, *tensors)
     else:
-        y, residual = _FusedWithResidual.apply(steps, *tensors)
-        residuals.append(residual.view(x.shape))
+        y, stream = _FusedWithResidual.apply(steps, *tensors)
+        residual.stream = stream.view(x.shape)
     # Outside the function, because a view that is made inside cannot be changed in place.
     return y if len(shape) == 2 else y.view(shape)
 
@@ -98,21 +103,26 @@ def _begun(
     )
 
 
+def _forward_and_save(
+    ctx: Any, steps: Chain, tensors: Sequence[Any], needs: Sequence[bool], terms: tuple[Tensor, ...] = ()
+) -> Tensor:
+    y, kept = chain.forward(steps, tensors, needs, terms)
+    x = tensors[X] if chain.keeps_input(steps.norm, steps.first is not None, steps.activation) else None
+    saved, ctx.blocks = operands.unpack(kept)
+    if is_cpu_offload_enabled() and any(needs):
+        activations = operands.unpack((kept.first_input, kept.activation_input, kept.second_input))[0]
+        mark_activation_offload(x, *activations)
+    ctx.save_for_backward(x, tensors[1], tensors[2], *saved)
+    # The Parameters themselves, for their `main_grad`.
+    ctx.steps, ctx.weights, ctx.needs = steps.for_backward(), tensors[SECOND_WEIGHT:], needs
+    ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in tensors]
+    return y
+
+
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, steps: Chain, *tensors: Any) -> Tensor:
-        needs = ctx.needs_input_grad[1:]
-        y, kept = chain.forward(steps, tensors, needs)
-        x = tensors[X] if chain.keeps_input(steps.norm, steps.first is not None, steps.activation) else None
-        saved, ctx.blocks = operands.unpack(kept)
-        if is_cpu_offload_enabled() and any(needs):
-            activations = operands.unpack((kept.first_input, kept.activation_input, kept.second_input))[0]
-            mark_activation_offload(x, *activations)
-        ctx.save_for_backward(x, tensors[1], tensors[2], *saved)
-        # The Parameters themselves, for their `main_grad`.
-        ctx.steps, ctx.weights = steps.for_backward(), tensors[SECOND_WEIGHT:]
-        ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in tensors]
-        return y
+        return _forward_and_save(ctx, steps, tensors, ctx.needs_input_grad[1:])
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor, residual: Tensor | None = None) -> tuple[Tensor | None, ...]:
@@ -121,7 +131,7 @@ class _Fused(torch.autograd.Function):
             layer = steps.first or steps.second
             name = "distfp8" if layer is None else layer.site.identity.name
             raise RuntimeError(f"{name}: second derivatives (create_graph) are not supported")
-        needs, saved = list(ctx.needs_input_grad[1:]), ctx.saved_tensors
+        needs, saved = list(ctx.needs), ctx.saved_tensors
         for layer, position in ((steps.first, FIRST_WEIGHT), (steps.second, SECOND_WEIGHT)):
             if layer is not None and layer.call.fuses_wgrad and needs[position]:
                 # A pass after other gradients would have autograd discard a wgrad, but not from main_grad.
@@ -140,3 +150,24 @@ class _FusedWithResidual(_Fused):
     @staticmethod
     def forward(ctx: Any, steps: Chain, *tensors: Any) -> Any:
         return _Fused.forward(ctx, steps, *tensors), tensors[X]
+
+
+class _FusedWithSum(torch.autograd.Function):
+    """Its last tensor is a branch, which the norm adds to the first. Both get the gradient of the sum."""
+
+    @staticmethod
+    def forward(ctx: Any, steps: Chain, x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+        *parameters, branch = others
+        total, needs = x.new_empty(x.shape), (True, *ctx.needs_input_grad[2:-1])
+        return _forward_and_save(ctx, steps, (total, *parameters), needs, (x, branch)), total
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor, residual: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = _Fused.backward(ctx, dy, residual)
+        return *gradients, gradients[1 + X]
+
+
+def _sum_without_graph(steps: Chain, x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    *parameters, branch = others
+    total = x.new_empty(x.shape)
+    return chain.forward(steps, (total, *parameters), None, (x, branch))[0], total

@@ -1,6 +1,7 @@
 """The steps of a fused call, as modules and ops describe them."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
@@ -39,3 +40,13 @@ class LinearStep(NamedTuple):
     bias: Tensor | None = None
     is_first_microbatch: bool | None = None
     fuse_wgrad: bool = False
+
+
+@dataclass(slots=True)
+class Residual:
+    """The residual stream, where it passes a norm. Neither its sum nor its gradient's costs a pass."""
+
+    # The norm adds this to its input, whose shape and dtype it has.
+    branch: Tensor | None = None
+    # What the norm read, if that is another tensor than its input.
+    stream: Tensor | None = None

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from distfp8.functional.steps import Residual
 from distfp8.nn.pre_norm import PreNormModule
 from distfp8.nn.tensor_parallel import GemmShape, InitMethod, ParametersSplit, default_init, split_parts
 
@@ -68,8 +69,8 @@ class LayerNormLinear(PreNormModule):
         return [self.init_method]
 
     def forward(
-        self, inp: Tensor, is_first_microbatch: bool | None = None, *, _residuals: list[Tensor] | None = None
+        self, inp: Tensor, is_first_microbatch: bool | None = None, *, _residual: Residual | None = None
     ) -> Any:
         """Returns the output, followed by the bias and the norm's output if those were asked for."""
         step = self._step(0, not self.return_bias, is_first_microbatch)
-        return self._run(inp, self._norm_step(), step, None, None, _residuals)
+        return self._run(inp, self._norm_step(), step, None, None, _residual)

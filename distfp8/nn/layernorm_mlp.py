@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 
 from distfp8.functional.chain import Activation
 from distfp8.functional.recompute import checkpoint as recomputed
-from distfp8.functional.steps import ACTIVATIONS
+from distfp8.functional.steps import ACTIVATIONS, Residual
 from distfp8.nn.pre_norm import PreNormModule
 from distfp8.nn.tensor_parallel import GemmShape, InitMethod, default_init
 
@@ -94,7 +94,7 @@ class LayerNormMLP(PreNormModule):
         return [self.init_method, self.output_layer_init_method]
 
     def forward(
-        self, inp: Tensor, is_first_microbatch: bool | None = None, *, _residuals: list[Tensor] | None = None
+        self, inp: Tensor, is_first_microbatch: bool | None = None, *, _residual: Residual | None = None
     ) -> Any:
         """Returns the output, followed by `fc2_bias` and the norm's output if those were asked for."""
         function, gated, _ = ACTIVATIONS[self.activation]
@@ -107,7 +107,7 @@ class LayerNormMLP(PreNormModule):
         if self.checkpoint and torch.is_grad_enabled():
             # The steps hold this call's parameters, which may be others by the time of backward.
             return recomputed(lambda x: self._run(x, *steps), inp)
-        return self._run(inp, *steps, _residuals)
+        return self._run(inp, *steps, _residual)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, activation={self.activation!r}"

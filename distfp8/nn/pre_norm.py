@@ -8,7 +8,7 @@ from torch.nn.modules import module as torch_module
 
 from distfp8.functional.chain import Activation, Norm
 from distfp8.functional.fused import fused
-from distfp8.functional.steps import LinearStep, NormStep
+from distfp8.functional.steps import LinearStep, NormStep, Residual
 from distfp8.nn.norms import checked_eps, reset_norm
 from distfp8.nn.tensor_parallel import TensorParallelModule
 from distfp8.parallel.differentiable import all_gather
@@ -59,11 +59,11 @@ class PreNormModule(TensorParallelModule):
         first: LinearStep,
         activation: Activation | None,
         second: LinearStep | None,
-        residuals: list[Tensor] | None = None,
+        residual: Residual | None = None,
     ) -> Any:
         extras = [self._returned_bias()] if self.return_bias else []
         if not self.return_layernorm_output:
-            y = fused(x, norm, first, activation, second, residuals)
+            y = fused(x, norm, first, activation, second, residual)
             return (y, *extras) if extras else y
         normalized, layout = fused(x, norm), first.site.identity.layout
         y = fused(normalized, None, first, activation, second)
@@ -75,14 +75,35 @@ class PreNormModule(TensorParallelModule):
         return f"{super().extra_repr()}, normalization={self.normalization!r}"
 
 
-def with_residual(module: nn.Module, x: Tensor, is_first_microbatch: bool | None) -> tuple[Tensor, Tensor]:
-    """A module's output, and what that is to be added to: the norm's output if it returns that, or `x`."""
-    residuals: list[Tensor] = []
-    if not torch.compiler.is_compiling() and _sees_input_as_given(module):
-        result = module(x, is_first_microbatch, _residuals=residuals)
+def with_residual(
+    module: nn.Module, x: Tensor, is_first_microbatch: bool | None, branch: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """A module's output for `x` + `branch`, and what that output is to be added to.
+
+    That is the norm's output if the module returns it, and else the module's input.
+    """
+    is_direct = not torch.compiler.is_compiling() and _sees_input_as_given(module)
+    if branch is not None and not (is_direct and _norm_can_add(module, x, branch)):
+        x, branch = x + branch, None
+    if is_direct:
+        residual = Residual(branch)
+        result = module(x, is_first_microbatch, _residual=residual)
+        x = x if residual.stream is None else residual.stream
     else:
         result = module(x, is_first_microbatch)
-    return result if isinstance(result, tuple) else (result, residuals[0] if residuals else x)
+    return result if isinstance(result, tuple) else (result, x)
+
+
+def _norm_can_add(module: nn.Module, x: Tensor, branch: Tensor) -> bool:
+    return (
+        type(x) is type(branch) is Tensor
+        and (x.shape, x.dtype) == (branch.shape, branch.dtype)
+        # Else the sum would come to need a gradient.
+        and (x.requires_grad or branch.requires_grad or not torch.is_grad_enabled())
+        and not (module.return_layernorm_output or getattr(module, "checkpoint", False))
+        # A hook would be shown `x` as the input.
+        and not (module._forward_hooks or torch_module._global_forward_hooks)
+    )
 
 
 def _sees_input_as_given(module: nn.Module) -> bool:

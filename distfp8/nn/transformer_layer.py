@@ -229,8 +229,9 @@ class TransformerLayer(nn.Module):
         )
         if self.parallel_attention_mlp:
             return self._added(residual, attended + self.layernorm_mlp(hidden_states, is_first_microbatch))
-        mixed, residual = with_residual(
-            self.layernorm_mlp, self._added(residual, attended), is_first_microbatch
-        )
+        # Dropout's kernel adds the residual itself. Without dropout, the next norm does.
+        drops = self.training and self.hidden_dropout > 0
+        x, branch = (self._added(residual, attended), None) if drops else (residual, attended)
+        mixed, residual = with_residual(self.layernorm_mlp, x, is_first_microbatch, branch)
         x = self._added(residual, mixed)
         return x if self.layernorm is None else self.layernorm(x)

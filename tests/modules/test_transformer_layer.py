@@ -1,5 +1,6 @@
 import copy
 import functools
+import os
 
 import pytest
 import torch
@@ -86,6 +87,35 @@ def test_the_norm_adds_the_gradient_of_the_residual(device, hidden, dtype):
     # A GPU may fuse the last product with the sum in fp32.
     close(joined, results(block, x, module.parameters()), 1e-7)
     assert found == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("name", "trains"),
+    [("delayed", "all"), ("blockwise", "attention"), ("current", "mlp"), ("rowwise", "nothing")],
+)
+def test_the_mlps_norm_adds_the_residual_and_changes_no_bit(device, name, trains):
+    layer = build(params_dtype=torch.bfloat16, device=device, **LLAMA)
+    layer.self_attention.requires_grad_(trains != "mlp")
+    x = uneven(3, 2, 32).to(device, torch.bfloat16).requires_grad_(trains == "all")
+    # A hook must see the sum as the module's input, so it is added beforehand.
+    apart, inputs = copy.deepcopy(layer), []
+    apart.layernorm_mlp.register_forward_hook(lambda _, args, y: inputs.append(args[0]))
+
+    def run(model):
+        with (
+            torch.set_grad_enabled(trains != "nothing"),
+            Trace() as trace,
+            distfp8.autocast(recipe=MAIN[name][0]),
+        ):
+            y = model(x)
+        leaves = [leaf for leaf in (x, *model.parameters()) if leaf.requires_grad]
+        return [y, *(torch.autograd.grad(y, leaves, x.detach()) if y.requires_grad else ())], trace.work
+
+    (ours, fused_work), (theirs, plain_work) = run(layer), run(apart)
+    assert all(torch.equal(a, b) for a, b in zip(ours, theirs, strict=True))
+    assert not torch.equal(inputs[0], x)
+    if device == "cuda" or os.environ.get("DISTFP8_BACKEND") == "triton":
+        assert plain_work.count("add") - fused_work.count("add") == (trains != "mlp")
 
 
 def test_a_hook_on_the_mlps_input_leaves_the_residual_alone():

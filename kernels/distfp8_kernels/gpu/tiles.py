@@ -132,7 +132,7 @@ def store_line(pointer: tl.tensor, values: tl.tensor, start: tl.tensor, length: 
 @triton.jit
 def rounded(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """The fp32 value that `x` would have after a store in DTYPE."""
-    if COMPILED and DTYPE == tl.bfloat16:
+    if COMPILED and tl.bfloat16 == DTYPE:
         # A pair whose lower half is 0 is that fp32 value. A lone conversion is slower, and needs a shift.
         pair = tl.inline_asm_elementwise(
             "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,f", [x], tl.int32, True, 1
