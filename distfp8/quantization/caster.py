@@ -31,7 +31,8 @@ _NOT_WHOLE_BLOCKS = (
 
 
 @functools.cache
-def static_scale(value: float, device: torch.device) -> Tensor:
+def _static_scale(value: float, device: torch.device) -> Tensor:
+    """Filled on the stream on which the layers run, and for that stream alone."""
     refuse_capture("the first use of a static scale")
     with torch.inference_mode(False):
         return torch.full((1,), value, dtype=torch.float32, device=device)
@@ -307,7 +308,7 @@ class Caster(NamedTuple):
                 if tensor.numel() or (layout.sequence_parallel and layout.mode is None):
                     self.scales.recorded.add(name)
         elif cast.source == "static":
-            scale = static_scale(cast.static_scale, tensor.device)
+            scale = _static_scale(cast.static_scale, tensor.device)
         if self.memo is not None:
             if (name, cast) in self.memo:
                 scale = self.memo[name, cast]

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import warnings
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import distfp8
 from distfp8 import debug
+from distfp8.nn.fsdp.gather import WeightGather
 from distfp8.recipe import DelayedScaling, Float8BlockScaling, Float8RowwiseScaling
 from layers import uneven
 from probes import Trace, saved_tensors
@@ -161,6 +163,35 @@ def test_a_byte_an_element_and_one_collective(ranks, name, ours):
     ratio, reductions, notices = ranks(2).run(compare, Setup(name, ours=ours, dtype=torch.bfloat16))[0]
     needs_no_amax = name.startswith(("blockwise", "mxfp8", "20.0"))
     assert 0.5 <= ratio < 0.53 and reductions == (not needs_no_amax) and not notices
+
+
+def _as_if_offloaded(setup):
+    """On a CPU, the offloaded shard is already where it is needed."""
+    shard = WeightGather._shard
+
+    def from_the_upload(gather, values=None):
+        assert values is not None, "a second upload"
+        return shard(gather, values)
+
+    with mock.patch.multiple(WeightGather, _is_offloaded=lambda _: True, _shard=from_the_upload):
+        return compare(setup)
+
+
+@pytest.mark.parametrize("name", ["warm", "current", "rowwise"])
+def test_an_offloaded_shard_is_measured_from_fsdps_upload(ranks, name):
+    _, reductions, notices = ranks(2).run(_as_if_offloaded, Setup(name, flags=(None, None)))[0]
+    assert reductions == 2 and not notices
+
+
+def _without_the_cached_scale(setup):
+    distfp8.quantization.caster._static_scale.cache_clear()
+    build(setup, True)(uneven(128, 64))
+    return distfp8.quantization.caster._static_scale.cache_info().currsize
+
+
+def test_the_gather_fills_a_static_scale_on_its_own_stream(ranks):
+    # Only the activation's is cached.
+    assert ranks(2).run(_without_the_cached_scale, Setup("20.0-300.0-delayed")) == [1, 1]
 
 
 @pytest.mark.parametrize("name", ["delayed", "current", "rowwise", "blockwise", "mxfp8"])

@@ -79,6 +79,9 @@ class WeightGather:
     def _local(self) -> Tensor:
         return getattr(self._sharded._local_tensor, "plain_shard", self._sharded._local_tensor)
 
+    def _is_offloaded(self) -> bool:
+        return self._local().device != self._device
+
     def _stamp(self) -> object:
         # The versions show writes through a `state_dict`, whose tensors are plain.
         local = self._local()
@@ -141,7 +144,7 @@ class WeightGather:
         if self._cached is not None and uses == self._forward[0]:
             return self._cached
         self._cached, self._payloads = None, {}
-        return self._scaling.current(shared, self._device)
+        return self._scaling.current(shared, values, self._is_offloaded())
 
     def _fitted(self, data: Tensor, scales: Tensor | None, room_for_scales: bool) -> tuple[Tensor, ...]:
         """The inputs of the gather. FSDP2 sizes its outputs once, so later changes are ours to make."""

@@ -44,9 +44,17 @@ class Piece(NamedTuple):
     spans_tp: bool
 
 
+# This rank's share of a new measurement.
+Measured = tuple[Measurement, list[Piece]]
+
+
+def sizes_of(measured: Measured) -> list[tuple[int, bool]]:
+    return [(piece.values.numel(), piece.spans_tp) for piece in measured[1]]
+
+
 class Member(Protocol):
-    def measure(self, sizes: list[tuple[int, bool]] | None) -> tuple[Measurement, list[Piece]] | None:
-        """This rank's share of a new measurement. None if its pieces no longer have these `sizes`."""
+    def measure_again(self, sizes: list[tuple[int, bool]]) -> Measured | None:
+        """None if its pieces no longer have these `sizes`."""
 
     def accept(self, measurement: Measurement) -> None: ...
 
@@ -76,13 +84,14 @@ class Cohort:
             self._places[key].last_round = self._round
         return key in self._places
 
-    def admit(self, key: int, member: Member) -> None:
-        """Measures one weight by itself, and with the others from now on."""
-        measured = member.measure(None)
-        assert measured is not None
-        sizes = [(piece.values.numel(), piece.spans_tp) for piece in measured[1]]
-        self._places[key] = _Place(weakref.ref(member), sizes, self._round)
-        self._reduce([(self._places[key], member, measured)])
+    def reduce_alone(self, key: int, member: Member, measured: Measured, joins: bool) -> None:
+        """Completes one weight's measurement by itself. If it `joins`, later ones go with the others'."""
+        place = _Place(weakref.ref(member), sizes_of(measured), self._round)
+        if joins:
+            self._places[key] = place
+        else:
+            self._places.pop(key, None)
+        self._reduce([(place, member, measured)])
 
     def measure_all(self) -> None:
         self._round += 1
@@ -94,14 +103,12 @@ class Cohort:
         members = [(place, place.member()) for place in self._places.values()]
         self._reduce(
             [
-                (place, member, None if member is None else member.measure(place.pieces))
+                (place, member, None if member is None else member.measure_again(place.pieces))
                 for place, member in members
             ]
         )
 
-    def _reduce(
-        self, entries: list[tuple[_Place, Member | None, tuple[Measurement, list[Piece]] | None]]
-    ) -> None:
+    def _reduce(self, entries: list[tuple[_Place, Member | None, Measured | None]]) -> None:
         parts: list[tuple[bool, Tensor, Measurement | None, Copy | None]] = []
         for place, _, measured in entries:
             if measured is None:

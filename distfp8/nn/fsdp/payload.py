@@ -8,7 +8,6 @@ from torch import Tensor
 
 import distfp8_kernels as kernels
 from distfp8.nn.fsdp.measurement import Copy, Measurement
-from distfp8.quantization.caster import static_scale
 from distfp8_kernels import FP8_MAX, PER_TENSOR, Block, Fp8Matrix, reference
 
 
@@ -86,8 +85,9 @@ class Shard(NamedTuple):
 
     def _cast_per_tensor(self, copy: Copy, measurement: Measurement) -> Fp8Matrix:
         cast, scales = copy.cast, measurement.scale
-        if cast.source == "static":
-            scales[copy] = static_scale(cast.static_scale, self.values.device)
+        if cast.source == "static" and copy not in scales:
+            # Not the layers' cached one: this runs on FSDP2's stream, which does not wait for its fill.
+            scales[copy] = self.values.new_full((1,), cast.static_scale, dtype=torch.float32)
         if copy in scales:
             matrix = kernels.cast(self.values, cast.dtype, scale=scales[copy])[0]
         else:

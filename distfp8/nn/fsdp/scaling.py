@@ -7,7 +7,7 @@ from torch.distributed import ProcessGroup
 
 from distfp8.capture import refuse_capture
 from distfp8.functional.site import LinearSite
-from distfp8.nn.fsdp.measurement import Copy, Measurement, Piece, cohort_for
+from distfp8.nn.fsdp.measurement import Copy, Measured, Measurement, Piece, cohort_for, sizes_of
 from distfp8.nn.fsdp.payload import Shard
 from distfp8.quantization import optimizer_steps
 from distfp8.quantization.context import current_scope
@@ -20,7 +20,11 @@ _DIRECTION, _SLOT = SLOT_OF["weight"]
 
 class WeightScaling:
     def __init__(
-        self, site: LinearSite, group: ProcessGroup, shard: Callable[[], Shard], stamp: Callable[[], object]
+        self,
+        site: LinearSite,
+        group: ProcessGroup,
+        shard: Callable[[torch.Tensor | None], Shard],
+        stamp: Callable[[], object],
     ) -> None:
         self.site, self.group, self._shard, self._stamp = site, group, shard, stamp
         self._copies: tuple[Copy, ...] = ()
@@ -31,8 +35,12 @@ class WeightScaling:
         delayed = any(copy.cast.source == "delayed" for copy in self._copies)
         return current_scope().for_layer(self.site.own_scope).epoch if delayed else None
 
-    def current(self, copies: tuple[Copy, ...], device: torch.device) -> Measurement:
-        """Collective if the weight or its delayed scale has changed, for all weights at once."""
+    def current(self, copies: tuple[Copy, ...], values: torch.Tensor, is_offloaded: bool) -> Measurement:
+        """Collective if the weight or its delayed scale has changed, for all weights at once.
+
+        An offloaded weight is measured by itself, from the `values` that FSDP2 has just uploaded: a small
+        collective costs less than a second upload.
+        """
         refuse_capture("fp8_all_gather", "Gather the weights in high precision.")
         if optimizer_steps.captured:
             raise RuntimeError("fp8_all_gather cannot see the replays of an optimizer step in a CUDA graph")
@@ -41,24 +49,27 @@ class WeightScaling:
         self._copies, self.layout = copies, layout
         if not copies:
             return Measurement(self._stamp(), None)
-        cohort, latest = cohort_for(self.group, layout.group, device), self._latest
-        if not cohort.attend(key) or is_new or latest is None:
-            cohort.admit(key, self)
-        elif latest.stamp != self._stamp() or latest.epoch is not self._epoch():
+        cohort, latest = cohort_for(self.group, layout.group, values.device), self._latest
+        is_stale = latest is None or latest.stamp != self._stamp() or latest.epoch is not self._epoch()
+        if is_new or latest is None or (is_stale if is_offloaded else not cohort.attend(key)):
+            cohort.reduce_alone(key, self, self._measure(self._shard(values)), joins=not is_offloaded)
+        elif is_stale:
             cohort.measure_all()
         assert self._latest is not None
         return self._latest
 
-    def measure(self, sizes: list[tuple[int, bool]] | None) -> tuple[Measurement, list[Piece]] | None:
-        shard, axis, pieces = self._shard(), self.layout.split_axes.get("weight"), []
+    def measure_again(self, sizes: list[tuple[int, bool]]) -> Measured | None:
+        measured = self._measure(self._shard(None))
+        return measured if sizes == sizes_of(measured) else None
+
+    def _measure(self, shard: Shard) -> Measured:
+        axis, pieces = self.layout.split_axes.get("weight"), []
         for copy in self._copies:
             values = shard.amax(copy)
             if copy.cast.source == "delayed":
                 values = torch.cat([values, self._delayed_scale(copy.cast, values)])
             spans_tp = copy.cast.reach >= Reach.TP and copy.cast.reduces(copy.columnwise, axis)
             pieces.append(Piece(copy, values, spans_tp))
-        if sizes is not None and sizes != [(piece.values.numel(), piece.spans_tp) for piece in pieces]:
-            return None
         return Measurement(self._stamp(), self._epoch()), pieces
 
     def _delayed_scale(self, cast: Cast, like: torch.Tensor) -> torch.Tensor:
