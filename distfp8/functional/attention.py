@@ -83,10 +83,11 @@ def attention(
 ) -> Tensor:
     if not probability or heads_split_over is None:
         return plain_attention(query, key, value, visible, causal, probability)
-    seed = draw_seed(heads_split_over)
+    rank = heads_split_over.rank()
     if torch.compiler.is_dynamo_compiling():
-        from distfp8.functional.compiled_attention import seeded_attention
+        from distfp8.functional.compiled_attention import graph_seed, seeded_attention
 
+        seed = graph_seed(torch.empty(0, device="cpu"), rank)
         return seeded_attention(query, key, value, visible, seed, causal, probability)[0]
-    with seeded(query.device, seed):
+    with seeded(query.device, draw_seed(rank)):
         return plain_attention(query, key, value, visible, causal, probability)

@@ -43,8 +43,8 @@ def _redeemed(ticket: Tensor) -> Any:
     return payload
 
 
-def _blank_ticket(like: Tensor) -> Tensor:
-    return like.new_empty(1, dtype=torch.uint8)
+def _blank_ticket(*_: Any) -> Tensor:
+    return torch.empty(1, dtype=torch.uint8, device="cpu")
 
 
 def _spread(given: Sequence[Tensor], present: Sequence[bool]) -> list[Any]:
@@ -89,14 +89,10 @@ def _decide(
     call = site.begin(torch.Size(shape), where, dtype, is_first_microbatch, fuse_wgrad, grad_enabled, scope)
     if call.memo is None and grad_enabled:
         call.memo = {}
-    return ticket_for(_Begun(Layer(site, call)), where)
+    return ticket_for(_Begun(Layer(site, call)))
 
 
-def _decide_blank(handle: Tensor, shape: Sequence[int], where: torch.device, *_: Any) -> Tensor:
-    return torch.empty(1, dtype=torch.uint8, device=where)
-
-
-_begin = effect("begin", _decide, _decide_blank)
+_begin = effect("begin", _decide, _blank_ticket)
 
 
 @torch.library.custom_op("distfp8::forward", mutates_args=(), tags=TAGS)
@@ -125,12 +121,12 @@ def _forward(
     with torch.no_grad():
         y, kept = chain.forward(steps, tensors, needs if any(needs) else None)
         ran = (steps.for_backward(), _unshared(kept, given)) if any(needs) else ()
-    return y.contiguous(), ticket_for(ran, y.device)
+    return y.contiguous(), ticket_for(ran)
 
 
 @_forward.register_fake
 def _(given: list[Tensor], *others: Any) -> tuple[Tensor, Tensor]:
-    return given[X].new_empty(others[-2], dtype=others[-1]), _blank_ticket(given[X])
+    return given[X].new_empty(others[-2], dtype=others[-1]), _blank_ticket()
 
 
 _DTYPES = [None, torch.float32, torch.bfloat16, torch.float16, torch.float64]

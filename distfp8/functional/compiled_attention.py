@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from distfp8.functional.attention import plain_attention
-from distfp8.functional.dropout import seeded
-from distfp8.quantization.effects import TAGS
+from distfp8.functional.dropout import draw_seed, seeded
+from distfp8.quantization.effects import TAGS, effect
 
 _BACKENDS = {
     SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled,
@@ -22,6 +22,14 @@ _BACKENDS = {
     SDPBackend.CUDNN_ATTENTION: torch.backends.cuda.cudnn_sdp_enabled,
     SDPBackend.MATH: torch.backends.cuda.math_sdp_enabled,
 }
+
+
+def _draw_seed(unused: Tensor, rank: int) -> Tensor:
+    """Left to inductor, this would be a CPU kernel, which needs a C++ compiler."""
+    return draw_seed(rank)
+
+
+graph_seed = effect("draw_seed", _draw_seed, lambda *_: torch.empty(1, dtype=torch.int64, device="cpu"))
 
 
 @contextlib.contextmanager

@@ -17,8 +17,8 @@ from distfp8.capture import refuse_capture
 from distfp8_kernels.dropout import dropout
 
 
-def draw_seed(group: ProcessGroup) -> Tensor:
-    return torch.randint(2**62, (), device="cpu") + group.rank()
+def draw_seed(rank: int) -> Tensor:
+    return torch.randint(2**62, (1,), device="cpu") + rank
 
 
 @contextlib.contextmanager

@@ -60,7 +60,7 @@ class LinearSite:
         self.amax_group: torch.distributed.ProcessGroup | None = None
         # Names this site in compiled graphs. As an input and not a constant, it lets equal layers share one.
         with torch.inference_mode(False):
-            self.handle = ticket_for(weakref.ref(self), "cpu")
+            self.handle = ticket_for(weakref.ref(self))
             self.anchor = torch.zeros(1, dtype=torch.float32, device="cpu", requires_grad=True)
 
     def __reduce__(self) -> tuple[Any, ...]:

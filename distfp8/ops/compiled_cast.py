@@ -25,12 +25,12 @@ def _copy(tensor: Tensor) -> Tensor:
 def _round_input(x: Tensor, begun: Tensor, forward: bool, backward: bool) -> tuple[Tensor, Tensor]:
     site, call = _redeemed(begun).next_run()
     y = decoded(cast_input(site, call, x), x.shape, x.dtype) if forward and call.plan.casts else _copy(x)
-    return y, ticket_for((site, call), x.device)
+    return y, ticket_for((site, call))
 
 
 @_round_input.register_fake
 def _(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape), _blank_ticket(x)
+    return x.new_empty(x.shape), _blank_ticket()
 
 
 @torch.library.custom_op("distfp8::round_gradient", mutates_args=(), tags=TAGS)

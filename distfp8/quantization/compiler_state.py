@@ -29,8 +29,14 @@ def warn(text: str) -> None:
         warnings.warn(text, stacklevel=2)
 
 
-def ticket_for(payload: object, device: torch.device | str, dtype: torch.dtype = torch.uint8) -> Tensor:
-    """A tensor that carries a Python object through a graph, and keeps it alive as long as itself."""
+def ticket_for(
+    payload: object, device: torch.device | str = "cpu", dtype: torch.dtype = torch.uint8
+) -> Tensor:
+    """A tensor that carries a Python object through a graph, and keeps it alive as long as itself.
+
+    On the CPU it stays out of CUDA graphs, which would copy its byte and lose the object. Inductor overlooks
+    `cudagraph_unsafe` on an operator with effects, and goes by the device of its tensors.
+    """
     ticket = torch.empty(1, dtype=dtype, device=device)
     setattr(ticket.untyped_storage(), _ATTRIBUTE, payload)
     return ticket

@@ -7,6 +7,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
@@ -336,3 +337,54 @@ def test_a_float8_tensor_enters_leaves_and_crosses_a_break(backend):
             *(torch.autograd.grad(each.sum(), x, retain_graph=each is expected)[0] for each in (y, expected))
         )
     assert counter.frame_count == 2
+
+
+def _joint_graph(function, *args):
+    """Forward and backward, as inductor would get them."""
+    graphs = []
+
+    def stop(graph, *_, **__):
+        graphs.append(graph)
+        raise InterruptedError
+
+    torch._dynamo.reset()
+    with pytest.raises(Exception, match="InterruptedError"):
+        torch.compile(function, backend=aot_autograd(fw_compiler=None, partition_fn=stop), fullgraph=True)(
+            *args
+        )
+    return graphs[0].graph
+
+
+def _host_side_of_a_graph():
+    options = {"tp_group": grid(2)[0], "set_parallel_mode": True, "device": "meta"}
+    layer = distfp8.TransformerLayer(32, 32, 4, fuse_qkv_params=True, fuse_wgrad_accumulation=True, **options)
+    rounding = distfp8.ops.Sequential(distfp8.ops.Quantize(backward=True))
+
+    def model(x):
+        with distfp8.autocast():
+            return rounding(layer(x))
+
+    on_host, bytes_on_device = set(), set()
+    for node in _joint_graph(model, torch.empty(8, 2, 32, device="meta", requires_grad=True)).nodes:
+        value = node.meta.get("val")
+        if isinstance(value, torch.Tensor) and value.dtype == torch.uint8 and not value.is_cpu:
+            bytes_on_device.add(node.name)
+        if isinstance(value, torch.Tensor) and value.is_cpu and value.numel():
+            on_host.add(str(node.target))
+    return {name for name in on_host if name.startswith("aten.")}, bytes_on_device
+
+
+def test_a_gpu_graph_has_its_tickets_on_the_host_and_computes_nothing_there(ranks):
+    """A CUDA graph would copy a ticket on the device, and a CPU kernel would need a C++ compiler."""
+    assert ranks(2).run(_host_side_of_a_graph) == [(set(), set())] * 2
+
+
+@pytest.mark.gpu
+def test_reduce_overhead_gives_the_results_of_eager_mode():
+    eager = distfp8.convert(Pair(nn.Linear(16, 32), nn.Linear(32, 16)).cuda(), DelayedScaling())
+    model = copy.deepcopy(eager)
+    run = torch.compile(model, mode="reduce-overhead", fullgraph=True)
+    # A warm-up, a recording and replays. Each overwrites the results of the one before.
+    for batch in 2 * batches(5, 16):
+        torch.compiler.cudagraph_mark_step_begin()
+        same(steps(run, model, [batch.cuda()]), steps(eager, eager, [batch.cuda()]))
