@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from distfp8 import debug, ops, recipe
+from distfp8.functional.cross_entropy import parallel_cross_entropy
 from distfp8.functional.offload import offload_activations
 from distfp8.functional.recompute import checkpoint
 from distfp8.nn.classic import ColumnParallelLinear, RowParallelLinear
@@ -68,6 +69,7 @@ __all__ = [
     "load_checkpoint",
     "offload_activations",
     "ops",
+    "parallel_cross_entropy",
     "recipe",
     "reduce_sequence_parallel_grads",
     "save_checkpoint",

@@ -17,6 +17,7 @@ from distfp8_kernels import (
     Block,
     Fp8Matrix,
     ScaleRule,
+    cross_entropy,
     dropout,
     partial_exchange,
     reference,
@@ -180,6 +181,13 @@ def _dropout(given: Inputs) -> object:
     return dropout.dropout(x, 0.25, torch.tensor(2**40 + 7, device=given.device), 1, residual)
 
 
+def _cross_entropy(given: Inputs) -> object:
+    logits, target = given.normal(4, 4200, dtype=FP32), torch.tensor([7, 4206, -100, 2], device=given.device)
+    statistics, dloss = cross_entropy.row_statistics(logits, target, 7, True), given.normal(4, dtype=FP32)
+    gradient = cross_entropy.logits_gradient(logits, target, 7, statistics[0], dloss, -100, 0.9, 1e-5)
+    return *statistics, *gradient
+
+
 def _partial_sums(given: Inputs) -> object:
     packed = torch.zeros(3 * 9, partial_exchange.packed_width(COLS), dtype=torch.uint8, device=given.device)
     partial_exchange.pack_partial(given.wild(3 * 9, COLS), packed)
@@ -211,5 +219,6 @@ CHECKS = [
     Check("statistics", _statistics, 1e-9),
     Check("rotary positions", _rotary, FP32_ERROR),
     Check("dropout", _dropout, FP32_ERROR),
+    Check("cross-entropy", _cross_entropy, FP32_ERROR),
     Check("FP8 partial sums", _partial_sums),
 ]

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from distfp8.parallel.agreement import check_equal
-from distfp8.parallel.mailbox import Mailbox, run_name
+from distfp8.parallel.agreement import check_equal, check_same, has_no_peers
+from distfp8.parallel.mailbox import Mailbox, name_run, run_name
 
 # One store serves the whole job, so batches of ever new lengths must not go on loading it.
 _MOST_COMPARISONS = 256
@@ -24,6 +24,7 @@ class _Agreed:
     def __init__(self) -> None:
         self.comparisons = 0
         self.shapes: set[tuple[str | None, tuple[int, ...]]] = set()
+        self.modes: set[str | None] = set()
         self.last_mailbox: Mailbox | None = None
 
 
@@ -48,6 +49,17 @@ def check_shape(shape: torch.Size, mode: str | None, who: str, group: ProcessGro
     if agreed.last_mailbox is not None:  # All have read it, or they would not have posted again.
         agreed.last_mailbox.withdraw()
     agreed.last_mailbox = mailbox
+
+
+def compare_shape(shape: torch.Size, mode: str, who: str, group: ProcessGroup, device: torch.device) -> None:
+    """For a caller with nothing else to compare: in a collective at its first call, then as `check_shape`."""
+    if group in _agreed and mode in _agreed[group].modes:
+        check_shape(shape, mode, who, group)
+    elif not has_no_peers(group, device):
+        check_same({"input shape": str(tuple(shape))}, who, group, device)
+        name_run(group, device)
+        note_shape(shape, mode, group)
+        _agreed[group].modes.add(mode)
 
 
 def _read_late(mailbox: Mailbox, shape: torch.Size, who: str, group: ProcessGroup) -> list[str]:

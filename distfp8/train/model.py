@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 
 import distfp8
 from distfp8.train.config import ModelConfig
-from distfp8.train.vocabulary import VocabParallelEmbedding, vocab_parallel_cross_entropy
+from distfp8.train.vocabulary import VocabParallelEmbedding
 
 
 class Sharding(NamedTuple):
@@ -94,4 +94,4 @@ class GPT(nn.Module):
             x = layer(x, is_first_microbatch=is_first_microbatch, rotary_pos_emb=self.rope)
         with distfp8.autocast(enabled=False):
             logits = self.lm_head(self.norm(x), is_first_microbatch=is_first_microbatch)
-        return vocab_parallel_cross_entropy(logits, targets, self.group)
+        return distfp8.parallel_cross_entropy(logits, targets, dist_process_group=self.group)

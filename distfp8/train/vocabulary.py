@@ -1,4 +1,4 @@
-"""The embedding and the loss, with the vocabulary split over the tensor-parallel group."""
+"""The embedding, with the vocabulary split over the tensor-parallel group."""
 
 from typing import Any
 
@@ -60,31 +60,3 @@ class VocabParallelEmbedding(nn.Module):
         # One rank is non-zero at each token, so rounding before the sum loses nothing.
         partial = F.embedding(local, self.weight).to(dtype) * mine.unsqueeze(-1)
         return _SumLookups.apply(partial, self.tp_group, self.scatter)
-
-
-class _CrossEntropy(torch.autograd.Function):
-    """Forward gathers two numbers a token in one collective. Backward needs none."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor, group: ProcessGroup | None) -> Tensor:
-        local, mine = _local_ids(targets.unsqueeze(-1), logits.shape[-1], group)
-        log_sum = logits.float().logsumexp(-1, keepdim=True)
-        picked = logits.gather(-1, local).float().where(mine, 0.0)
-        if group is not None:
-            parts = all_gather(torch.stack((log_sum, picked)).unsqueeze(0), group).wait()
-            log_sum, picked = parts[:, 0].logsumexp(0), parts[:, 1].sum(0)
-        # The softmax is recomputed: saving it in fp32 would double the largest activation.
-        ctx.save_for_backward(logits, log_sum, local, mine)
-        return log_sum.squeeze(-1) - picked.squeeze(-1)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        logits, log_sum, local, mine = ctx.saved_tensors
-        softmax = (logits - log_sum).exp_()
-        softmax.scatter_add_(-1, local, -mine.float())
-        return softmax.mul_(grad.unsqueeze(-1)).to(logits.dtype), None, None
-
-
-def vocab_parallel_cross_entropy(logits: Tensor, targets: Tensor, group: ProcessGroup | None) -> Tensor:
-    """The fp32 loss of each token, the same on every rank, from this rank's columns of the logits."""
-    return _CrossEntropy.apply(logits, targets, group)

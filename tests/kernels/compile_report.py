@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 
 import distfp8_kernels as kernels
 from distfp8_kernels import AMAX_PARTS, Fp8Matrix, ScaleRule, backend, gpu, reference, tally
-from distfp8_kernels.gpu import dropout, partial_exchange, rotary
+from distfp8_kernels.gpu import cross_entropy, dropout, partial_exchange, rotary
 from distfp8_kernels.gpu.matmul import matmul
 from distfp8_kernels.gpu.operands import decoded, swizzled_scales
 from distfp8_kernels.gpu.sources import ensure_statistics
@@ -41,7 +41,7 @@ COUNTED = (
     "activation gradient cast 1x128 aligned",
     "norm cast aligned, RMSNorm",
 )
-# The two approximate instructions of an activation.
+# The two approximate instructions of an activation or a softmax.
 SIGMOID = re.compile(r"(?:ex2|rcp)\.approx\.ftz\.f32")
 
 
@@ -126,6 +126,10 @@ def everywhere():
     heads, angles = torch.empty(64, 2, 6144, dtype=BF16), torch.empty(64, 1, 1, 128)
     yield "rotary aligned", rotary.unpack, (heads, Packing(4, 128, True, False), angles, angles)
     yield "dropout aligned", dropout.dropout, (heads, heads, torch.tensor(1), 0, 100, 1.1)
+    logits, target, line = empty(32064), torch.empty(256, dtype=torch.int64), torch.empty(256)
+    yield "loss statistics aligned", cross_entropy.row_statistics, (logits, target, 0, True)
+    arguments = logits, target, 0, line, line, -100, 0.9, 0.1
+    yield "loss gradient aligned", cross_entropy.logits_gradient, arguments
     packed = empty(528, torch.uint8)
     yield "block pack aligned", partial_exchange.pack_partial, (ALIGNED, packed)
     yield "block sum aligned", partial_exchange.sum_partials, (packed, ALIGNED[:128], 0, 2)
@@ -160,6 +164,8 @@ def on_hopper():
     yield "norm cast 1x128 aligned", *in_blocks("1x128", norm(4096, rms=True), columnwise=False)
     yield "norm cast aligned, measured", *delayed(norm(4096, measured=True))
     yield "norm backward aligned, one row a tile", *norm_backward(8192)
+    target = torch.empty(256, dtype=torch.int64)
+    yield "loss statistics ragged", cross_entropy.row_statistics, (empty(50257), target, 0, False)
     yield "norm backward ragged", *norm_backward(5001)
     yield "activation cast 1x128 aligned", *in_blocks("1x128", kernels.Activated(ALIGNED, "silu", True))
     yield "activation gradient amax aligned", gpu.amax, (gradient(function="srelu", gated=False), PARTS)

@@ -11,7 +11,7 @@ import pytest
 import distfp8_kernels
 
 GPU_SOURCES = Path(distfp8_kernels.__file__).parent / "gpu"
-PRODUCERS = ("norm", "activation")
+PRODUCERS = ("norm", "activation", "loss")
 
 
 @pytest.fixture(scope="module", params=[89, 90, 100], ids="sm_{}".format)
@@ -62,9 +62,9 @@ def test_aligned_producers_move_16_bytes_at_a_time(report):
             assert 16 in launch["stores"] or "amax" in name or "statistics" in name, name
 
 
-def test_only_activations_approximate(report):
+def test_only_activations_and_the_loss_approximate(report):
     for name, launch in report.items():
-        assert not launch["sigmoids"] or name.startswith("activation"), name
+        assert not launch["sigmoids"] or name.startswith(("activation", "loss")), name
 
 
 def test_gemms_are_pipelined_and_use_the_newest_tensor_cores(report, arch):
@@ -124,7 +124,9 @@ def test_maxima_skip_nan(report):
 
 
 def test_subnormal_scales_are_not_flushed_to_zero(report):
-    assert [name for name, launch in report.items() if launch["flushes_subnormals"]] == []
+    for name, launch in report.items():
+        # The loss has no scales, and takes a logarithm from CUDA's library.
+        assert not launch["flushes_subnormals"] or name.startswith("loss"), name
 
 
 def test_casts_use_the_hardware_conversion_and_exact_division(report):

@@ -19,7 +19,6 @@ from distfp8.train.data import Corpus
 from distfp8.train.errors import RunFailed
 from distfp8.train.loop import train
 from distfp8.train.trainer import Trainer
-from distfp8.train.vocabulary import vocab_parallel_cross_entropy
 from distfp8.train.world import build_world
 
 HIDDEN, HEADS, KV_HEADS, HEAD, INNER, LAYERS = 128, 8, 4, 16, 384, 2
@@ -130,27 +129,6 @@ def test_loss_gradients_clipping_and_updates_match_plain_pytorch(size, words, ma
     ranks(size).run(check_against_plain_training, words.split(), max_norm)
 
 
-def check_cross_entropy(dtype):
-    # Logits this large overflow a naive exp, and the targets fall on both edges of every shard.
-    logits = (torch.randn(12, 2, 12) * 100).to(dtype)
-    targets, upstream = torch.arange(24).view(12, 2) % 12, torch.rand(12, 2)
-    full = logits.double().requires_grad_()
-    expected = F.cross_entropy(full.flatten(0, 1), targets.flatten(), reduction="none").view(12, 2)
-    expected.backward(upstream.double())
-    shard = logits.chunk(dist.get_world_size(), -1)[dist.get_rank()].clone().requires_grad_()
-    loss = vocab_parallel_cross_entropy(shard, targets, dist.group.WORLD)
-    loss.backward(upstream)
-    torch.testing.assert_close(loss, expected.detach().float())
-    torch.testing.assert_close(
-        shard.grad, full.grad.chunk(dist.get_world_size(), -1)[dist.get_rank()].to(dtype)
-    )
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_vocabulary_parallel_loss_matches_plain_pytorch(dtype, ranks):
-    ranks(4).run(check_cross_entropy, dtype)
-
-
 def run(out_dir, words):
     """The metrics of a whole run, and the message of its failure."""
     config, failure = parse_config(["device=cpu", f"out_dir={out_dir}", *words]), None
@@ -255,7 +233,7 @@ def test_validation_and_statistics_leave_training_alone(metrics):
 
 
 def check_triton_against_reference(recipe):
-    from distfp8_kernels import gpu, reference_producers, rotary
+    from distfp8_kernels import cross_entropy, gpu, reference_producers, rotary
     from distfp8_kernels.gpu import gemm_routes
 
     def scale_after_summing(a, b, a_scale, b_scale, *, out=None, **options):
@@ -272,8 +250,9 @@ def check_triton_against_reference(recipe):
             mock.patch.object(torch, "_scaled_mm", scale_after_summing),
             # Our accumulating GEMM rounds in another order, so take the route of cuBLAS and an add.
             mock.patch.object(gemm_routes, "tunings", lambda _device: {"gemm accumulates up to": 0}),
-            # Norms, activations and RoPE agree only to rounding, so both runs cast what the kernels compute.
+            # Norms, activations, RoPE and the loss agree only to rounding, so both runs take the kernels.
             mock.patch.object(rotary, "_takes_reference", lambda _x: False),
+            mock.patch.object(cross_entropy, "backend_for", lambda _x: gpu),
             mock.patch.multiple(
                 reference_producers, materialize=gpu.materialize, norm_backward=gpu.norm_backward
             ),

@@ -55,6 +55,8 @@ DEFAULTS: dict[str, Any] = {
     # one, because it decides the order of the sums.
     "norm statistics": Tile(1, 8192, 4),
     "whole row cast": Tile(1, 8192, 8),
+    "loss statistics": Tile(1, 4096, 8),
+    "loss gradient": Tile(1, 4096, 8),
     # Two for each SM of an H100.
     "norm backward programs": 264,
     # Small enough for the 99 KiB of shared memory of sm_89.
