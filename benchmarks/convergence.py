@@ -78,11 +78,11 @@ def run(out: Path, name: str, seed: int, settings: list[str], rank: int = 0, sto
 
 def run_all(options: argparse.Namespace, names: list[str]) -> dict[str, list[list[Row]]]:
     """Two processes of one thread each, because the number of threads changes the order of sums."""
-    from two_ranks import forked
+    from two_ranks import process_pool
 
     curves, runs = {}, [(name, seed) for seed in range(options.seeds) for name in names]
     with tempfile.TemporaryDirectory() as stores, contextlib.ExitStack() as cleanup:
-        pool = forked(2)
+        pool = process_pool(2)
         cleanup.callback(pool.shutdown, cancel_futures=True)
 
         def start(name: str, seed: int, *meeting: object) -> Future[list[Row]]:

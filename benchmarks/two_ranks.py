@@ -9,15 +9,18 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from typing import Any
 
 import torch
-import torch._dynamo  # Optimizers import it. The ranks are forked, so they need not.
 import torch.distributed as dist
 
 TIMEOUT = datetime.timedelta(seconds=120)
+# The fork server imports these, and none may touch CUDA. Optimizers need the second.
+SLOW_IMPORTS = ["torch", "torch._dynamo"]
 
 
-def forked(processes: int) -> ProcessPoolExecutor:
-    """The caller must not have run anything in torch yet, because its threads would not survive the fork."""
-    return ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), torch.set_num_threads, (1,))
+def process_pool(processes: int) -> ProcessPoolExecutor:
+    """A fork of the caller would inherit whatever it has done with CUDA, and could then not use it."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(SLOW_IMPORTS)
+    return ProcessPoolExecutor(processes, context, torch.set_num_threads, (1,))
 
 
 def _as_rank(rank: int, folder: str, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
@@ -34,7 +37,7 @@ def _as_rank(rank: int, folder: str, function: Callable[..., Any], args: tuple[A
 
 def on_two_ranks(function: Callable[..., Any], *args: Any) -> Any:
     """Returns rank 0's result, or raises the first error."""
-    with tempfile.TemporaryDirectory() as folder, forked(2) as pool:
+    with tempfile.TemporaryDirectory() as folder, process_pool(2) as pool:
         ranks = [pool.submit(_as_rank, rank, folder, function, args) for rank in range(2)]
         for finished in as_completed(ranks):
             finished.result()

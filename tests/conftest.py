@@ -40,6 +40,20 @@ def ranks(pools):
             pool.close()
 
 
+@pytest.fixture(params=["gloo", pytest.param("nccl", marks=pytest.mark.gpu)])
+def on_each_transport(request, ranks, pools):
+    """Like `ranks(size).run`, with the device as last argument. gloo shows that the test itself works."""
+
+    def run(size, function, *args):
+        if request.param == "gloo":
+            return ranks(size).run(function, *args, "cpu")
+        if torch.cuda.device_count() < size:
+            pytest.skip(f"NCCL needs a GPU for each of {size} ranks")
+        return pools.setdefault((size, "nccl"), RankPool(size, "nccl")).run(function, *args, "cuda")
+
+    return run
+
+
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)

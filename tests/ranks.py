@@ -14,24 +14,26 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
-_SLOW_IMPORTS = [
+# The fork server imports these. None may touch CUDA, as inductor does: its ranks could then not use a GPU.
+SLOW_IMPORTS = [
     "torch",
     "torch._dynamo",
-    "torch._inductor.compile_fx",
     "torch.distributed.fsdp",
     "torch.distributed.checkpoint",
     "pytest",
 ]
 
 
-def _serve(rank, size, store, connection):
+def _serve(rank, size, backend, store, connection):
     gc.freeze()
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     # Inherited from whichever test happened to start the pool.
     os.environ.pop("DISTFP8_BACKEND", None)
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=size, timeout=timeout)
+    if backend == "nccl":
+        torch.cuda.set_device(rank)
+    dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=size, timeout=timeout)
     while True:
         try:
             function, args, kwargs = connection.recv()
@@ -46,20 +48,20 @@ def _serve(rank, size, store, connection):
 
 
 class RankPool:
-    """`size` processes in one gloo world on loopback. A failure or a hang restarts them."""
+    """`size` processes on loopback, with a GPU each under NCCL. A failure or a hang restarts them."""
 
-    def __init__(self, size):
-        self.size = size
+    def __init__(self, size, backend="gloo"):
+        self.size, self.backend = size, backend
         self.processes = []
 
     def _start(self):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(_SLOW_IMPORTS)
+        context.set_forkserver_preload(SLOW_IMPORTS)
         self.folder = tempfile.TemporaryDirectory()
         self.connections = []
         for rank in range(self.size):
             ours, theirs = context.Pipe()
-            args = (rank, self.size, f"{self.folder.name}/store", theirs)
+            args = (rank, self.size, self.backend, f"{self.folder.name}/store", theirs)
             self.processes.append(context.Process(target=_serve, args=args, daemon=True))
             self.processes[-1].start()
             self.connections.append(ours)

@@ -1,5 +1,6 @@
 """Damage, mismatches and saves that fail."""
 
+import contextlib
 import errno
 import os
 import pickle
@@ -17,6 +18,7 @@ import distfp8
 from checkpointing import build, manifest, rewrite_manifest, same, snapshot, train
 from distfp8 import CheckpointError, load_checkpoint, save_checkpoint
 from distfp8.recipe import DelayedScaling
+from ranks import RankPool
 
 
 def trained(steps, tp=1):
@@ -268,7 +270,8 @@ def kill_at_every_stage(path):
     return seen
 
 
-def test_a_kill_at_any_stage_leaves_the_old_checkpoint_or_the_new(ranks, tmp_path):
-    # In a rank process, which has no GPU state for a fork to break.
-    seen = ranks(1).run(kill_at_every_stage, tmp_path)[0]
+def test_a_kill_at_any_stage_leaves_the_old_checkpoint_or_the_new(tmp_path):
+    # In a new process, which has no GPU state for a fork to break.
+    with contextlib.closing(RankPool(1)) as pool:
+        seen = pool.run(kill_at_every_stage, tmp_path)[0]
     assert seen == sorted(seen, reverse=True) and seen.count("old") > 3 and seen.count("new") > 1
