@@ -5,17 +5,8 @@ from collections.abc import Iterator
 
 import torch
 
-from contenders import (
-    IN_TORCHAO,
-    LLAMA_LINEARS,
-    both_passes,
-    compiled,
-    has_torchao,
-    in_torchao,
-    input_and_gradient,
-    our_linear_passes,
-    plain_linear,
-)
+from contenders import IN_TORCHAO, LLAMA_LINEARS, compiled, has_torchao, in_torchao, our_linear_passes
+from distfp8.bench.passes import both_passes, input_and_gradient, plain_linear
 from timing import Row, peak_megabytes, race
 
 # (tokens, in, out). The smallest is the hardest for eager mode.

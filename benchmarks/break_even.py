@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 import torch
 
-from contenders import Pass, both_passes, input_and_gradient, our_linear_passes, plain_linear
+from contenders import our_linear_passes
+from distfp8.bench.passes import Pass, both_passes, input_and_gradient, plain_linear
 from timing import Row, race
 
 SIZES = (512, 1024, 1536, 2048, 3072, 4096, 6144, 8192)

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 import distfp8_kernels as kernels
-from distfp8_kernels import dropout, partial_exchange, rotary, tally
+from distfp8_kernels import cross_entropy, dropout, partial_exchange, rotary, tally
 from timing import Row, race
 
 E4M3 = torch.float8_e4m3fn
@@ -40,6 +40,11 @@ def _producers(x: torch.Tensor) -> Work:
     def norm(rms: bool = True, rstd: torch.Tensor | None = None) -> kernels.Normalized:
         return kernels.Normalized(x, gain, None if rms else gain, 1e-5, rms, False, x.dtype, None, rstd)
 
+    def of_a_sum() -> kernels.Normalized:
+        return kernels.Normalized(
+            torch.empty_like(x), gain, None, 1e-5, True, False, x.dtype, terms=(x, other)
+        )
+
     def delayed(source: kernels.Source, rowwise: bool = True, columnwise: bool = True) -> object:
         return kernels.cast(
             source, E4M3, scale=scale, rowwise=rowwise, columnwise=columnwise, record_amax=amax
@@ -55,6 +60,7 @@ def _producers(x: torch.Tensor) -> Work:
     return {
         "RMSNorm": (4, lambda: kernels.materialize(norm())),
         "RMSNorm + cast": (3, lambda: delayed(norm(), columnwise=False)),
+        "residual + RMSNorm + cast": (7, lambda: delayed(of_a_sum(), columnwise=False)),
         "LayerNorm + cast": (3, lambda: delayed(norm(rms=False), columnwise=False)),
         "RMSNorm + amax, then cast": (5, lambda: current(norm(), columnwise=False)),
         "RMSNorm + 1x128 cast": (3, lambda: _cast_blocks(norm(), "1x128")),
@@ -89,7 +95,13 @@ def _around_the_gemms(x: torch.Tensor) -> Work:
         torch.rand(rows // 2, 1, 1, channels).to(x.device),
     )
     packed = x.new_zeros((rows, partial_exchange.packed_width(cols)), dtype=torch.uint8)
+    target, line = torch.zeros(rows, dtype=torch.int64, device=x.device), torch.ones(rows, device=x.device)
     return {
+        "loss": (2, partial(cross_entropy.row_statistics, x, target, 0, False)),
+        "loss backward": (
+            4,
+            partial(cross_entropy.logits_gradient, x, target, 0, line, line, -100, 1.0, 0.0),
+        ),
         "rotary positions": (4, partial(rotary.unpack, x.view(-1, 2, cols), packing, angles, angles)),
         "dropout + residual": (6, partial(dropout.dropout, x, 0.1, seed, 0, residual)),
         "partial sums to FP8": (3, partial(partial_exchange.pack_partial, x, packed)),
@@ -155,7 +167,13 @@ def _gemms(shape: tuple[int, int, int], device: str, calls: int, rounds: int) ->
     for left, right in PAIRS:
         a, b = _cast_blocks(x, left), _cast_blocks(weight, right)
         if cublas.route(a, b, out.dtype):
-            work[f"{left} by {right} GEMM, cuBLAS"] = partial(kernels.gemm, a, b, out.dtype, out=out)
+            multiply = partial(kernels.gemm, a, b, out.dtype, out=out)
+            work[f"{left} by {right} GEMM, cuBLAS"] = multiply
+            # Block scales have no such thing.
+            if a.block.cols is None:
+                work[f"{left} by {right} GEMM, cuBLAS, fast accumulation"] = partial(
+                    multiply, fast_accum=True
+                )
         work[f"{left} by {right} GEMM, Triton"] = partial(matmul, a, b, None, out)
     seconds = race(work, device, calls, rounds)
     for name, time in seconds.items():

@@ -1,28 +1,16 @@
-"""Forward and backward passes to time: ours under each recipe, plain PyTorch's and torchao's."""
+"""The peers that the GPU benchmarks time: compiled PyTorch, and torchao."""
 
-import contextlib
 import dataclasses
 import importlib
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-import distfp8
-from distfp8 import recipe
+from distfp8.bench.linears import RECIPES
+from distfp8.bench.passes import Pass, both_passes, our_linear
 
-Pass = Callable[[], object]
-
-RECIPES = {
-    "delayed": recipe.DelayedScaling(),
-    "current": recipe.Float8CurrentScaling(),
-    "rowwise": recipe.Float8RowwiseScaling(),
-    "rowwise, bf16 wgrad": recipe.Float8RowwiseScaling(high_precision_wgrad=True),
-    "blockwise": recipe.Float8BlockScaling(),
-    "mxfp8": recipe.MXFP8BlockScaling(),
-}
 # Our recipes that torchao has too, and its names for them.
 IN_TORCHAO = {"current": "tensorwise", "rowwise": "rowwise", "rowwise, bf16 wgrad": "rowwise_with_gw_hp"}
 # (in, out) of Llama-3-8B's linears.
@@ -38,32 +26,8 @@ def has_torchao() -> bool:
     return True
 
 
-def input_and_gradient(tokens: tuple[int, ...], features: tuple[int, int], device: str) -> list[Tensor]:
-    x, dy = (torch.randn(*tokens, width, dtype=torch.bfloat16, device=device) for width in features)
-    return [x.requires_grad_(), dy]
-
-
-def both_passes(
-    module: nn.Module, x: Tensor, dy: Tensor, *args: Any, recipe_name: str | None = None, **kwargs: Any
-) -> Pass:
-    """Gives the gradients of the input and of all parameters, and accumulates nothing."""
-    leaves = [x, *module.parameters()]
-
-    def run() -> object:
-        with distfp8.autocast(recipe=RECIPES[recipe_name]) if recipe_name else contextlib.nullcontext():
-            y = module(x, *args, **kwargs)
-        return torch.autograd.grad(y, leaves, dy)
-
-    return run
-
-
-def plain_linear(x: Tensor, dy: Tensor) -> nn.Linear:
-    return nn.Linear(x.shape[-1], dy.shape[-1], bias=False, dtype=x.dtype, device=x.device)
-
-
-def our_linear_passes(x: Tensor, dy: Tensor, recipe_name: str, **kwargs: Any) -> Pass:
-    layer = distfp8.Linear(x.shape[-1], dy.shape[-1], bias=False, params_dtype=x.dtype, device=x.device)
-    return both_passes(layer, x, dy, recipe_name=recipe_name, **kwargs)
+def our_linear_passes(x: Tensor, dy: Tensor, recipe_name: str) -> Pass:
+    return both_passes(our_linear(x, dy), x, dy, recipe=RECIPES[recipe_name])
 
 
 def compiled(module: nn.Module, toy: bool) -> Any:

@@ -19,7 +19,7 @@ import time
 from concurrent.futures import Future
 from pathlib import Path
 
-from timing import Row, machine, table, use_this_checkout
+from timing import Row, machine, table
 
 BASELINE = "high precision"
 # Trainer settings. They come after the common ones and those of the command line.
@@ -195,7 +195,6 @@ def main() -> int:
         parser.error("--seeds must be at least 1")
     if not importlib.util.find_spec("matplotlib"):
         parser.error("the plot needs matplotlib: pip install 'distfp8[plots]'")
-    use_this_checkout()
     from distfp8.train.errors import exit_status
 
     return exit_status(lambda: compare(options))

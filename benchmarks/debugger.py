@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Iterator
 
-from timing import Row, machine, race, table, use_this_checkout
+from timing import Row, machine, race, table
 
 OPERANDS = ["activation", "weight", "gradient"]
 ORDINARY = {
@@ -75,7 +75,6 @@ def measure(device: str, toy: bool) -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    use_this_checkout()
     import torch
 
     chosen = "cuda" if torch.cuda.is_available() else "cpu"

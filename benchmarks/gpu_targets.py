@@ -1,5 +1,6 @@
 """Holds the GPU benchmarks' rows against the project's targets."""
 
+import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -7,8 +8,10 @@ from typing import Any
 
 from timing import Row, cell
 
-LINEAR_TARGETS = {"delayed": 1.75, "current": 1.65, "blockwise": 1.5, "rowwise": 1.5}
-LAYER_TARGET, BANDWIDTH_TARGET = 1.4, 0.85
+# Those that Hopper runs natively.
+RECIPES = ("delayed", "current", "rowwise", "rowwise, bf16 wgrad", "blockwise")
+BREAK_EVEN = ("delayed", "current", "blockwise", "rowwise")
+ROOFLINE_TARGET, LAYER_TARGET, BANDWIDTH_TARGET = 0.95, 1.4, 0.85
 SIZE = "tokens = in = out"
 
 
@@ -56,7 +59,7 @@ def _facts(layers: dict[str, Row], sizes: Sequence[Row]) -> Iterator[tuple[str, 
         rows = [row for row in sizes if row["mode"] == mode]
         yield (
             f"Breaks even at, {mode}",
-            "; ".join(f"{name}: {break_even(rows, name)}" for name in LINEAR_TARGETS),
+            "; ".join(f"{name}: {break_even(rows, name)}" for name in BREAK_EVEN),
         )
 
 
@@ -67,14 +70,17 @@ def summary(benchmarks: dict[str, Row], has_torchao: bool) -> list[Row]:
     def complete(name: str) -> bool:
         return not benchmarks.get(name, {}).get("problem")
 
-    # The first such row has the most tokens.
-    together = next((row for row in rows("linears") if row["layer"] == "together"), {})
-    table = [
-        _at_least(f"The four linears against bf16, {name}", together.get(name), goal)
-        for name, goal in LINEAR_TARGETS.items()
-    ]
+    together = {
+        (row["recipe"], row["main_grad"]): row for row in rows("linears") if row["layer"] == "together"
+    }
+    table = []
+    for name, main_grad in itertools.product(RECIPES, (False, True)):
+        row = together.get((name, main_grad), {})
+        target = f"The four linears against their roofline, {name}{', main_grad' * main_grad}"
+        note = f" ({cell(row.get('speed-up'))} times bf16's speed)"
+        table.append(_at_least(target, row.get("of roofline"), ROOFLINE_TARGET, note))
     layers = {row["layer"]: row for row in rows("whole_layer")}
-    for name in LINEAR_TARGETS:
+    for name in ("delayed", "delayed, main_grad"):
         speedup = layers.get(name, {}).get("speed-up")
         table.append(_at_least(f"A layer against compiled bf16, {name}", speedup, LAYER_TARGET))
     kernels = [

@@ -4,17 +4,18 @@ import argparse
 import dataclasses
 import importlib
 import json
+import logging
 import math
 import os
 from pathlib import Path
 
-import timing
-from timing import Mishaps, Row
+from distfp8.bench import timing
+from distfp8.bench.tables import Row
 
 
 def _measure(name: str, file: Path, device: str, toy: bool) -> None:
     earlier = json.loads(file.read_text()) if file.exists() else {"errors": {}, "fatal": []}
-    mishaps = timing.mishaps = Mishaps(earlier["errors"], earlier["fatal"])
+    mishaps = timing.mishaps = timing.Mishaps(earlier["errors"], earlier["fatal"])
     rows: list[Row] = []
 
     def save() -> None:
@@ -38,6 +39,8 @@ def main() -> None:
     parser.add_argument("--rehearse", action="store_true")
     options = parser.parse_args()
     os.environ["DISTFP8_BACKEND"] = "triton"
+    logging.basicConfig()
+    timing.log.setLevel(logging.INFO)
     timing.rehearsing = options.rehearse
     if options.rehearse:
         import torch._inductor.config

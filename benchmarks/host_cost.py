@@ -9,17 +9,16 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 
-from timing import Row, race, table, use_this_checkout
+from timing import Row, race, table
 
 os.environ["TRITON_INTERPRET"] = "0"
-use_this_checkout()
 
-import torch  # noqa: E402
-from torch import nn  # noqa: E402
+import torch
+from torch import nn
 
-import distfp8  # noqa: E402
-from distfp8 import recipe  # noqa: E402
-from stubbed_launches import stubbed_launches  # noqa: E402
+import distfp8
+from distfp8 import recipe
+from stubbed_launches import stubbed_launches
 
 # Under torchao's names, where it has the recipe.
 RECIPES = {

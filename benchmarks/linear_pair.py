@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import distfp8
-from contenders import RECIPES
+from distfp8.bench.linears import RECIPES
 from timing import Row
 from wire import Wire
 

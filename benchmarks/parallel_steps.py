@@ -20,7 +20,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate, Shard, parallel
 
 import distfp8
-from contenders import RECIPES
+from distfp8.bench.linears import RECIPES
 from plain_llama import PlainLayer, Shape, our_layer, rope
 from timing import Row, race
 from two_ranks import TIMEOUT

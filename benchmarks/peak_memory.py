@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from timing import Row, table, use_this_checkout
+from timing import Row, table
 from traffic import Traffic, on_a_gpu, recipes
 
 
@@ -96,6 +96,5 @@ def measure() -> list[Row]:
 
 
 if __name__ == "__main__":
-    use_this_checkout()
     warnings.simplefilter("ignore")
     print(table(measure()))

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 import distfp8
-from contenders import RECIPES, has_torchao, in_torchao
+from contenders import has_torchao, in_torchao
+from distfp8.bench.linears import RECIPES
 from plain_llama import PlainLayer, Shape, our_layer, rope
 from timing import Row, machine, table
 

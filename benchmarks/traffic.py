@@ -25,7 +25,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import least_traffic
 from least_traffic import Shape
-from timing import Row, table, use_this_checkout
+from timing import Row, table
 
 LLAMA = Shape()
 # They write their first argument without reading it.
@@ -153,7 +153,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", choices=least_traffic.NEEDS, help="list one recipe's kernels and needs")
     name = parser.parse_args().steps
-    use_this_checkout()
     if name is None:
         print(table(measure()))
         return

@@ -49,6 +49,43 @@ def _add_train(commands: Any) -> None:
     parser.set_defaults(run=_train)
 
 
+def _bench(options: argparse.Namespace) -> int:
+    from distfp8.bench.commands import bench
+
+    return bench(options.arguments, options.toy)
+
+
+def _tune(options: argparse.Namespace) -> int:
+    from distfp8.bench.commands import tune
+
+    return tune(options.out, options.toy)
+
+
+def _add_bench_and_tune(commands: Any) -> None:
+    bench = commands.add_parser(
+        "bench",
+        help="time each recipe on this GPU, and say which to pick",
+        usage="%(prog)s [-h] [--toy] [CONFIG] [key=value ...]",
+        description="Times the linear layers of a trainer config under each recipe, beside bf16.",
+        epilog="example: distfp8 bench model.hidden_size=4096 model.ffn_hidden_size=14336 train.seq_len=2048",
+        allow_abbrev=False,
+    )
+    bench.add_argument("arguments", nargs="*", metavar="CONFIG, key=value", help="as for distfp8 train")
+    bench.set_defaults(run=_bench)
+    tune = commands.add_parser(
+        "tune",
+        help="find this GPU's best tile sizes and GEMM routes",
+        description="Times the candidates for each kernel. With DISTFP8_TUNING=FILE, a run takes the best.",
+        allow_abbrev=False,
+    )
+    tune.add_argument("--out", required=True, metavar="FILE", help="where to write the tuning file")
+    tune.set_defaults(run=_tune)
+    for parser in (bench, tune):
+        parser.add_argument(
+            "--toy", action="store_true", help="tiny sizes under Triton's interpreter, with no GPU"
+        )
+
+
 def _add_report(commands: Any) -> None:
     parser = commands.add_parser(
         "report",
@@ -77,13 +114,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="distfp8", description="FP8 training for parallel transformers.")
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
     _add_train(commands)
+    _add_bench_and_tune(commands)
     _add_report(commands)
     _add_doctor(commands)
     # argparse takes only the first run of positionals, but `CONFIG --nproc 2 key=value` has two.
     options, rest = parser.parse_known_args(argv)
     unknown = [word for word in rest if word.startswith("-") or "arguments" not in options]
     if unknown:
-        advice = "; a setting is written key=value, as in train.steps=3" * (options.command == "train")
+        advice = "; a setting is written key=value, as in train.steps=3" * ("arguments" in options)
         parser.error(f"unrecognized arguments: {' '.join(unknown)}{advice}")
     if rest:
         options.arguments += rest

@@ -21,14 +21,17 @@ def gpu_check(monkeypatch):
 
 
 def test_toy_run(tmp_path):
-    subprocess.run([sys.executable, BENCHMARKS / "gpu_check.py", "--toy", "--out", tmp_path], check=True)
+    command = [sys.executable, BENCHMARKS / "gpu_check.py", "--toy", "--out", tmp_path]
+    steps = subprocess.check_output(command, text=True).splitlines()[:4]
+    assert steps[:3] == ["Testing and compiling", "Measuring linears, whole_layer", "Testing and compiling"]
     results = json.loads((tmp_path / "results.json").read_text())
     assert results["tests"] and all(row["passed"] and not row["failed"] for row in results["tests"])
     assert all(row["GB/s"] > 0 for row in results["benchmarks"]["casts"]["rows"])
-    assert results["benchmarks"]["linears"]["rows"][-1]["delayed"] > 0
+    kernels = [row["kernel"] for row in results["benchmarks"]["casts"]["rows"]]
+    assert "tensor by tensor GEMM, cuBLAS, fast accumulation" in kernels
     assert all(result["rows"] for name, result in results["benchmarks"].items() if name != "against_torchao")
     measured = {row["target"].split(":")[0] for row in results["targets"] if row["met"] in ("yes", "no")}
-    assert len(measured) == 6 + bool(importlib.util.find_spec("torchao"))
+    assert len(measured) == 13 + bool(importlib.util.find_spec("torchao"))
     assert "| cast + transpose + amax |" in (tmp_path / "results.md").read_text()
 
 
@@ -60,16 +63,38 @@ def test_it_goes_on_past_a_failure_and_a_crash(gpu_check, monkeypatch, tmp_path)
     assert "assert False" in (tmp_path / "log.txt").read_text()
 
 
-# A torch with only the call that `race` makes. As CUDA does, it refuses all work after a bad access.
+WAITING_TESTS = """
+import json, pathlib, time, pytest
+pytestmark = pytest.mark.interpreter
+def test_first(): pass
+def test_sees_the_first():
+    file, deadline = pathlib.Path(__file__).with_name("results.json"), time.monotonic() + 30
+    while not (file.exists() and json.loads(file.read_text())["tests"][0]["passed"]):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    assert json.loads(file.read_text())["tests"][0]["problem"] == "not finished"
+"""
+
+
+def test_a_result_is_written_while_its_part_still_runs(gpu_check, monkeypatch, tmp_path):
+    (tmp_path / "test_waiting.py").write_text(WAITING_TESTS)
+    monkeypatch.setattr(gpu_check, "TESTS", {"waiting": ([str(tmp_path / "test_waiting.py")], "test")})
+    monkeypatch.setattr(gpu_check, "WRITE_EVERY_SECONDS", 0.1)
+    monkeypatch.setattr(sys, "argv", ["gpu_check", "--toy", "--out", str(tmp_path), "--only", "tests"])
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    assert gpu_check.main() == 0
+
+
+# As CUDA does, it refuses all work after a bad access.
 BREAKING_BENCHMARK = """
-import sys, types
+import torch
 from timing import race
 
 spoiled = []
 def synchronize():
     if spoiled:
         raise RuntimeError("illegal memory access")
-sys.modules["torch"] = types.SimpleNamespace(cuda=types.SimpleNamespace(synchronize=synchronize))
+torch.cuda.synchronize = synchronize
 
 def measure(device, toy):
     yield race({"raises": lambda: 1 / 0, "spoils": lambda: spoiled.append(1), "works": list}, "cuda", 1, 1)
@@ -79,7 +104,8 @@ def measure(device, toy):
 def test_a_benchmark_goes_on_without_the_contenders_that_fail(gpu_check, monkeypatch, tmp_path):
     (tmp_path / "breaking.py").write_text(BREAKING_BENCHMARK)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    result = gpu_check._benchmarks(["breaking"], tmp_path, [], time.monotonic() + 100)["breaking"]
+    end = gpu_check._benchmarks(["breaking"], tmp_path, [], time.monotonic() + 100)
+    result = gpu_check.saved_rows("breaking", tmp_path) | end
     (row,) = result["rows"]
     assert row["raises"] is None and row["spoils"] is None and row["works"] > 0 and not result["problem"]
     assert "ZeroDivision" in result["errors"]["raises"] and "illegal" in result["errors"]["spoils"]
@@ -87,12 +113,26 @@ def test_a_benchmark_goes_on_without_the_contenders_that_fail(gpu_check, monkeyp
 
 def test_a_target_is_met_only_by_a_whole_measurement(gpu_check):
     def verdicts(**benchmarks):
-        rows = gpu_check.summary(benchmarks, has_torchao=False)
+        rows = importlib.import_module("gpu_targets").summary(benchmarks, has_torchao=False)
         return {row["target"]: (row["measured"], row["met"]) for row in rows}
 
     assert all("not measured" in measured and met != "yes" for measured, met in verdicts().values())
-    speedups = {"delayed": 1.75, "current": 1.649, "blockwise": None, "rowwise": 2.0}
-    linears = [{"layer": "qkv", "delayed": 1.0}, {"layer": "together", **speedups}]
+    shares = {
+        ("delayed", False): 0.95,
+        ("delayed", True): 0.949,
+        ("current", False): None,
+        ("current", True): 1,
+    }
+    linears = [
+        {
+            "recipe": name,
+            "main_grad": main_grad,
+            "layer": layer,
+            "of roofline": share if layer != "qkv" else 0,
+        }
+        for (name, main_grad), share in shares.items()
+        for layer in ("together", "qkv")
+    ]
     assert [met for _, met in verdicts(linears={"rows": linears}).values()][:4] == ["yes", "no", "-", "yes"]
     target = "Cast, norm and activation kernels against a copy: 0.85"
     for values, problem, met in [

@@ -19,6 +19,7 @@ from distfp8_kernels import reference
 from distfp8_kernels.backend import backend_for
 
 _PACKAGES = ("torch", "triton", "numpy", "megatron-core", "tensorboard")
+_VARIABLES = ("DISTFP8_BACKEND", "DISTFP8_TUNING", "TRITON_INTERPRET")
 _ROUTE_NOTE = (
     "This is for bf16 layers of any shape. A wgrad that adds into main_grad may take the Triton GEMM."
 )
@@ -66,9 +67,7 @@ def _machine(device: torch.device) -> list[list[str]]:
     rows.append(["CUDA", torch.version.cuda or "not in this build of torch"])
     if device.type == "cuda" and dist.is_available() and dist.is_nccl_available():
         rows.append(["NCCL", ".".join(map(str, torch.cuda.nccl.version()))])
-    rows += [
-        [name, os.environ[name]] for name in ("DISTFP8_BACKEND", "TRITON_INTERPRET") if name in os.environ
-    ]
+    rows += [[name, os.environ[name]] for name in _VARIABLES if name in os.environ]
     supported, reason = kernels.fp8_support(device)
     return [*rows, ["device", _described(device)], ["FP8 units", "yes" if supported else f"no: {reason}"]]
 
@@ -106,6 +105,14 @@ def _interpreter_obstacle() -> str | None:
 
 
 def _check(backend: str, device: torch.device) -> int:
+    if backend == "triton":
+        from distfp8_kernels.gpu import tuning, tuning_file
+
+        try:
+            tuning.loaded_file(device)
+        except tuning_file.TuningError as error:
+            print(f"distfp8 doctor: {error}", file=sys.stderr)
+            return 1
     failures = 0
     for check in CHECKS:
         fault = fault_of(check, backend, device)

@@ -53,6 +53,7 @@ def _results(check: Check, backend: str, device: torch.device, seed: int) -> lis
     with _backend(backend), warnings.catch_warnings():
         # The table of recipes says so.
         warnings.filterwarnings("ignore", ".*MXFP8 is emulated")
+        warnings.filterwarnings("ignore", "DISTFP8_TUNING has no effect")
         leaves = tree_leaves(check.compute(Inputs(device, seed)))
         return [leaf.cpu() for leaf in leaves if isinstance(leaf, Tensor)]
 

@@ -116,7 +116,7 @@ def train(config: Config, corpus: Corpus) -> Path:
                 say(f"the run in {out_dir} has already finished its {start.step} steps")
             return out_dir
         # Only now, so that a resume that is refused leaves the folder as it was.
-        on_rank_0(lambda: start_logs(out_dir, config, start.step, start.is_new))
+        on_rank_0(lambda: start_logs(out_dir, config, start.step, start.is_new, world.device))
         if (source := debug_source(config)) is not None:
             debug.initialize(config_file=source, log_dir=out_dir, init_training_step=start.step)
             cleanup.callback(debug.end_debug)

@@ -19,6 +19,7 @@ from distfp8.train.errors import exit_status
 from distfp8.train.fp8 import build_recipe, debug_source
 from distfp8.train.outputs import check_out_dir
 from distfp8.train.resume import starting_point
+from distfp8.train.tuning import checked_tuning
 from distfp8.train.world import device_type
 
 
@@ -72,6 +73,12 @@ def check_device(config: Config, local_ranks: int) -> None:
             )
 
 
+def _check_tuning(config: Config, local_ranks: int) -> None:
+    gpus = [f"cuda:{rank}" for rank in range(local_ranks)]
+    for name in gpus if device_type(config) == "cuda" else ["cpu"]:
+        checked_tuning(torch.device(name))
+
+
 def _check_needed_keys(config: Config) -> None:
     parallel = config.parallel
     for key in ("pipelined", "fp8_reduce_scatter"):
@@ -96,6 +103,7 @@ def preflight(config: Config, ranks: int, local_ranks: int) -> Corpus:
     """Raises ConfigError, or returns the corpus that it had to open."""
     check_layout(config, ranks)
     check_device(config, local_ranks)
+    _check_tuning(config, local_ranks)
     build_recipe(config.fp8)
     _check_needed_keys(config)
     _check_restarts(config)

@@ -14,6 +14,7 @@ from distfp8.train.console import complain, say
 from distfp8.train.metrics import Record
 from distfp8.train.resume import Start
 from distfp8.train.trainer import Trainer
+from distfp8.train.tuning import tuning_in_use
 
 
 def describe(trainer: Trainer, out_dir: Path, start: Start) -> str:
@@ -32,6 +33,8 @@ def describe(trainer: Trainer, out_dir: Path, start: Start) -> str:
     notes = "".join(
         f"text    {printable(some(paths))}: {note}\n" for note, paths in trainer.corpus.notes.items()
     )
+    if (tuning := tuning_in_use(world.device)) is not None:
+        notes += f"tuning  {printable(str(tuning.path))}\n"
     return (
         f"model   {size:,} parameters, {'bf16' if trainer.bf16 else 'fp32'}, {fp8}\n"
         f"layout  TP={tp}{sequence_parallel} x DP={world.dp_size}{fsdp} on {world.device.type}\n"

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import os
+import warnings
 from types import ModuleType
 from typing import NamedTuple
 
@@ -62,6 +63,11 @@ def mxfp8_support(device: torch.device | None = None) -> tuple[bool, str]:
 
 # `os.environ.get` raises and catches an exception for a variable that is not set, which takes microseconds.
 _variables, _CHOICE = os.environ._data, os.environ.encodekey("DISTFP8_BACKEND")  # type: ignore[attr-defined]
+_TUNING = os.environ.encodekey("DISTFP8_TUNING")
+
+
+def tuning_variable() -> bytes | None:
+    return _variables.get(_TUNING)
 
 
 def backend_for(tensor: Source) -> ModuleType:
@@ -86,6 +92,9 @@ def _backend(variable: str | bytes, device: torch.device) -> ModuleType:
     if choice not in ("", "triton", "reference"):
         raise ValueError(f"DISTFP8_BACKEND must be 'triton' or 'reference', not {choice!r}")
     if choice == "reference" or (not choice and device.type in ("cpu", "meta")):
+        # A job on a GPU may well have some tensors on the CPU.
+        if tuning_variable() and (choice or not torch.cuda.is_available()):
+            warnings.warn("DISTFP8_TUNING has no effect on the reference back end", stacklevel=1)
         return reference
     emulate = "Set DISTFP8_BACKEND=reference to emulate FP8 in PyTorch, which is slow."
     if device.type not in ("cpu", "cuda"):

@@ -86,9 +86,15 @@ def test_local_sh_learns_in_fp8_at_tp2_and_logs(start, tmp_path):
 
 
 def test_triton_kernels_train_like_the_reference(start, tmp_path, ranks):
+    """Two ranks with TP and SP, the fused loss, and a file that the tuner has just written."""
+    finish(start(*TRAIN[:-1], "tune", "--toy", "--out", "new/tuning.json", DISTFP8_TUNING="new/tuning.json"))
     words = "parallel.tp=2 train.steps=3 train.global_batch_size=4 checkpoint.every=0 debug.config=default"
     command = [*TRAIN, "--nproc", "2", *SMALL.split(), *words.split(), "out_dir=triton"]
-    finish(start(*command, DISTFP8_BACKEND="triton", TRITON_INTERPRET="1"))
+    variables = {"DISTFP8_BACKEND": "triton", "TRITON_INTERPRET": "1", "DISTFP8_TUNING": "new/tuning.json"}
+    out, file = finish(start(*command, **variables))[0], tmp_path / "new/tuning.json"
+    assert "TP=2 with SP" in out and f"tuning  {file}\n" in out
+    assert (tmp_path / "triton/resolved_tuning.json").read_bytes() == file.read_bytes()
+    assert os.listdir(file.parent) == [file.name] and len(json.loads(file.read_text())["tunings"]) > 30
     ranks(2).run(run, tmp_path / "reference", words)
     ours, theirs = (records(tmp_path / name / "metrics.jsonl") for name in ("triton", "reference"))
     # The two GEMMs differ in fp32's last bit, which tips a few later FP8 roundings the other way.

@@ -1,32 +1,18 @@
 """Every choice that is a matter of speed alone: tile sizes, and which GEMM adds into its output.
 
 Nothing is timed while training, so a GPU always makes the same choices and a resumed run has the same bits.
-`benchmarks/sweep.py` times the candidates, and prints its winners as lines to paste into `BY_CAPABILITY`.
+`distfp8 tune` times the candidates, and writes its winners to a file, which `DISTFP8_TUNING` names.
 """
 
-from typing import Any, NamedTuple
+import functools
+import os
+from typing import Any
 
 import torch
 
 from distfp8_kernels import backend
-
-
-class Tile(NamedTuple):
-    rows: int
-    cols: int
-    warps: int
-    # The most for each thread. An SM has 65,536, which decides how many programs share it.
-    registers: int | None = None
-
-
-class GemmTile(NamedTuple):
-    rows: int
-    cols: int
-    warps: int
-    stages: int
-    # Operands are fetched by the tensor memory accelerator, from sm_90 on.
-    tma: bool = False
-
+from distfp8_kernels.gpu import tuning_file
+from distfp8_kernels.gpu.tile_shapes import GemmTile, Tile
 
 # What a cast reads: a tensor, or a producer that it computes on the way.
 SOURCES = ("tensor", "norm", "activation", "gradient")
@@ -84,5 +70,21 @@ BY_CAPABILITY: dict[tuple[int, ...], dict[str, Any]] = {
 _TABLES = {capability: DEFAULTS | changes for capability, changes in BY_CAPABILITY.items()}
 
 
-def tunings(device: torch.device) -> dict[str, Any]:
+def _built_in(device: torch.device) -> dict[str, Any]:
     return _TABLES.get(backend.platform(device).capability, DEFAULTS)
+
+
+@functools.cache
+def _loaded(variable: bytes, device: torch.device) -> tuning_file.TuningFile:
+    return tuning_file.read(os.fsdecode(variable), device, _built_in(device))
+
+
+def loaded_file(device: torch.device) -> tuning_file.TuningFile | None:
+    """A process reads it once, so that an edit cannot change a run midway."""
+    variable = backend.tuning_variable()
+    return _loaded(variable, device) if variable else None
+
+
+def tunings(device: torch.device) -> dict[str, Any]:
+    variable = backend.tuning_variable()
+    return _loaded(variable, device).tunings if variable else _built_in(device)

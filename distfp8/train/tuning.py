@@ -1,0 +1,44 @@
+"""The tuning file of a run: checked before a rank starts, and kept in the run's folder."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from distfp8.config_files import ConfigError
+from distfp8.train.console import complain
+from distfp8_kernels import backend, reference
+
+if TYPE_CHECKING:
+    from distfp8_kernels.gpu.tuning_file import TuningFile
+
+RESOLVED_TUNING = "resolved_tuning.json"
+
+
+def checked_tuning(device: torch.device) -> "TuningFile | None":
+    if not backend.tuning_variable():
+        return None
+    from distfp8_kernels.gpu import tuning, tuning_file
+
+    try:
+        return tuning.loaded_file(device)
+    except tuning_file.TuningError as error:
+        raise ConfigError(str(error)) from None
+
+
+def tuning_in_use(device: torch.device) -> "TuningFile | None":
+    return None if backend.backend_for(torch.empty(0, device=device)) is reference else checked_tuning(device)
+
+
+def record_tuning(folder: Path, device: torch.device, step: int) -> None:
+    """A file that earlier steps ran with stays beside it."""
+    copy, file = folder / RESOLVED_TUNING, tuning_in_use(device)
+    before, now = copy.read_bytes() if copy.exists() else None, None if file is None else file.content
+    if before == now:
+        return
+    if step:
+        complain(f"DISTFP8_TUNING differs from that before step {step}, so sums may run in another order")
+    if before is not None:
+        copy.replace(copy.with_stem(f"{copy.stem}_before_step_{step}"))
+    if now is not None:
+        copy.write_bytes(now)
