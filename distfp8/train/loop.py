@@ -23,6 +23,7 @@ from distfp8.train.progress import ProgressDisplay, describe
 from distfp8.train.resume import Start, starting_point, unreadable
 from distfp8.train.stop_request import StopRequest
 from distfp8.train.trainer import Trainer
+from distfp8.train.tuning import record_tuning
 from distfp8.train.world import build_world
 
 
@@ -116,7 +117,9 @@ def train(config: Config, corpus: Corpus) -> Path:
                 say(f"the run in {out_dir} has already finished its {start.step} steps")
             return out_dir
         # Only now, so that a resume that is refused leaves the folder as it was.
-        on_rank_0(lambda: start_logs(out_dir, config, start.step, start.is_new, world.device))
+        on_rank_0(lambda: start_logs(out_dir, config, start.step, start.is_new))
+        if dist.get_rank() == 0:
+            record_tuning(out_dir, world.device, start.step)
         if (source := debug_source(config)) is not None:
             debug.initialize(config_file=source, log_dir=out_dir, init_training_step=start.step)
             cleanup.callback(debug.end_debug)

@@ -9,8 +9,6 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import torch
-
 from distfp8.config_files import ConfigError
 from distfp8.debug.messages import FILE_NAME
 from distfp8.debug.reader import LOG_NAME
@@ -18,7 +16,6 @@ from distfp8.train.arguments import as_yaml
 from distfp8.train.config import Config
 from distfp8.train.console import complain
 from distfp8.train.metrics import METRICS
-from distfp8.train.tuning import record_tuning
 
 RESOLVED_CONFIG = "resolved_config.yaml"
 _STATISTICS = (LOG_NAME, f"nvdlfw_inspect_statistics_logs/{FILE_NAME}")
@@ -98,19 +95,17 @@ def _start_new(folder: Path, config: Config) -> None:
         raise
 
 
-def start_logs(folder: Path, config: Config, step: int, is_new: bool, device: torch.device) -> None:
+def start_logs(folder: Path, config: Config, step: int, is_new: bool) -> None:
     """A new run needs a folder that it can write to. One that goes on makes do."""
     if is_new:
         with _writing():
             _start_new(folder, config)
-            record_tuning(folder, device, step)
         return
     try:
         # From step 0 the debugger would keep the first attempt's statistics as another run's.
         for name in _STATISTICS if step == 0 else ():
             (folder / name).unlink(missing_ok=True)
         _record_config(folder, config)
-        record_tuning(folder, device, step)
     except OSError as error:
         complain(f"cannot update {error.filename or folder / RESOLVED_CONFIG}: {error.strerror}")
 

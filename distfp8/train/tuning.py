@@ -30,15 +30,22 @@ def tuning_in_use(device: torch.device) -> "TuningFile | None":
     return None if backend.backend_for(torch.empty(0, device=device)) is reference else checked_tuning(device)
 
 
-def record_tuning(folder: Path, device: torch.device, step: int) -> None:
-    """A file that earlier steps ran with stays beside it."""
-    copy, file = folder / RESOLVED_TUNING, tuning_in_use(device)
-    before, now = copy.read_bytes() if copy.exists() else None, None if file is None else file.content
-    if before == now:
+def _replace(copy: Path, content: bytes | None, step: int) -> None:
+    before = copy.read_bytes() if copy.exists() else None
+    if before == content:
         return
     if step:
         complain(f"DISTFP8_TUNING differs from that before step {step}, so sums may run in another order")
     if before is not None:
         copy.replace(copy.with_stem(f"{copy.stem}_before_step_{step}"))
-    if now is not None:
-        copy.write_bytes(now)
+    if content is not None:
+        copy.write_bytes(content)
+
+
+def record_tuning(folder: Path, device: torch.device, step: int) -> None:
+    """A file that earlier steps ran with stays beside it."""
+    file = tuning_in_use(device)
+    try:
+        _replace(folder / RESOLVED_TUNING, None if file is None else file.content, step)
+    except OSError as error:
+        complain(f"cannot write {folder / RESOLVED_TUNING}: {error.strerror}")
