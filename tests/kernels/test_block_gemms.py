@@ -188,7 +188,7 @@ def test_the_tunings_choose_who_accumulates(triton_backend, monkeypatch, capabil
         *((HOPPER, pair, (130, 150, 144), BF16) for pair in RECIPE_PAIRS[2:5]),
         *((HOPPER, pair, (17, 35, 133), FP32) for pair in RECIPE_PAIRS[:5]),
         (HOPPER, ("row", "row"), (1, 35, 16), FP16),
-        (ADA, ("tensor", "row"), (17, 35, 32), BF16),
+        *((ADA, ("tensor", "row"), (17, 35, cols), BF16) for cols in (32, 133)),
         (BLACKWELL, ("1x32", "1x32"), (256, 1152, 128), BF16),
         (BLACKWELL, ("1x32", "32x32"), (131, 140, 133), FP32),
         (BLACKWELL, ("32x32", "1x32"), (1, 1, 1), FP16),

@@ -61,7 +61,7 @@ def _per_row(a: Fp8Matrix, b: Fp8Matrix, left: Tensor, right: Tensor, options: d
     rows, cols = left.shape[0], right.shape[0]
     a_scales, b_scales = scale_grid(a), scale_grid(b).t()
     if a.block != b.block:
-        a_scales, b_scales = a_scales.expand(rows, 1), b_scales.expand(1, cols)
+        a_scales, b_scales = a_scales.expand(len(a.data), 1), b_scales.expand(1, len(b.data))
     a_scales, b_scales = _laid_out(a_scales, (rows, 1), (1, 1)), _laid_out(b_scales, (1, cols), (cols, 1))
     return _scaled_mm(left, right.t(), a_scales, b_scales, **options)
 
