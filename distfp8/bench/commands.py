@@ -88,7 +88,8 @@ def _bench(arguments: Sequence[str], toy: bool) -> None:
             if row["main_grad"] == main_grad:
                 speedups[row["recipe"]] = row["speed-up"]
     way = "adds into" if main_grad else "has no"
-    print(f"\nPick {trainer_layers.pick(speedups)} for this config, which {way} main_grad.")
+    print(f"\nRecipes other than {config.fp8.recipe} ran with none of the config's settings under fp8.")
+    print(f"Pick {trainer_layers.pick(speedups)} for this config, which {way} main_grad.")
 
 
 def bench(arguments: Sequence[str], toy: bool) -> int:

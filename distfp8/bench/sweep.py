@@ -39,9 +39,14 @@ def _agree(actual: object, expected: object, error: float) -> bool:
     return True
 
 
+def _table(device: str) -> dict[str, Any]:
+    """The one that the kernels read. They ask by a tensor's device, which has an index."""
+    return tunings(torch.empty(0, device=device).device)
+
+
 @contextlib.contextmanager
 def _trying(tuning: str, candidate: Any, device: str) -> Iterator[None]:
-    table = tunings(torch.device(device))
+    table = _table(device)
     present, table[tuning] = table[tuning], candidate
     try:
         yield
@@ -73,7 +78,7 @@ def compare(trial: Trial, candidates: Sequence[Any], device: str, sizes: Sizes) 
 
 
 def judge(trial: Trial, device: str, sizes: Sizes) -> Outcome:
-    present = tunings(torch.device(device))[trial.tuning]
+    present = _table(device)[trial.tuning]
     rows = compare(trial, (present, *trial.candidates[: sizes.most_candidates]), device, sizes)
     better = [row for row in rows if row["same result"] and row["speed-up"] >= LEAST_GAIN]
     if not better:
@@ -99,7 +104,7 @@ def sweep(device: str, toy: bool) -> Iterator[Outcome]:
     """Leaves the tunings as they were."""
     sizes = TOY if toy else Sizes()
     for job in ("gemm", "block gemm"):
-        tile = judge(gemm_trial(job, device, sizes, sizes.tokens, routes=False), device, sizes)
+        tile = judge(gemm_trial(job, device, sizes, sizes.short_sum, routes=False), device, sizes)
         yield tile
         with _trying(job, tile.winner, device):
             limit = accumulation_limit(job, device, sizes)

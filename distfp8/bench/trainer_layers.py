@@ -40,4 +40,6 @@ def pick(speedups: Mapping[str, float]) -> str:
     if not gains:
         return "fp8.recipe=none"
     name = [name for name, speedup in gains.items() if speedup * _TIE >= max(gains.values())][-1]
-    return f"fp8.recipe={name}".replace(_BF16_WGRAD, " fp8.high_precision_wgrad=true")
+    if name.startswith("rowwise"):
+        return f"fp8.recipe=rowwise fp8.high_precision_wgrad={str(_BF16_WGRAD in name).lower()}"
+    return f"fp8.recipe={name}"

@@ -48,9 +48,11 @@ class Sizes(NamedTuple):
     calls: int = 10
     rounds: int = 3
     most_candidates: int | None = None
+    # Our GEMM's tiles are judged where it runs. On a long sum, one that cannot hide its epilogue might win.
+    short_sum: int = 4096
 
 
-TOY = Sizes(16, 32, 32, 64, (16,), 1, 1, 1)
+TOY = Sizes(16, 32, 32, 64, (16,), 1, 1, 1, 16)
 
 
 def _random(rows: int, cols: int, device: str) -> Tensor:
