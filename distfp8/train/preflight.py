@@ -19,7 +19,7 @@ from distfp8.train.errors import exit_status
 from distfp8.train.fp8 import build_recipe, debug_source
 from distfp8.train.outputs import check_out_dir
 from distfp8.train.resume import starting_point
-from distfp8.train.tuning import checked_tuning
+from distfp8.train.tuning import checked_tuning, tuning_in_use
 from distfp8.train.world import device_type
 
 
@@ -74,9 +74,11 @@ def check_device(config: Config, local_ranks: int) -> None:
 
 
 def _check_tuning(config: Config, local_ranks: int) -> None:
-    gpus = [f"cuda:{rank}" for rank in range(local_ranks)]
-    for name in gpus if device_type(config) == "cuda" else ["cpu"]:
-        checked_tuning(torch.device(name))
+    if device_type(config) != "cuda":
+        tuning_in_use(torch.device("cpu"))
+    elif os.environ.get("DISTFP8_BACKEND") != "reference":
+        for rank in range(local_ranks):
+            checked_tuning(torch.device("cuda", rank))
 
 
 def _check_needed_keys(config: Config) -> None:

@@ -36,9 +36,13 @@ def _replace(copy: Path, content: bytes | None, step: int) -> None:
         return
     if step:
         complain(f"DISTFP8_TUNING differs from that before step {step}, so sums may run in another order")
-    if before is not None:
-        copy.replace(copy.with_stem(f"{copy.stem}_before_step_{step}"))
-    if content is not None:
+    # If one is there, the steps that ran since were lost, and it is still the one that led here.
+    earlier = copy.with_stem(f"{copy.stem}_before_step_{step}")
+    if before is not None and not earlier.exists():
+        earlier.write_bytes(before)
+    if content is None:
+        copy.unlink()
+    else:
         copy.write_bytes(content)
 
 

@@ -11,6 +11,8 @@ import distfp8
 import oracle
 import probes
 from distfp8 import cli
+from distfp8.train import preflight
+from distfp8.train.config import Config
 from distfp8.train.tuning import record_tuning
 from distfp8_kernels import backend
 from distfp8_kernels.gpu import tuning, tuning_file
@@ -134,9 +136,17 @@ def test_the_reference_says_that_it_has_no_use_for_a_file(use, monkeypatch):
         distfp8.RMSNorm(8)(torch.ones(2, 8))
 
 
+def test_a_cpu_run_may_have_a_gpus_file_in_its_environment(use, monkeypatch):
+    use(changed(gpu="NVIDIA H200"))
+    monkeypatch.setenv("DISTFP8_BACKEND", "reference")
+    backend._backend.cache_clear()
+    with pytest.warns(UserWarning, match="DISTFP8_TUNING has no effect"):
+        preflight._check_tuning(Config(device="cpu"), 1)
+
+
 def test_a_run_keeps_every_file_that_it_has_had(use, triton_backend, monkeypatch, tmp_path, capsys):
     (run := tmp_path / "run").mkdir()
-    for step, limit in ((0, 1), (10, 1), (20, 2)):
+    for step, limit in ((0, 1), (10, 1), (20, 3), (20, 2)):
         use({"gemm accumulates up to": limit})
         record_tuning(run, CPU, step)
     monkeypatch.delenv("DISTFP8_TUNING")
@@ -145,4 +155,4 @@ def test_a_run_keeps_every_file_that_it_has_had(use, triton_backend, monkeypatch
         file.name: json.loads(file.read_text())["tunings"]["gemm accumulates up to"] for file in run.iterdir()
     }
     assert limits == {"resolved_tuning_before_step_20.json": 1, "resolved_tuning_before_step_30.json": 2}
-    assert capsys.readouterr().err.count("DISTFP8_TUNING differs") == 2
+    assert capsys.readouterr().err.count("DISTFP8_TUNING differs") == 3
