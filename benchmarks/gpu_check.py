@@ -83,6 +83,7 @@ def _test(name: str, results: Results, toy: bool, deadline: float) -> None:
     if not toy and paths[0].startswith(SLOW_TO_COMPILE) and importlib.util.find_spec("xdist"):
         command += ["-n", "2"]
     variables = {"OMP_NUM_THREADS": "1", gpu_outcomes.VARIABLE: str(outcomes)}
+    outcomes.write_text("")
     started = time.monotonic()
     problem = processes.run(command, outcomes.with_suffix(".log"), _left(deadline), **variables)
     results.tests[name] = {"seconds": round(time.monotonic() - started), "problem": problem}
@@ -130,12 +131,14 @@ def _check(options: argparse.Namespace, folder: Path, deadline: float) -> Row:
     (folder / "rehearsal").mkdir()
     threading.Thread(target=_keep_writing, args=(results, ended), daemon=True).start()
     try:
-        for is_first in (True, False):
-            chosen = [
-                [name for name in part if (name in FIRST_ROUND) == is_first] for part in (tests, titles)
-            ]
-            share = FIRST_SHARE if is_first and {*tests, *titles} - FIRST_ROUND else 1
-            _round(*chosen, results, toy, time.monotonic() + share * _left(deadline))
+        first = [[name for name in part if name in FIRST_ROUND] for part in (tests, titles)]
+        later_tests, later = ([name for name in part if name not in FIRST_ROUND] for part in (tests, titles))
+        share = FIRST_SHARE if later_tests or later else 1
+        _round(*first, results, toy, time.monotonic() + share * _left(deadline))
+        # Those that ran out of time start again, on warm caches and ahead of the rest.
+        stopped = [name for name in first[0] if results.tests[name]["problem"].startswith(processes.STOPPED)]
+        if later_tests or later:
+            _round(stopped + later_tests, later, results, toy, deadline)
     finally:
         ended.set()
         written = results.write()

@@ -13,6 +13,7 @@ from timing import ROOT, SOURCES
 
 # After an interrupt, pytest needs this long to write its report.
 GRACE_SECONDS = 10
+STOPPED = "stopped"
 _running: set[subprocess.Popen[bytes]] = set()
 
 
@@ -42,7 +43,7 @@ def run(
     try:
         status = process.wait(seconds)
     except subprocess.TimeoutExpired:
-        return f"stopped after {seconds:.0f} s"
+        return f"{STOPPED} after {seconds:.0f} s"
     finally:
         _running.remove(process)
         process.send_signal(signal.SIGINT)
