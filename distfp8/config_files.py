@@ -14,6 +14,9 @@ import yaml
 
 # Both also hold with every alias written out.
 MAX_SIZE, MAX_DEPTH = 2**20, 32
+# Time goes by keys and values, not by bytes. The longest config that the report suggests has fewer.
+MAX_NODES = 2**16
+_LONGEST_MESSAGE = 800
 
 _TAG = "tag:yaml.org,2002:"
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -48,6 +51,9 @@ class ConfigError(ValueError):
     """A config that cannot be used. The message is one line and names the place and the cause."""
 
     def __init__(self, message: str) -> None:
+        # The place comes first and the cause last, so what is too long is an echo between them.
+        if len(message) > _LONGEST_MESSAGE:
+            message = f"{message[: _LONGEST_MESSAGE // 2]} [...] {message[-_LONGEST_MESSAGE // 2 :]}"
         super().__init__(printable(message))
 
 
@@ -75,7 +81,7 @@ def locate(mapping: object, key: object = None) -> str:
 def did_you_mean(word: object, choices: Iterable[str]) -> str:
     """The end of a message about an unknown `word`: the nearest choice, or else all of them."""
     by_lower_case = {choice.lower(): choice for choice in choices}
-    nearest = difflib.get_close_matches(str(word).lower(), by_lower_case, n=1)
+    nearest = difflib.get_close_matches(str(word)[:_LONGEST_MESSAGE].lower(), by_lower_case, n=1)
     if nearest:
         return f"did you mean {by_lower_case[nearest[0]]!r}?"
     return f"expected one of {', '.join(by_lower_case.values())}"
@@ -127,12 +133,12 @@ class _Loader(yaml.SafeLoader):
         self.origin = origin
         self._extents: dict[yaml.Node, _Extent] = {}
         self._aliased: set[yaml.Node] = set()
-        self._size = self._depth = 0
+        self._size = self._depth = self._nodes = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         """Checks each node as it is read, so that nothing beyond a limit is ever built."""
         event, size_before = self.peek_event(), self._size
-        self._depth += 1
+        self._depth, self._nodes = self._depth + 1, self._nodes + 1
         self._check_limits(event, self._depth)
         node = super().compose_node(parent, index)
         assert node is not None
@@ -153,6 +159,8 @@ class _Loader(yaml.SafeLoader):
     def _check_limits(self, event: yaml.Event, depth: int) -> None:
         if depth > MAX_DEPTH:
             _refuse(event.start_mark, f"a config may be nested at most {MAX_DEPTH} levels deep")
+        if self._nodes > MAX_NODES:
+            _refuse(event.start_mark, f"a config may have at most {MAX_NODES:,} keys and values")
         if self._size > MAX_SIZE:
             _refuse(
                 event.start_mark,
@@ -189,7 +197,9 @@ class _Loader(yaml.SafeLoader):
             _refuse(node.start_mark, f"cannot read {node.value!r:.40} as {node.tag.removeprefix(_TAG)}")
 
     def construct_integer(self, node: yaml.ScalarNode) -> int:
-        return int(self.construct_scalar(node), 0)
+        value = int(self.construct_scalar(node), 0)
+        str(value)  # Raises for one that is too long to print, as `int` does only for decimal digits.
+        return value
 
     def construct_file_mapping(self, node: yaml.MappingNode) -> FileMapping:
         mapping = FileMapping(self.construct_mapping(node, deep=True))

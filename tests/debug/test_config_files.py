@@ -104,6 +104,12 @@ REFUSED = {
     "unknown alias": ("a: *b", "1: .*'b'"),
     "cycle": ("a: &a [1, *a]", "1: .*inside its own anchor"),
     "size": ("#" * 2**20 + "\n", " a config may be at most 1 MiB"),
+    "a flat list": ("a: [" + "1," * 500_000 + "]", "1: .*at most 65,536 keys and values"),
+    "a huge hex number": ("a: 0x" + "f" * 9000, "1: cannot read '0xfff.* as int$"),
+    "a huge key": (
+        2 * f"? {'k' * 400_000}\n: 1\n",
+        r"3: the key 'k{1,400} \[\.\.\.\] k{1,400}' is given twice",
+    ),
     "nesting": ("a: " + "[" * 100_000, "1: .*32 levels"),
     "nesting by aliases": (
         "k0: &k0 1" + "".join(f"\nk{i + 1}: &k{i + 1} [*k{i}]" for i in range(40)),
