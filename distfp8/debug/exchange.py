@@ -14,7 +14,10 @@ from distfp8.debug.messages import Messages
 from distfp8.debug.non_finite import first_non_finite
 from distfp8.debug.reader import Record
 from distfp8.debug.reduction import Key, Reduced, world
+from distfp8.debug.replicas import Parts
 from distfp8.parallel.roll_call import gather_objects
+
+_WEIGHT_VALUES = "weight", "ordinary"
 
 
 def _collective_device(own: torch.device) -> torch.device:
@@ -102,7 +105,9 @@ class Exchange:
         targets = [self._rows[key] for key, _ in known]
         counted = [seen for _, seen in known]
         watched = [seen.row for _, seen in observed]
-        return reduction.reduce(counted, targets, watched, tallies, len(self._rows), has_news)
+        weights = [row for key, row in self._rows.items() if (key.tensor, key.source.kind) == _WEIGHT_VALUES]
+        parts = Parts(weights if world()[1] > 1 else [])
+        return reduction.reduce(counted, targets, watched, tallies, len(self._rows), has_news, parts)
 
     def _report_non_finite(self, observations: list[Observation], tallies: Tensor) -> None:
         self._non_finite_reported = True

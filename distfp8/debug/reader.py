@@ -16,10 +16,12 @@ def parse_record(line: bytes) -> Record | None:
     """The record on a line, with floats for all values; None if the line holds none."""
     try:
         record = json.loads(line)
-        for holder in (record, record["lowest"], record["highest"]):
+        compared = [record, record["replicas"]] if "replicas" in record else [record]
+        ends = [each[end] for each in compared for end in ("lowest", "highest")]
+        for holder in (record, *ends):
             holder["value"] = float(holder["value"])
-        numbers = (record["step"], record["lowest"]["rank"], record["highest"]["rank"])
-        names = (record["layer"], record["tensor"], record["stat"])
+        numbers = (record["step"], *(end["rank"] for end in ends))
+        names = (record["layer"], record["tensor"], *(each["stat"] for each in compared))
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
         return None
     return record if all(type(n) is int for n in numbers) and all(type(n) is str for n in names) else None

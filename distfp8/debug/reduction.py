@@ -14,6 +14,7 @@ from distfp8.debug import formulas, ranked
 from distfp8.debug.collector import Observation
 from distfp8.debug.formulas import Totals
 from distfp8.debug.reader import Record
+from distfp8.debug.replicas import Parts
 from distfp8.debug.stat_names import COLUMNS, Source
 from distfp8_kernels import tally
 
@@ -40,6 +41,8 @@ class Reduced(NamedTuple):
     has_non_finite: bool
     # Some rank has keys or messages that the others do not know, so the rest is incomplete.
     has_news: bool
+    # By row, for weights whose replicas differ.
+    replicas: dict[int, Record]
 
     def used_rows(self) -> list[bool]:
         return (self.highest != ranked.ABSENT).any(1).tolist()
@@ -77,6 +80,7 @@ def reduce(
     tallies: Tensor,
     rows: int,
     has_news: bool,
+    parts: Parts,
 ) -> Reduced:
     """`targets` gives each observation's row among the `rows` keys that all ranks know.
 
@@ -97,8 +101,9 @@ def reduce(
     extremes = ranked.pack(torch.cat([-own, own, local.fields[:, tally.MAX :]], dim=1), rank)
     extremes[:, : 2 * len(COLUMNS)].masked_fill_(unwanted.repeat(1, 2), ranked.ABSENT)
     non_finite = tallies[searched, tally.NANS : tally.INFS + 1].any().view(1)
-    message = torch.cat([extremes.flatten(), non_finite, extremes.new_full((1,), has_news)])
-    extremes, shared_flags = _all_reduce(message, dist.ReduceOp.MAX).split([extremes.numel(), 2])
+    replicas = parts.message(observations, targets, own, rank)
+    message = torch.cat([extremes.flatten(), replicas, non_finite, extremes.new_full((1,), has_news)])
+    extremes, tail = _all_reduce(message, dist.ReduceOp.MAX).split([extremes.numel(), len(replicas) + 2])
     extremes = extremes.view(rows, 2 * len(COLUMNS) + tally.WIDTH - tally.MAX)
 
     sums = torch.cat([local.fields[:, : tally.MAX], local.total[:, None]], dim=1) * weight[:, None]
@@ -112,10 +117,13 @@ def reduce(
     values = ranked.pack(formulas.statistics(Totals(fields, total, deviation)), 0)
 
     table = torch.cat([values, extremes[:, : 2 * len(COLUMNS)]], dim=1)
-    on_host = torch.cat([table.flatten(), shared_flags]).cpu()
-    flags = on_host[-2:].numpy()
-    values, negated_lowest, highest = on_host[:-2].view(rows, 3, len(COLUMNS)).unbind(1)
-    return Reduced(values, negated_lowest, highest, bool(flags[0]), bool(flags[1]))
+    table, replicas, shared_flags = (
+        torch.cat([table.flatten(), tail]).cpu().split([table.numel(), len(replicas), 2])
+    )
+    flags = shared_flags.numpy()
+    values, negated_lowest, highest = table.view(rows, 3, len(COLUMNS)).unbind(1)
+    differences = parts.differences(replicas) if len(replicas) else {}
+    return Reduced(values, negated_lowest, highest, bool(flags[0]), bool(flags[1]), differences)
 
 
 def _readable(values: Tensor) -> list[float]:
@@ -127,6 +135,7 @@ def _readable(values: Tensor) -> list[float]:
 
 def records(reduced: Reduced, keys: list[Key], step: int) -> Iterator[Record]:
     present = reduced.highest != ranked.ABSENT
+    replicas = dict(reduced.replicas)
     values, lowest, highest = (packed[present] for packed in reduced[:3])
     for (row, column), value, low, low_rank, high, high_rank in zip(
         present.nonzero().tolist(),
@@ -146,4 +155,5 @@ def records(reduced: Reduced, keys: list[Key], step: int) -> Iterator[Record]:
             "value": value,
             "lowest": {"rank": low_rank, "value": low},
             "highest": {"rank": high_rank, "value": high},
+            **({"replicas": replicas.pop(row)} if row in replicas else {}),
         }

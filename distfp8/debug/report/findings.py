@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from distfp8.debug.report.names import ERROR, OVERFLOW, UNDERFLOW, Fp8Stat, parse_fp8
+from distfp8.debug.report.names import ERROR, OVERFLOW, UNDERFLOW, Fp8Stat, is_head, parse_fp8
 from distfp8.debug.report.series import APART_RATIO, Gap, Series
 from distfp8.debug.report.summary import Summary, TensorLog
 
@@ -42,6 +42,11 @@ def casts_of(log: TensorLog, measure: str) -> list[Cast]:
 
 
 def apart_in(log: TensorLog) -> Apart | None:
+    if log.replicas is not None and log.replicas.gap is not None:
+        return Apart(log, log.replicas.measure, log.replicas, log.replicas.gap)
+    # Each rank has other words of the vocabulary, and some are far more common.
+    if log.tensor in ("gradient", "wgrad") and is_head(log.layer):
+        return None
     # Ranks often differ in what a cast loses by chance, so that counts only where no size was logged.
     stats = [stat for stat in log.series if stat in APART_RATIO and not parse_fp8(stat)]
     stats = stats or [stat for stat in log.series if (fp8 := parse_fp8(stat)) and fp8.real]
@@ -65,6 +70,9 @@ class Findings:
         self.apart = sorted(
             filter(None, map(apart_in, self.logs)),
             key=lambda apart: (parse_fp8(apart.stat) is not None, -apart.gap.ratio),
+        )
+        self.spikes = sorted(
+            ((log, log.spikes.found) for log in self.logs if log.spikes.found), key=lambda pair: pair[1].last
         )
         self.non_finite = sorted(
             ((log, log.non_finite) for log in self.logs if log.non_finite), key=lambda pair: pair[1].step

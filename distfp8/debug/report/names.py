@@ -54,6 +54,11 @@ def limit(measure: str, tensor: str) -> float | None:
     return {UNDERFLOW: 5.0, OVERFLOW: 0.1}.get(measure)
 
 
+def is_head(layer: str) -> bool:
+    """By the names that the trainer, Hugging Face, Megatron and torchtitan give it."""
+    return layer.rpartition(".")[2] in ("lm_head", "output_layer") or layer in ("head", "output")
+
+
 def model_order(layers: Iterable[str]) -> list[str]:
     """Keeps the log's order, but puts numbered blocks (`blocks.2.fc1`) in the order of their numbers."""
     first_seen: dict[str, int] = {}

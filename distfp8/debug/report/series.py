@@ -47,6 +47,7 @@ class Series:
     peak_basis: str = ""
     steps_over: int = 0
     first_over: int = 0
+    last_over: int | None = None
     # The widest gap between ranks, and how often each rank stood apart.
     gap: Gap | None = None
     steps_apart: Counter[int] = field(default_factory=Counter)
@@ -63,7 +64,7 @@ class Series:
         if self.limit is not None and value > self.limit:
             if not self.steps_over:
                 self.first_over = step
-            self.steps_over += 1
+            self.steps_over, self.last_over = self.steps_over + 1, step
 
     def compare_ranks(self, record: Record) -> None:
         needed = APART_RATIO.get(self.measure)
@@ -86,3 +87,13 @@ class Series:
         self.steps_apart[gap.rank] += 1
         if self.gap is None or (ratio, abs(gap.value)) > (self.gap.ratio, abs(self.gap.value)):
             self.gap = gap
+
+    def compare_replicas(self, step: int, replicas: Record) -> None:
+        """Any difference counts, and the first is the one to explain.
+
+        Of ranks that agree, the log has the lowest. So the higher of these two is likelier to be alone.
+        """
+        other, odd = sorted((replicas["lowest"], replicas["highest"]), key=lambda end: end["rank"])
+        self.gap = self.gap or Gap(math.inf, step, odd["rank"], odd["value"], other["rank"], other["value"])
+        self.steps_apart[odd["rank"]] += 1
+        self.count += 1

@@ -76,6 +76,7 @@ def _rankings(findings: Findings) -> list[list[TensorLog]]:
     return [
         [log for log, _ in findings.non_finite],
         *([cast.log for cast in ranking] for ranking in casts),
+        [log for log, _ in findings.spikes],
         [apart.log for apart in findings.apart],
         *(findings.largest().values() if not findings.judged else ()),
         findings.logs,

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from distfp8.debug.reader import Record
-from distfp8.debug.report.names import DELAYED, ERROR, OVERFLOW, limit, model_order, parse_fp8
+from distfp8.debug.report.names import DELAYED, ERROR, OVERFLOW, UNDERFLOW, limit, model_order, parse_fp8
 from distfp8.debug.report.series import Series
+from distfp8.debug.report.spikes import SpikeFinder
 from distfp8.debug.report.timeline import Timeline
 
 _COUNTS = ("nan_count", "inf_count")
@@ -54,6 +55,9 @@ class TensorLog:
     unsized_error: bool = False
     cast_steps: int = 0
     start_up_steps: int = 0
+    spikes: SpikeFinder = field(default_factory=SpikeFinder)
+    # Where ranks that should hold the same values did not. Its `measure` is the statistic that showed it.
+    replicas: Series | None = None
 
     @property
     def size(self) -> int:
@@ -95,6 +99,9 @@ class Summary:
         for stat, record in stats.items():
             value, fp8 = record["value"], parse_fp8(stat)
             measure = fp8.measure if fp8 else stat
+            if "replicas" in record:
+                log.replicas = log.replicas or Series(record["replicas"]["stat"], None)
+                log.replicas.compare_replicas(step, record["replicas"])
             log.freq[stat] = math.gcd(log.freq.get(stat, 0), step)
             if _shows_non_finite(measure, value):
                 finite = False
@@ -115,6 +122,8 @@ class Summary:
                     error = 100 * math.sqrt(value) / size if size else 0.0
                     self._note(log, stat.replace("mse", ERROR), ERROR, step, error, basis)
         log.preset_scale |= clipped and bool(finite)
+        if not starting:
+            _look_for_spike(log, step, stats)
 
     def _note(
         self, log: TensorLog, stat: str, measure: str, step: int, value: float, basis: str = ""
@@ -126,6 +135,19 @@ class Summary:
             series.add(step, value, basis)
         self.timeline.add((log.layer, log.tensor, stat), value)
         return series
+
+
+def _look_for_spike(log: TensorLog, step: int, stats: dict[str, Record]) -> None:
+    sizes, scale_inv, is_bad = [], None, False
+    for stat, record in stats.items():
+        if stat in _EXTREMES and math.isfinite(record["value"]):
+            sizes.append(abs(record["value"]))
+        elif (fp8 := parse_fp8(stat)) and fp8.real and fp8.measure.startswith("scale_inv"):
+            scale_inv = record["value"]
+        elif fp8 and fp8.real and fp8.measure in (UNDERFLOW, "mse"):
+            series = log.series.get(stat.replace("mse", ERROR))
+            is_bad |= series is not None and series.last_over == step
+    log.spikes.add(step, max(sizes, default=None), scale_inv, is_bad, log.preset_scale)
 
 
 def _is_start_up(log: TensorLog, step: int, stats: dict[str, Record]) -> bool:

@@ -100,7 +100,34 @@ def verdict(findings: Findings) -> list[str]:
             "The log has no FP8 statistics. This debug config gives them, for layers that run in FP8:"
         )
         lines += [f"  {line}" for line in EXAMPLE_CONFIG.splitlines()]
-    return lines
+    return lines + _spike(findings) + _replicas(findings)
+
+
+def _spike(findings: Findings) -> list[str]:
+    if not findings.spikes:
+        return []
+    log, spike = findings.spikes[0]
+    when = (
+        f"at step {spike.first}"
+        if spike.first == spike.last
+        else f"between steps {spike.first} and {spike.last}"
+    )
+    return [
+        f"A spike {when} set the delayed scale of {_place(log)}, "
+        f"which was still too small at step {spike.until}.",
+        "  Call distfp8.reset_scales(model) after such a step, or shorten amax_history_len.",
+    ]
+
+
+def _replicas(findings: Findings) -> list[str]:
+    differing = [apart for apart in findings.apart if apart.series is apart.log.replicas]
+    if not differing:
+        return []
+    first = min(differing, key=lambda apart: apart.gap.step)
+    return [
+        f"The replicas of {counted(len(differing), 'weight')} differ. The earliest is {_place(first.log)}:",
+        f"  {printable(describe_apart(first))}",
+    ]
 
 
 def notes(findings: Findings) -> list[str]:
