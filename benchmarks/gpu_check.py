@@ -44,6 +44,7 @@ TESTS = {
     "norms": (["tests/kernels/test_norms.py"], None),
     "activations": ([f"tests/kernels/test_{name}.py" for name in ("activations", "producers")], None),
     "ops and offload": (["tests/ops"], None),
+    "other tools": (["tests/tools"], None),
     "checkpoints": (["tests/persistence"], None),
     "debugging": (["tests/debug"], None),
     "statistics kernels": (["tests/kernels/test_tally.py"], None),

@@ -12,7 +12,7 @@ from distfp8.nn.convert import convert, update_scales
 from distfp8.nn.layernorm_linear import LayerNormLinear
 from distfp8.nn.layernorm_mlp import LayerNormMLP
 from distfp8.nn.linear import Linear
-from distfp8.nn.module import clear_weight_caches
+from distfp8.nn.module import clear_weight_caches, reset_scales
 from distfp8.nn.norms import LayerNorm, RMSNorm
 from distfp8.nn.rotary import RotaryPositionEmbedding
 from distfp8.nn.transformer_layer import TransformerLayer
@@ -72,6 +72,7 @@ __all__ = [
     "parallel_cross_entropy",
     "recipe",
     "reduce_sequence_parallel_grads",
+    "reset_scales",
     "save_checkpoint",
     "set_tp_communication",
     "update_scales",

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from distfp8.functional import chain
 from distfp8.functional.chain import FIRST_WEIGHT, SECOND_WEIGHT, Activation, Chain, Kept, Layer, Norm, X
@@ -195,13 +196,13 @@ def _wait_for(ran: Tensor) -> None:
     """Keeps a layer ahead of the scale update at the end of its `autocast`."""
 
 
-def _update_sites(handles: list[Tensor]) -> None:
-    update_sites([_redeemed(handle)() for handle in handles])
+def _update_sites(handles: list[Tensor], group_name: str | None) -> None:
+    update_sites([_redeemed(handle)() for handle in handles], traced_context.group_named(group_name))
 
 
 _forward.register_autograd(_differentiate, setup_context=_remember)
 _finish = effect("finish", _wait_for, lambda _: None)
-_update_scales = effect("update_scales", _update_sites, lambda _: None)
+_update_scales = effect("update_scales", _update_sites, lambda *_: None)
 
 
 def compiled_chain(
@@ -252,6 +253,6 @@ def compiled_chain(
     return y.view(shape)
 
 
-def update_scales(sites: list[LinearSite]) -> None:
+def update_scales(sites: list[LinearSite], group: ProcessGroup | None) -> None:
     if sites:
-        _update_scales([site.handle for site in sites])
+        _update_scales([site.handle for site in sites], None if group is None else group.group_name)

@@ -10,6 +10,7 @@ from torch.distributed import ProcessGroup
 from distfp8.functional import loss_passes
 from distfp8.parallel.distributed_tensors import is_dtensor
 from distfp8.parallel.layout import checked_group
+from distfp8.quantization.selective_checkpoint import unseen
 from distfp8.quantization.tensor import plain
 from distfp8_kernels import HIGH_PRECISION_DTYPES
 
@@ -76,7 +77,7 @@ def parallel_cross_entropy(
         name = None if group is None else group.group_name
         loss = cross_entropy(logits, target, float(label_smoothing), ignore_idx, name)[0]
     else:
-        loss = _CrossEntropy.apply(logits, target, float(label_smoothing), ignore_idx, group)
+        loss = unseen(_CrossEntropy.apply, logits, target, float(label_smoothing), ignore_idx, group)
     if reduce_loss:
         return loss.sum() / (target != ignore_idx).sum().clamp_min(1)
     return loss.view(inp.shape[:-1])

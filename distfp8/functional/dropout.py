@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from distfp8.capture import refuse_capture
+from distfp8.quantization.selective_checkpoint import unseen
 from distfp8_kernels.dropout import dropout
 
 
@@ -60,4 +61,4 @@ def add_dropped(residual: Tensor, x: Tensor, probability: float, split_over: Pro
         # Inductor computes only the numbers that are used.
         numbers = torch.rand((split_over.size(), *x.shape), dtype=torch.float32, device=x.device)
         return residual + x * (numbers[split_over.rank()] >= probability) * (1 / (1 - probability))
-    return _AddDropped.apply(residual, x, probability, 0 if split_over is None else split_over.rank())
+    return unseen(_AddDropped.apply, residual, x, probability, 0 if split_over is None else split_over.rank())

@@ -17,12 +17,15 @@ from distfp8.functional.chain import (
     Activation,
     Chain,
     Layer,
+    Norm,
     X,
 )
+from distfp8.functional.exported import exported_chain
 from distfp8.functional.offload import is_cpu_offload_enabled, mark_activation_offload
 from distfp8.functional.site import LinearSite
 from distfp8.functional.steps import LinearStep, NormStep, Residual
 from distfp8.quantization.autograd_state import will_run
+from distfp8.quantization.selective_checkpoint import unseen
 from distfp8.quantization.tensor import as_matrix, plain
 
 
@@ -66,32 +69,46 @@ def fused(
     if second is not None:
         dtype, shape = checks.linear_result(second.site, x, shape, second.weight)
         tensors[SECOND_BIAS], tensors[SECOND_WEIGHT] = second.bias, second.weight[0]
+    layers, inputs = (first, second), [first_shape, second_shape]
+    if torch.compiler.is_exporting():
+        return exported_chain(tensors, settings, layers, activation, dtype).view(shape)
     if torch.compiler.is_dynamo_compiling():
         from distfp8.functional.compiled import compiled_chain
 
-        inputs = [first_shape, second_shape]
-        return compiled_chain(tensors, settings, (first, second), activation, inputs, shape, dtype)
-    grad_enabled, device = torch.is_grad_enabled(), x.device
+        return compiled_chain(tensors, settings, layers, activation, inputs, shape, dtype)
+    y, stream = unseen(_eager_chain, tensors, settings, layers, activation, inputs, dtype, residual)
+    # Outside the function, because a view that is made inside cannot be changed in place.
+    if residual is not None and stream is not None:
+        residual.stream = stream.view(x.shape)
+    return y if len(shape) == 2 else y.view(shape)
+
+
+def _eager_chain(
+    tensors: list[Any],
+    norm: Norm | None,
+    layers: tuple[LinearStep | None, LinearStep | None],
+    activation: Activation | None,
+    shapes: list[list[int]],
+    dtype: torch.dtype,
+    residual: Residual | None,
+) -> tuple[Tensor, Tensor | None]:
+    """The result, and the residual stream if that is another tensor than the input."""
+    grad_enabled, device, (first, second) = torch.is_grad_enabled(), tensors[X].device, layers
     steps = Chain(
-        settings,
-        None if first is None else _begun(first, first_shape, device, dtype, grad_enabled),
+        norm,
+        None if first is None else _begun(first, shapes[0], device, dtype, grad_enabled),
         activation,
-        None if second is None else _begun(second, second_shape, device, dtype, grad_enabled),
+        None if second is None else _begun(second, shapes[1], device, dtype, grad_enabled),
         dtype,
     )
     if residual is not None and residual.branch is not None:
         add_and_run = _FusedWithSum.apply if grad_enabled else _sum_without_graph
-        y, stream = add_and_run(steps, *tensors, as_matrix(residual.branch))
-        residual.stream = stream.view(x.shape)
-    elif not grad_enabled:
-        y = chain.forward(steps, tensors, None)[0]
-    elif residual is None or not x.requires_grad:
-        y = _Fused.apply(steps, *tensors)
-    else:
-        y, stream = _FusedWithResidual.apply(steps, *tensors)
-        residual.stream = stream.view(x.shape)
-    # Outside the function, because a view that is made inside cannot be changed in place.
-    return y if len(shape) == 2 else y.view(shape)
+        return add_and_run(steps, *tensors, as_matrix(residual.branch))
+    if not grad_enabled:
+        return chain.forward(steps, tensors, None)[0], None
+    if residual is None or not tensors[X].requires_grad:
+        return _Fused.apply(steps, *tensors), None
+    return _FusedWithResidual.apply(steps, *tensors)
 
 
 def _begun(

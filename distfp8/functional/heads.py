@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from distfp8.quantization.compiler_state import warn
+from distfp8.quantization.selective_checkpoint import unseen
 from distfp8_kernels import rotary
 from distfp8_kernels.rotary import Packing
 
@@ -56,4 +57,4 @@ def split_heads(packed: Tensor, packing: Packing, angles: Angles) -> Sequence[Te
         from distfp8.functional.compiled_heads import unpack
 
         return unpack(packed, given, *packing)
-    return _Unpack.apply(packed, packing, *given)
+    return unseen(_Unpack.apply, packed, packing, *given)

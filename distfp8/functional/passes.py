@@ -1,5 +1,6 @@
 """The forward and the backward pass of a linear layer: three GEMMs that follow a plan, and collectives."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import distfp8_kernels as kernels
 from distfp8.functional import collective_gemms, main_grad, operands
 from distfp8.functional.call import Call
 from distfp8.functional.site import LinearSite
+from distfp8.quantization import selective_checkpoint
 from distfp8.quantization.caster import Caster, Copies, Operand, Request
 from distfp8.quantization.plan import Cast, Slot
 from distfp8_kernels import Source
@@ -93,11 +95,21 @@ def _forward_operands(
     return x_copies, copies, values
 
 
+def _fprop(site: LinearSite, call: Call, left: Operand, right: Operand, bias: Tensor | None) -> Tensor:
+    layout, fprop, dtype = site.identity.layout, call.plan.fprop, call.dtype
+    if layout.partial == "output":
+        y = collective_gemms.multiply_and_sum(site, call, fprop, left, right, is_hidden=False)()
+        return y if bias is None else y.add_(bias)
+    bias = bias if bias is None or bias.dtype is dtype else bias.to(dtype)
+    if layout.gathered is None:
+        return operands.multiply(fprop, left, right, dtype, dtype, bias)
+    return collective_gemms.gather_and_multiply(site, call, fprop, left, right, dtype, bias)[0]
+
+
 def forward(
     site: LinearSite, call: Call, x: Source, weight: Weight, bias: Tensor | None, needs: Needs
 ) -> tuple[Tensor, Saved]:
     """Cast, gather, fprop, reduce."""
-    layout, fprop, dtype = site.identity.layout, call.plan.fprop, call.dtype
     caster = _caster(site, call, call.training and not call.is_replay, with_memo=True)
     x_copies, weight_copies, values = _forward_operands(site, call, caster, x, weight, needs)
     watchers = {} if call.is_replay else call.watchers
@@ -108,17 +120,13 @@ def forward(
 
     left, right = x_copies.rowwise, weight_copies.rowwise
     assert left is not None and right is not None
-    if layout.partial == "output":
-        y = collective_gemms.multiply_and_sum(site, call, fprop, left, right, is_hidden=False)()
-        if bias is not None:
-            y.add_(bias)
+    if selective_checkpoint.is_hidden():
+        rows, cols = site.identity.layout.output_rows(x.shape[0]), sum(len(part) for part in weight)
+        product = functools.partial(_fprop, site, call, left, right, bias)
+        y = selective_checkpoint.seen_as_mm(product, (rows, x.shape[1], cols), call.dtype, x.device)
     else:
-        bias = bias if bias is None or bias.dtype is dtype else bias.to(dtype)
-        if layout.gathered is None:
-            y = operands.multiply(fprop, left, right, dtype, dtype, bias)
-        else:
-            y = collective_gemms.gather_and_multiply(site, call, fprop, left, right, dtype, bias)[0]
-    y = caster.rounded("output", y, fprop.result)
+        y = _fprop(site, call, left, right, bias)
+    y = caster.rounded("output", y, call.plan.fprop.result)
     if "output" in watchers:
         watchers["output"](y, None)
     return y, Saved(x_copies.columnwise, weight_copies.columnwise if needs.input else None)

@@ -8,6 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from distfp8.functional.call import Call
 from distfp8.parallel import agreement, data_parallel, input_shapes, mailbox
+from distfp8.parallel.amax_group import ALL_RANKS_RUN_IT
 from distfp8.parallel.layout import Layout
 from distfp8.parallel.replicas import Replicas, replicas_of
 from distfp8.quantization.scope import Scope
@@ -29,6 +30,7 @@ class PeerChecks:
         self._ddp: weakref.ref[DistributedDataParallel] | None = None
         self._replicas: Replicas | None = None
         self._number = 0
+        self._was_in_train_mode = False
 
     def compare_with_tp_ranks(
         self, site: "LinearSite", scope: Scope, call: Call, shape: torch.Size, device: torch.device
@@ -69,6 +71,12 @@ class PeerChecks:
                 self._replicas = replicas_of(layout.group)
                 self._number = self._replicas.new_number()
         self._layout, self._shape = layout, None
+
+    def check_mode(self, site: "LinearSite", scope: Scope, in_train_mode: bool) -> None:
+        """For a pass with gradients on. A layer that was always in eval mode is no sign of validation."""
+        self._was_in_train_mode |= in_train_mode
+        if self._was_in_train_mode and not in_train_mode and scope.reduces_over_group:
+            site.identity.notify(f"a layer runs in eval mode with gradients on. {ALL_RANKS_RUN_IT}")
 
     def check_ddp(self, site: "LinearSite", call: Call) -> None:
         ddp = data_parallel.active_ddp()

@@ -17,7 +17,7 @@ from distfp8.parallel import agreement
 from distfp8.parallel.distributed_tensors import is_dtensor, layout_of_weight
 from distfp8.parallel.layout import Layout
 from distfp8.parallel.pipeline import Communication
-from distfp8.quantization import autograd_state, stored_scales
+from distfp8.quantization import autograd_state, dry_runs, stored_scales
 from distfp8.quantization.compiler_state import ticket_for
 from distfp8.quantization.context import enter_layer
 from distfp8.quantization.delayed import LayerScales
@@ -75,6 +75,14 @@ class LinearSite:
         self.identity.is_copy = True
         stored_scales.decode(self.scales, scales)
 
+    def belong_to(self, module: nn.Module) -> None:
+        self.module = weakref.ref(module)
+        self.scales.weight.watch(self.module, self.weight_name)
+
+    def reset_scales(self) -> None:
+        self.scales.reset()
+        self.forget_weight()
+
     def parameter(self) -> Tensor:
         return getattr(self.module(), self.weight_name)
 
@@ -108,15 +116,24 @@ class LinearSite:
         call = Call(scope.plan, scope.group, dtype, phase.training, fuse_wgrad, runs, _UNWATCHED)
         if phase.replaying is not None:
             call = self._repeat(scope, replay.recall(phase, self), call)
+        elif dry_runs.is_dry_run():
+            call = Call(scope.plan.measuring, None, dtype, False, False, runs, _UNWATCHED)
+            call.recasts_weight = "_is_fsdp_managed_module" in attributes
+            if self.identity.layout.split_axes and not dry_runs.has_fake_tensors():
+                self.peers.compare_with_tp_ranks(self, scope, call, shape, device)
         else:
             if block.group is not None and call.training and agreement.is_new_amax_group(block.group):
                 agreement.check_amax_group(block.description, scope.reduces_over_group, block.group, device)
+            if scope.group is not None and call.training:
+                self.peers.check_mode(self, scope, attributes.get("training", True))
             if self.identity.layout.split_axes:
                 self.peers.compare_with_tp_ranks(self, scope, call, shape, device)
             if fuse_wgrad or self.identity.layout.mode is not None:
                 self.peers.check_ddp(self, call)
             if scope.recipe is not None and (call.training or self.recipe is None):
                 self.recipe, self.amax_group = scope.recipe, scope.group
+            if call.plan.is_delayed and not call.training and self.scales.weight_change():
+                call.plan = call.plan.measuring
             if call.plan.is_delayed:
                 scope.enrol(self.scales, device, call.training)
                 call.row, call.epoch = self.scales.home, scope.epoch
@@ -140,6 +157,7 @@ class LinearSite:
 
     def await_gradient_update(self, call: Call) -> None:
         """Has the gradient's scale renewed when this backward pass ends, or by `update_scales`."""
+        self.scales.steps.ran_backward = True
         table = None if call.row is None else call.row.table
         if table is not None and table.updated_by == "update_scales":
             table.waiting[BACKWARD].add(self.scales)
@@ -175,10 +193,10 @@ def named_sites(model: nn.Module) -> Iterator[tuple[str, LinearSite]]:
             yield (path if len(sites) == 1 else f"{path}.{site.weight_name}".lstrip(".")), site
 
 
-def update_sites(sites: list[LinearSite]) -> None:
+def update_sites(sites: list[LinearSite], group: torch.distributed.ProcessGroup | None) -> None:
     by_scope: dict[ConvertedScope, list[LayerScales]] = {}
     for site in sites:
         if isinstance(site.own_scope, ConvertedScope):
             by_scope.setdefault(site.own_scope, []).append(site.scales)
     for scope, layers in by_scope.items():
-        scope.update_scales(layers)
+        scope.update_scales(layers, group)

@@ -7,12 +7,14 @@ from typing import TypeVar
 
 import torch
 from torch import nn
+from torch.distributed import ProcessGroup
 from torch.nn.utils import parametrize
 
 from distfp8.functional.site import LinearSite, update_sites
-from distfp8.nn.converted import converted_class
+from distfp8.nn.converted import ConvertedLinear, converted_class
+from distfp8.nn.coverage import unreached_weights
 from distfp8.nn.module import Fp8Module
-from distfp8.parallel.layout import Layout
+from distfp8.parallel.layout import Layout, checked_group
 from distfp8.quantization.scope import ConvertedScope
 from distfp8.recipe import Float8CurrentScaling, Recipe
 from distfp8_kernels import HIGH_PRECISION_DTYPES
@@ -73,6 +75,13 @@ def convert(
             module._check_fsdp()
     for reason, paths in left_out.items():
         warnings.warn(f"convert leaves out {_listed(paths)}, because {reason}", stacklevel=2)
+    share, unreached = unreached_weights(model)
+    if unreached:
+        warnings.warn(
+            f"convert leaves out {share:.0%} of the matrix weights, which belong to no nn.Linear and stay in "
+            f"high precision: {_listed(unreached)}",
+            stacklevel=2,
+        )
     if not chosen and not left_out:
         warnings.warn("convert found no linear layer to convert", stacklevel=2)
 
@@ -88,7 +97,10 @@ def _converted(module: nn.Module, path: str, scope: ConvertedScope) -> Fp8Module
         site = LinearSite(None, module.in_features, module.out_features, Layout(None, False, None))
         original: type = type(module)
         module.__class__ = converted_class(original)
-        module._own(site)  # type: ignore[operator]
+        assert isinstance(module, ConvertedLinear)
+        module._own(site)
+        for hook in module._forward_hooks.values():
+            module._follow(hook)
     assert isinstance(module, Fp8Module)
     if path and not module._is_named():
         module.name = path
@@ -126,15 +138,17 @@ def _gather_in_fp8(model: nn.Module, layers: dict[str, Fp8Module]) -> None:
         )
 
 
-def update_scales(model: nn.Module) -> None:
+def update_scales(model: nn.Module, amax_reduction_group: ProcessGroup | None = None) -> None:
     """Renews the delayed scales of a converted model. Call it once a step, after the last backward pass.
 
     Layers that one `convert` call made are updated together. Other recipes have nothing to update.
+    The ranks of `amax_reduction_group` all call it, and end up with the same scales.
     """
     sites = [site for module in model.modules() if isinstance(module, Fp8Module) for site in module._sites]
+    group = checked_group(amax_reduction_group, "amax_reduction_group")
     if torch.compiler.is_dynamo_compiling():
         from distfp8.functional import compiled
 
-        compiled.update_scales(sites)
+        compiled.update_scales(sites, group)
     else:
-        update_sites(sites)
+        update_sites(sites, group)

@@ -19,10 +19,19 @@ class ConvertedLinear(Fp8Module, nn.Linear):
             return linear_on_dtensors(self._site, input, weight, self.bias, is_first_microbatch)
         return linear(self._site, input, weight, self.bias, is_first_microbatch)
 
+    def register_forward_hook(self, hook: Any, **options: Any) -> Any:  # type: ignore[override]
+        self._follow(hook)
+        return super().register_forward_hook(hook, **options)
+
+    def _follow(self, hook: Any) -> None:
+        if is_dtensor(self.weight):
+            from distfp8.nn.styles import follow_output_hook
+
+            follow_output_hook(self._site, self.weight, hook)
+
     def reset_parameters(self) -> None:
         super().reset_parameters()
-        self._site.scales.reset()
-        self._site.forget_weight()
+        self._site.reset_scales()
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

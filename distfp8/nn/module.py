@@ -1,5 +1,7 @@
 """What all modules with FP8 GEMMs share: their sites follow the module through moves, loads and copies."""
 
+import contextlib
+import copy
 import weakref
 from collections.abc import Callable
 from typing import Any, Self
@@ -13,15 +15,52 @@ from distfp8.quantization.identity import next_default_name
 from distfp8.quantization.joint_view import joint_slots
 
 
-class Fp8Module(nn.Module):
+class ModuleWithScales(nn.Module):
     _sites: tuple[LinearSite, ...]
     # The first of them.
     _site: LinearSite
 
+    @property
+    def fp8_meta(self) -> dict[str, Any]:
+        """The last recipe and, for delayed scaling, views of the real scales and histories."""
+        site, meta = self._site, dict[str, Any]()
+        if site.recipe is not None:
+            limits = site.recipe.fp8_format.value
+            meta |= {"recipe": site.recipe, "fp8_group": site.amax_group, "num_gemms": len(self._sites)}
+            meta |= {"fp8_max_fwd": limits.max_fwd, "fp8_max_bwd": limits.max_bwd}
+        if slots := joint_slots([site.scales for site in self._sites]):
+            meta["scaling_fwd"], meta["scaling_bwd"] = slots
+        return meta
+
+    def get_extra_state(self) -> Tensor:
+        return stored_scales.encode_all([site.scales for site in self._sites])
+
+    def set_extra_state(self, state: Any) -> None:
+        stored_scales.decode_all([site.scales for site in self._sites], state)
+
+    @property
+    def _extra_state(self) -> Tensor:
+        """Tools look up each key of a state dict as an attribute."""
+        return self.get_extra_state()
+
+    def __copy__(self) -> Self:
+        """Shares the parameters, but not the scales and caches, which running the copy would change."""
+        state, sites = self.__getstate__(), copy.deepcopy(self._sites)
+        duplicate = object.__new__(type(self))
+        duplicate.__setstate__(state | {"_sites": sites, "_site": sites[0]})
+        return duplicate
+
+
+def _wrap_weight(site: LinearSite) -> None:
+    with site.scales.weight.same_values():
+        shard.wrap_in_place(site.parameter(), site.weight_name)
+
+
+class Fp8Module(ModuleWithScales):
     def _own(self, *sites: LinearSite) -> None:
         self._sites, self._site = sites, sites[0]
         for site in sites:
-            site.module = weakref.ref(self)
+            site.belong_to(self)
             site.scales.family = tuple(weakref.ref(member.scales) for member in sites)
 
     def _suffix(self, site: LinearSite) -> str:
@@ -46,7 +85,7 @@ class Fp8Module(nn.Module):
     def _gather_in_fp8(self, site: LinearSite) -> None:
         self._check_fsdp()
         site.fp8_all_gather = True
-        shard.wrap_in_place(site.parameter(), site.weight_name)
+        _wrap_weight(site)
 
     @property
     def name(self) -> str:
@@ -57,18 +96,6 @@ class Fp8Module(nn.Module):
     def name(self, name: str | None) -> None:
         self._rename(name, None if name else next_default_name())
 
-    @property
-    def fp8_meta(self) -> dict[str, Any]:
-        """The last recipe and, for delayed scaling, views of the real scales and histories."""
-        site, meta = self._site, dict[str, Any]()
-        if site.recipe is not None:
-            limits = site.recipe.fp8_format.value
-            meta |= {"recipe": site.recipe, "fp8_group": site.amax_group, "num_gemms": len(self._sites)}
-            meta |= {"fp8_max_fwd": limits.max_fwd, "fp8_max_bwd": limits.max_bwd}
-        if slots := joint_slots([site.scales for site in self._sites]):
-            meta["scaling_fwd"], meta["scaling_bwd"] = slots
-        return meta
-
     def _tag_parameters(self) -> None:
         """Sets the attributes that torch drops when it replaces a Parameter."""
 
@@ -76,7 +103,7 @@ class Fp8Module(nn.Module):
         for site in self._sites:
             site.forget_weight()
             if site.fp8_all_gather:
-                shard.wrap_in_place(site.parameter(), site.weight_name)
+                _wrap_weight(site)
         self._tag_parameters()
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -86,22 +113,22 @@ class Fp8Module(nn.Module):
             if site.fp8_all_gather and not keep_vars and key in destination:
                 destination[key] = shard.unwrapped(site.parameter())
 
-    def get_extra_state(self) -> Tensor:
-        return stored_scales.encode_all([site.scales for site in self._sites])
-
-    def set_extra_state(self, state: Any) -> None:
-        stored_scales.decode_all([site.scales for site in self._sites], state)
-
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
         # A high-precision checkpoint has no scales, and loads strictly all the same.
-        state_dict.setdefault(prefix + "_extra_state", None)
+        has_scales = stored_scales.holds_scales(state_dict.setdefault(prefix + "_extra_state", None))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        for site in self._sites:
+            if not has_scales and prefix + site.weight_name in state_dict:
+                site.scales.note_new_weight()
         self._weights_changed()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
+        with contextlib.ExitStack() as stack:
+            for site in self._sites:
+                stack.enter_context(site.scales.weight.same_values())
+            super()._apply(fn, recurse)
         self._weights_changed()
         return self
 
@@ -117,3 +144,11 @@ def clear_weight_caches(model: nn.Module) -> None:
     """Frees the FP8 weights that `is_first_microbatch` cached. Call it on all ranks that share a weight."""
     for _, site in named_sites(model):
         site.forget_weight()
+
+
+def reset_scales(model: nn.Module) -> None:
+    """Forgets the delayed scales and their history, as if `model` had never run. Call it on all ranks."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"reset_scales takes an nn.Module, not {type(model).__name__}")
+    for _, site in named_sites(model):
+        site.reset_scales()

@@ -1,5 +1,6 @@
 """Converted layers under `parallelize_module`."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -17,7 +18,8 @@ from distfp8.parallel.layout import Layout, checked_group
 def linear_on_dtensors(
     site: LinearSite, x: Tensor, weight: Any, bias: Any, is_first_microbatch: bool | None
 ) -> Tensor:
-    """The layer runs its own collectives on the local tensors, so its result is never a partial sum."""
+    """The layer runs its own collectives on the local tensors."""
+    _settle_layout(site, x.dim())
     mode, mesh, layout = mode_of_weight(weight), weight.device_mesh, site.identity.layout
     if not isinstance(x, DTensor):
         raise TypeError(f"{site.identity.name}: the weight is a DTensor, so the input must be one too")
@@ -37,14 +39,40 @@ def linear_on_dtensors(
     local_bias = None if bias is None else bias.to_local(grad_placements=gradients)
     if local_bias is not None and layout.gathered == "gradient":
         local_bias = _SumGradient.apply(bias)
+    if local_bias is not None and layout.returns_partial_sum:
+        local_bias = _Share.apply(local_bias, layout.size)
     y = linear(site, local, weight.to_local(grad_placements=gradients), local_bias, is_first_microbatch)
     shape, strides = (*x.shape[:-1], weight.shape[0]), [1]
     for size in shape[:0:-1]:
         strides.insert(0, strides[0] * size)
-    placements = [features if mode == "column" else tokens]
+    placements = [features if mode == "column" else Partial() if layout.returns_partial_sum else tokens]
     return DTensor.from_local(
         y, mesh, placements, run_check=False, shape=torch.Size(shape), stride=tuple(strides)
     )
+
+
+@torch.compiler.assume_constant_result
+def _settle_layout(site: LinearSite, dimensions: int) -> bool:
+    """Only an input tells whether the dimension that a style named is the features'.
+
+    A compiler runs this while it traces, before it reads the layout.
+    """
+    layout = site.identity.layout
+    if layout.sequence_parallel and layout.sequence_dim == dimensions - 1:
+        site.identity.layout = Layout(layout.mode, False, layout.group)
+    return True
+
+
+class _Share(torch.autograd.Function):
+    """What each rank adds of a bias to its partial sum. All get the gradient of the whole."""
+
+    @staticmethod
+    def forward(ctx: Any, bias: Tensor, ranks: int) -> Tensor:
+        return bias / ranks
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
 
 
 class _SumGradient(torch.autograd.Function):
@@ -59,6 +87,18 @@ class _SumGradient(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> DTensor:
         partial = DTensor.from_local(gradient, ctx.mesh, [Partial()], run_check=False)
         return partial.redistribute(ctx.mesh, [Replicate()])
+
+
+def follow_output_hook(site: LinearSite, weight: Any, hook: Any) -> None:
+    """Leaves the sum undone if `hook` is that of a style whose `output_layouts` is `Partial()`.
+
+    torch's styles tell a layer nothing, and DTensor cannot turn a finished sum into a partial one.
+    """
+    output_fn = inspect.getclosurevars(hook).nonlocals.get("output_fn") if inspect.isfunction(hook) else None
+    layouts = next(iter(getattr(output_fn, "args", ())), None)
+    if isinstance(layouts, tuple) and any(isinstance(each, Partial) for each in layouts):
+        group = checked_group(weight.device_mesh.get_group(), "device_mesh")
+        site.identity.layout = Layout(mode_of_weight(weight), False, group, communicates=False)
 
 
 def _split_tokens(module: nn.Module, mesh: DeviceMesh, mode: str, placement: Placement, style: str) -> bool:

@@ -19,6 +19,7 @@ from distfp8.quantization.identity import next_default_name
 
 InitMethod = Callable[[Tensor], Any]
 ParametersSplit = Sequence[str] | Mapping[str, int] | None
+_COMMUNICATION = ("parallel_mode", "sequence_parallel", "explicit_expert_comm")
 _PARTITION_DIM = {None: -1, "column": 0, "row": 1}
 
 
@@ -150,10 +151,36 @@ class TensorParallelModule(Fp8Module):
     def tp_group(self) -> ProcessGroup | None:
         return self._site.identity.layout.group
 
+    def _layouts(self, group: ProcessGroup | None) -> list[Layout]:
+        # Megatron's two ways to say that it runs a layer's collectives itself.
+        is_explicit = getattr(self, "explicit_expert_comm", False) or (
+            getattr(self, "parallel_mode", self._gemms[0].mode) != self._gemms[0].mode
+        )
+        return [Layout(gemm.mode, self.sequence_parallel, group, 0, not is_explicit) for gemm in self._gemms]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Frameworks change how a layer communicates after they have built it."""
+        is_change = name in _COMMUNICATION and vars(self).get(name, value) != value
+        if is_change:
+            self._check_change(name, value)
+        super().__setattr__(name, value)
+        if is_change:
+            for site, layout in zip(self._sites, self._layouts(self.tp_group), strict=True):
+                site.identity.layout = layout
+            for parameter in self.parameters():
+                vars(parameter).pop(name, None)
+            self._tag_parameters()
+
+    def _check_change(self, name: str, value: Any) -> None:
+        if name == "parallel_mode" and value not in (None, self._gemms[0].mode):
+            raise ValueError(f"{self.name}: a layer that is built cannot become {value!r}-parallel")
+        if name != "sequence_parallel" and self.tp_size > 1 and hasattr(self, "layer_norm_weight"):
+            raise ValueError(f"{self.name}: {name}={value!r} would leave the norm's gradients unsummed")
+
     def set_tensor_parallel_group(self, tp_group: ProcessGroup | None) -> None:
         """Gives the group to a layer that was built with `tp_size` alone."""
         group = checked_group(tp_group, "tp_group")
-        layouts = [Layout(gemm.mode, self.sequence_parallel, group) for gemm in self._gemms]
+        layouts = self._layouts(group)
         if layouts[0].size != self.tp_size:
             raise ValueError(
                 f"{self.name}: tp_size is {self.tp_size}, but tp_group has {layouts[0].size} ranks"
@@ -175,8 +202,7 @@ class TensorParallelModule(Fp8Module):
         """Draws each whole weight and keeps this rank's slice, so that the TP size changes nothing."""
         self._tag_parameters()
         for gemm, site, init_method in zip(self._gemms, self._sites, self._init_methods(), strict=True):
-            site.scales.reset()
-            site.forget_weight()
+            site.reset_scales()
             like = site.parameter()
             if like.is_meta:
                 continue

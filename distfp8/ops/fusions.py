@@ -14,6 +14,7 @@ from distfp8.ops.basic.basic_linear import BasicLinear
 from distfp8.ops.basic.bias import Bias
 from distfp8.ops.basic.norm import NormOperation
 from distfp8.ops.operation import refuse_fuser_methods
+from distfp8.quantization import selective_checkpoint
 
 
 class FusedOperation:
@@ -112,7 +113,8 @@ class ResidualAdd(FusedOperation):
         # The compiler reuses the memory by itself, and a wider sum does not fit.
         if torch.compiler.is_compiling() or torch.promote_types(y.dtype, residual.dtype) != y.dtype:
             return y + residual
-        return AddInto.apply(y, residual)
+        # A selective checkpoint may have saved it.
+        return y + residual if selective_checkpoint.is_active() else AddInto.apply(y, residual)
 
 
 def _ends_in_gemm(step: Any) -> bool:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from distfp8.functional.call import Call
+from distfp8.functional.exported import exported_call, for_inference
 from distfp8.functional.site import LinearSite
 from distfp8.quantization.caster import Caster, Request
 from distfp8.quantization.plan import Uses
@@ -28,6 +29,12 @@ def cast_input(site: LinearSite, call: Call, x: Tensor) -> Fp8Matrix:
     records = call.training and not call.is_replay
     caster = Caster(site.scales, call.row, call.amax_group, x.dtype, records, call.memo)
     return _cast(caster, call, "activation", x)
+
+
+def exported_cast(site: LinearSite, x: Tensor) -> Tensor:
+    """Decoded again, since a program that is loaded elsewhere has no `Float8Tensor`."""
+    (detached,), call = for_inference([x]), exported_call(site, x.dtype)
+    return decoded(cast_input(site, call, detached), x.shape, x.dtype) if call.plan.casts else x
 
 
 def round_gradient(site: LinearSite, call: Call, dy: Tensor) -> Tensor:

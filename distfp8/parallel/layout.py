@@ -34,25 +34,39 @@ def checked_group(group: object, argument: str) -> ProcessGroup | None:
 
 
 class Layout:
-    """Immutable. With one rank, every mode is the plain layer."""
+    """Immutable. With one rank, every mode is the plain layer.
+
+    Unless it `communicates`, its caller gathers the tokens and sums the partial results.
+    """
 
     def __init__(
-        self, mode: str | None, sequence_parallel: bool, group: ProcessGroup | None, sequence_dim: int = 0
+        self,
+        mode: str | None,
+        sequence_parallel: bool,
+        group: ProcessGroup | None,
+        sequence_dim: int = 0,
+        communicates: bool = True,
     ) -> None:
         self.group, self.sequence_dim = group, sequence_dim
         self.size = 1 if group is None else group.size()
         self.rank = 0 if group is None else group.rank()
         self.mode = None if group is None else mode
-        self.sequence_parallel = sequence_parallel and group is not None
+        self.sequence_parallel = sequence_parallel and group is not None and communicates
         by_tokens = _SPLIT_BY_TOKENS[self.mode] if self.sequence_parallel else {}
         # Ranks hold different parts of these matrices, split along this axis, and replicas of the others.
         self.split_axes = _SPLIT_BY_FEATURES[self.mode] | by_tokens
         # The operand that is all-gathered before its GEMMs, and the result that is summed after its own.
         self.gathered = _GATHERED[self.mode] if self.sequence_parallel else None
         self.partial = _PARTIAL[self.mode]
+        if self.partial is not None and not communicates:
+            self.split_axes[self.partial], self.partial = None, None
         # Whether a forward pass read it from a DTensor weight.
         self.inferred = False
         self._within: dict[ProcessGroup, bool] = {}
+
+    @property
+    def returns_partial_sum(self) -> bool:
+        return self.mode == "row" and self.partial is None
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Layout":
         return self
@@ -73,6 +87,11 @@ class Layout:
     def runs(self, shape: Sequence[int]) -> int:
         """In how many separate runs of tokens a rank holds its share of an input of `shape`."""
         return max(math.prod(shape[: self.sequence_dim]), 1) if self.sequence_parallel else 1
+
+    def output_rows(self, rows: int) -> int:
+        if self.gathered is None:
+            return rows
+        return rows * self.size if self.gathered == "activation" else rows // self.size
 
     def output_shape(self, shape: Sequence[int], features: int) -> list[int]:
         result = [*shape[:-1], features]

@@ -7,17 +7,18 @@ from distfp8.quantization import stored_scales
 from distfp8.quantization.delayed import LayerScales, Row
 from distfp8.quantization.identity import LayerIdentity
 from distfp8.quantization.scale_bank import SLOT_OF
+from distfp8.quantization.weight_stamp import Change
 
 
 def merged(states: list[Tensor], identity: LayerIdentity) -> Tensor:
     """The largest amax and the smallest scale, so that no rank's values overflow that did not before."""
-    rows, scaled = [], set()
+    rows, scaled, change = [], set[str](), Change.NONE
     for state in states:
         scales = LayerScales(identity)
         stored_scales.decode(scales, state)
         if scales.home is not None:
             rows.append((scales.home, scales.scaled))
-            scaled |= scales.scaled
+            scaled, change = scaled | scales.scaled, max(change, scales.weight.change())
     if not rows:
         return states[0]
     length, limits, cpu = max(row.length for row, _ in rows), rows[0][0].limits, torch.device("cpu")
@@ -35,5 +36,5 @@ def merged(states: list[Tensor], identity: LayerIdentity) -> Tensor:
         ]
         ours.scale[slot] = min(measured, default=1.0)
     scales = LayerScales(identity)
-    scales.restore(result, scaled)
+    scales.restore(result, scaled, change)
     return stored_scales.encode(scales)

@@ -9,10 +9,12 @@ from torch.distributed import ProcessGroup
 
 import distfp8_kernels as kernels
 from distfp8.capture import refuse_capture
+from distfp8.parallel.amax_group import check_in_step
 from distfp8.parallel.collectives import all_reduce_max, all_reduce_max_each
 from distfp8.quantization.delayed import LayerScales, Row
+from distfp8.quantization.dry_runs import has_fake_tensors
 from distfp8.quantization.plan import Cast, Reach, Slot, Transform, Uses
-from distfp8.quantization.scale_bank import SLOT_OF
+from distfp8.quantization.scale_bank import PASSES, SLOT_OF
 from distfp8_kernels import PER_TENSOR, Fp8Matrix, Source
 
 # What a GEMM takes, contraction axis last.
@@ -160,6 +162,9 @@ class Caster(NamedTuple):
             for position, (fill, cast) in enumerate(batch):
                 measured[fill.name, cast] = kernels.amax(fill.tensor, out=parts[position])
             for group in groups:
+                if group is self.amax_group and self.records:
+                    is_backward = batch[0][0].name not in ("activation", "weight", "output")
+                    check_in_step(PASSES[is_backward], group, parts.device)
                 all_reduce_max(parts, group)
         return measured
 
@@ -175,7 +180,7 @@ class Caster(NamedTuple):
     def _is_measured(self, name: str, cast: Cast) -> bool:
         if self.memo and (name, cast) in self.memo:
             return False
-        return cast.source == "current" or (cast.warm_start and name not in self.scales.scaled)
+        return cast.source == "current" or (cast.warm_start and not self.scales.has_scale(name))
 
     def _groups(self, name: str, cast: Cast) -> tuple[ProcessGroup, ...]:
         layout = self.scales.identity.layout
@@ -297,7 +302,7 @@ class Caster(NamedTuple):
             direction, slot = SLOT_OF[name]
             assert self.row is not None
             state = self.row.slots[direction]
-            if not cast.warm_start or name in self.scales.scaled:
+            if not cast.warm_start or self.scales.has_scale(name):
                 scale = state.scale_of[slot]
             else:
                 refuse_capture("a warm start")
@@ -307,6 +312,8 @@ class Caster(NamedTuple):
                 # An empty tensor does not end a warm start, unless only this TP rank's part may be empty.
                 if tensor.numel() or (layout.sequence_parallel and layout.mode is None):
                     self.scales.recorded.add(name)
+        elif cast.source == "static" and has_fake_tensors():
+            scale = torch.full((1,), cast.static_scale, dtype=torch.float32, device=tensor.device)
         elif cast.source == "static":
             scale = _static_scale(cast.static_scale, tensor.device)
         if self.memo is not None:

@@ -14,6 +14,7 @@ from distfp8.quantization.compiler_state import never_compile_alone
 from distfp8.quantization.identity import LayerIdentity
 from distfp8.quantization.scale_bank import FORWARD
 from distfp8.quantization.scope import Scope
+from distfp8.quantization.selective_checkpoint import unseen
 from distfp8.quantization.updates import PendingUpdate
 from distfp8.recipe import DelayedScaling, Recipe
 
@@ -100,7 +101,7 @@ class _Autocast(contextlib.ContextDecorator):
                 stacklevel=2,
             )
         if outer.update is None and scope.update is not None:
-            scope.update()
+            unseen(scope.update)
 
 
 def autocast(

@@ -10,17 +10,23 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from distfp8.capture import is_capturing, refuse_capture
+from distfp8.parallel.amax_group import check_in_step
 from distfp8.parallel.roll_call import Entry, roll_call
+from distfp8.quantization import optimizer_steps
 from distfp8.quantization.identity import LayerIdentity
+from distfp8.quantization.newest_amax import NewestAmax
+from distfp8.quantization.reminder import StepsSinceUpdate
 from distfp8.quantization.scale_bank import (
     BACKWARD,
     FORWARD,
+    PASSES,
     SLOT_COUNTS,
     SLOT_OF,
     ScaleBank,
     Slots,
     initial_state,
 )
+from distfp8.quantization.weight_stamp import Change, WeightStamp
 from distfp8.recipe import Stateful, describe
 
 # A layer keeps its rows in this many tables, so that going back to a recipe needs no new roll call.
@@ -63,6 +69,11 @@ class Row:
             ours.copy_(theirs)
         return self
 
+    def clear(self) -> None:
+        for slots in self.slots:
+            slots.scale.fill_(1)
+            slots.amax_history.zero_()
+
 
 class LayerScales:
     """A layer's handle on its state, which lives in the table that it last trained under."""
@@ -76,11 +87,31 @@ class LayerScales:
         # The layers of its module, which get neighbouring rows so that `fp8_meta` can be one view.
         self.family: tuple[weakref.ref[LayerScales], ...] = (weakref.ref(self),)
         # Tensors that have a scale from an update, and those that the next update gives one.
-        self.scaled: set[str] = set()
+        self._scaled: set[str] = set()
         self.recorded: set[str] = set()
+        # Those whose last update may have given them their first, with their columns.
+        self._in_doubt: dict[str, tuple[NewestAmax, int]] = {}
+        self.weight, self.steps = WeightStamp(), StepsSinceUpdate()
         # What CUDA graphs read and write, which must outlive a move.
         self._in_graphs: dict[int, tuple[Tensor, ...]] = {}
         _layers.add(self)
+
+    def has_scale(self, name: str) -> bool:
+        if name in self._in_doubt:
+            newest, column = self._in_doubt.pop(name)
+            if newest.is_positive(column):
+                self._scaled.add(name)
+        return name in self._scaled
+
+    @property
+    def scaled(self) -> set[str]:
+        return {name for name in SLOT_OF if self.has_scale(name)}
+
+    def stepped(self, parameters: set[int]) -> None:
+        weight = self.weight.parameter()
+        if id(weight) in parameters:
+            self.weight.take()
+        self.steps.count(id(weight) in parameters, weight is None or not weight.requires_grad)
 
     def row_in(self, table: "ScaleTable") -> Row:
         if table not in self.rows:
@@ -95,6 +126,8 @@ class LayerScales:
         if self.home is None or self.home.table is not table:
             refuse_capture("the first step of a layer under a delayed recipe")
             self.announce_move()
+        if not self.has_run:
+            optimizer_steps.tell(self)
         row = self.row_in(table)
         # If the layer never ran here, the row may hold what other ranks measured, and that is newer.
         if self.has_run and self.home is not None and self.home is not row:
@@ -126,18 +159,38 @@ class LayerScales:
             self.home = Row.detached(self.home.length, self.home.limits, device).copy_(self.home)
         self._note_capture()
 
-    def restore(self, saved: Row, scaled: set[str]) -> None:
+    def restore(self, saved: Row, scaled: set[str], change: Change = Change.NONE) -> None:
         for row in self.rows.values():
             row.copy_(saved)
         home = self.home
         if home is None or home.table is None or (home.length, home.limits) != (saved.length, saved.limits):
             self.announce_move()
             self.home = saved
-        self.scaled, self.recorded = scaled, set()
+        self._scaled, self.recorded, self._in_doubt = scaled, set(), {}
+        self.weight.note_restore(change)
+        optimizer_steps.tell(self)
 
     def reset(self) -> None:
-        if self.home is not None:
-            self.restore(Row.detached(self.home.length, self.home.limits, torch.device("cpu")), set())
+        """As a layer that has never run: in place, and without waiting for the device."""
+        for row in (*self.rows.values(), self.home):
+            if row is not None:
+                row.clear()
+        self._scaled, self.recorded, self._in_doubt = set(), set(), {}
+        self.weight.forget()
+
+    def note_new_weight(self) -> None:
+        """For one that was loaded without its scales."""
+        if self.scaled or self.recorded:
+            self._scaled = set()
+            self.weight.note_replacement()
+
+    def weight_change(self) -> Change:
+        """After any, evaluation measures its tensors. That takes collectives, so TP ranks must agree.
+
+        One of them alone may well have edited its shard.
+        """
+        change = self.weight.change()
+        return Change.NONE if change is Change.EDITED and self.identity.layout.group is not None else change
 
 
 class ScaleTable:
@@ -160,6 +213,7 @@ class ScaleTable:
         self._shared: list[int] = []
         self._shared_columns: list[tuple[int, ...]] = [(), ()]
         self._shared_set: set[int] = set()
+        self._shared_with: object = None
         self.description = describe(recipe)
 
     @classmethod
@@ -182,9 +236,7 @@ class ScaleTable:
 
     def _new_row(self, index: int) -> Row:
         row = Row([Slots(*bank.views(index), bank.fp8_max) for bank in self.banks], self, index)
-        for slots in row.slots:
-            slots.scale.fill_(1)
-            slots.amax_history.zero_()
+        row.clear()
         self._rows[index] = weakref.ref(row)
         return row
 
@@ -204,7 +256,14 @@ class ScaleTable:
             for row in rows:
                 row.slots[direction].point_at(*bank.views(row.index))
 
-    def update(self, direction: int) -> None:
+    def share(self, layers: list[LayerScales], group: ProcessGroup) -> None:
+        """Before updates that are given `group`. Its ranks pass the same layers."""
+        members = group, [layer.identity.serial for layer in layers]
+        if members != self._shared_with:
+            self._call_roll(group, layers)
+            self._shared_with = members
+
+    def update(self, direction: int, shared_with: ProcessGroup | None = None) -> None:
         """Reduces the amax that the waiting layers recorded, and renews their scales."""
         waiting = sorted(self.waiting[direction], key=lambda layer: layer.identity.serial)
         self.waiting[direction].clear()
@@ -215,18 +274,32 @@ class ScaleTable:
             if layout.group is not None and not layout.lies_within(self.group):
                 columns = self._columns_to_reduce(direction, index, layout.gathered)
                 by_tp_group.setdefault(layout.group, []).extend(columns)
-            updated = {name for name in layer.recorded if SLOT_OF[name][0] == direction}
-            layer.scaled |= updated
-            layer.recorded -= updated
         for tp_group, listed in by_tp_group.items():
             if listed:
                 bank.reduce(tuple(listed), tp_group)
-        if self.group is not None:
-            if not self._shared_set.issuperset(indices):
-                self._call_roll(self.group)
-            bank.reduce(self._shared_columns[direction], self.group)
-            indices = self._shared
+        if self.group is not None and not self._shared_set.issuperset(indices):
+            gc.collect()  # Discarded models must not answer on some ranks only.
+            self._call_roll(self.group, list(_layers))
+        if (group := self.group or shared_with) is not None:
+            check_in_step(PASSES[direction], group, self.device)
+            bank.reduce(self._shared_columns[direction], group)
+            indices = list(dict.fromkeys(self._shared + indices))
+        self._note_update(direction, waiting)
         bank.update(indices)
+
+    def _note_update(self, direction: int, layers: list[LayerScales]) -> None:
+        """A tensor of zeros gives no scale, so it must not end a warm start."""
+        bank, newest = self.banks[direction], None
+        for layer in layers:
+            if direction == FORWARD:
+                layer.steps.own = layer.steps.other = 0
+            for name in [name for name in layer.recorded if SLOT_OF[name][0] == direction]:
+                layer.recorded.remove(name)
+                if not self.recipe.warm_start:
+                    layer._scaled.add(name)
+                elif not layer.has_scale(name):
+                    newest = newest or NewestAmax(bank.history[0])
+                    layer._in_doubt[name] = newest, bank.columns(layer.rows[self].index)[SLOT_OF[name][1]]
 
     def _columns_to_reduce(self, direction: int, index: int, gathered: str | None) -> range:
         columns = self.banks[direction].columns(index)
@@ -236,11 +309,10 @@ class ScaleTable:
             return range(0)
         return columns[SLOT_OF[gathered][1] :][:1]
 
-    def _call_roll(self, group: ProcessGroup) -> None:
+    def _call_roll(self, group: ProcessGroup, layers: list[LayerScales]) -> None:
         """Gives every layer a place in the message, so that ranks may skip it or start it late."""
         refuse_capture("the first step of an amax_reduction_group")
-        gc.collect()  # Discarded models must not answer on some ranks only.
-        layers = sorted(_layers, key=lambda layer: layer.identity.serial)
+        layers = sorted(layers, key=lambda layer: layer.identity.serial)
         entries = [
             Entry(
                 layer.identity.description(),

@@ -5,7 +5,6 @@ weight's version, so every step counts as a change of every weight.
 """
 
 import functools
-import warnings
 import weakref
 from typing import Protocol
 
@@ -20,7 +19,12 @@ class Cache(Protocol):
     def clear(self) -> None: ...
 
 
-_STEPS_BEFORE_REMINDER = 3
+class Listener(Protocol):
+    def stepped(self, parameters: set[int]) -> None:
+        """`parameters` has the `id` of each that the optimizer holds."""
+
+
+_listeners: "weakref.WeakSet[Listener]" = weakref.WeakSet()
 _filled: "weakref.WeakSet[Cache]" = weakref.WeakSet()
 _count = _sharded_count = 0
 # Optimizers whose step is in a CUDA graph. Nothing tells when that is replayed.
@@ -35,6 +39,10 @@ def _stepped(optimizer: torch.optim.Optimizer, *_: object) -> None:
     _sharded_count += any(is_dtensor(p) for group in optimizer.param_groups for p in group["params"])
     while _filled:
         _filled.pop().clear()
+    if _listeners:
+        parameters = {id(p) for group in optimizer.param_groups for p in group["params"]}
+        for listener in list(_listeners):
+            listener.stepped(parameters)
 
 
 @functools.cache
@@ -54,18 +62,10 @@ def sharded_count() -> int:
     return _sharded_count
 
 
-class Reminder:
-    """Warns once forward passes have used the same delayed scales across several steps."""
-
-    def __init__(self, remedy: str) -> None:
-        self._remedy, self._counts = remedy, set[int]()
-
-    def note_use(self) -> None:
-        if _count not in self._counts and len(self._counts) <= _STEPS_BEFORE_REMINDER:
-            self._counts.add(count())
-            if len(self._counts) > _STEPS_BEFORE_REMINDER:
-                problem = f"delayed scales have not moved for {_STEPS_BEFORE_REMINDER} optimizer steps"
-                warnings.warn(f"{problem}: {self._remedy}", stacklevel=1)
+def tell(listener: Listener) -> None:
+    """Of every later step, for as long as it lives."""
+    watch()
+    _listeners.add(listener)
 
 
 def clear_after_next(cache: Cache) -> None:

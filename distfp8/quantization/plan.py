@@ -3,7 +3,7 @@
 import enum
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import torch
@@ -57,6 +57,10 @@ class Cast(NamedTuple):
     @property
     def may_span_tp(self) -> bool:
         return self.source != "static" and self.reach >= Reach.TP and None in self.block
+
+    @property
+    def measuring(self) -> "Cast":
+        return self._replace(source="current", warm_start=False) if self.source == "delayed" else self
 
     def block_over_tensor(self, columnwise: bool) -> Block:
         return self.block.transposed() if columnwise else self.block
@@ -124,6 +128,23 @@ class Plan:
     @functools.cached_property
     def is_delayed(self) -> bool:
         return any(cast.source == "delayed" for cast in self.casts)
+
+    def with_casts(self, change: Callable[[str, Cast], Cast]) -> "Plan":
+        """`change` gets each operand's cast, with the name of its tensor."""
+
+        def changed(name: str, slot: Slot) -> Slot:
+            return change(name, slot) if isinstance(slot, Cast) else slot
+
+        gemms = {}
+        for name, (left, right, _) in GEMM_TENSORS.items():
+            gemm = getattr(self, name)
+            gemms[name] = replace(gemm, left=changed(left, gemm.left), right=changed(right, gemm.right))
+        return Plan(**gemms)
+
+    @functools.cached_property
+    def measuring(self) -> "Plan":
+        """With each delayed scale taken from the tensor itself, as in a warm start."""
+        return self.with_casts(lambda _, cast: cast.measuring)
 
 
 HIGH_PRECISION = Plan()

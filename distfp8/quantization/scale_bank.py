@@ -13,6 +13,7 @@ from distfp8.recipe import MixedScaling, Stateful
 from distfp8_kernels import reference
 
 FORWARD, BACKWARD = 0, 1
+PASSES = "a forward pass", "a backward pass"
 # Forward: activation, weight, output. Backward: gradient, dgrad. Results are not cast, so theirs stay unused.
 SLOT_COUNTS = (3, 2)
 SLOT_OF = {"activation": (FORWARD, 0), "weight": (FORWARD, 1), "gradient": (BACKWARD, 0)}

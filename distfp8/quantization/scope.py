@@ -2,15 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch.distributed import ProcessGroup
 
 from distfp8.quantization.delayed import LayerScales, ScaleTable
-from distfp8.quantization.optimizer_steps import Reminder
 from distfp8.quantization.plan import HIGH_PRECISION, Gemm, Reach, plan_for
+from distfp8.quantization.reminder import Reminder
 from distfp8.quantization.scale_bank import BACKWARD, FORWARD
 from distfp8.quantization.updates import PendingUpdate
 from distfp8.recipe import Recipe, Stateful, describe
@@ -68,6 +67,10 @@ class Scope:
         table = self._tables.get(device)
         if table is None:
             table = self._tables[device] = self._table(self.recipe, device)
+        # Without a warm start, the scale 1 would be no better than the old ones.
+        if self.recipe.warm_start and layer.weight.was_replaced():
+            layer.reset()
+        layer.weight.note_training()
         layer.move_to(table)
         self._await_update(table, layer)
 
@@ -77,7 +80,7 @@ class Scope:
     def _await_update(self, table: ScaleTable, layer: LayerScales) -> None:
         assert self.update is not None
         self.update.add(table, layer)
-        self.update.reminder.note_use()
+        self.update.reminder.note_use(layer.steps)
 
 
 class ConvertedScope(Scope):
@@ -95,19 +98,32 @@ class ConvertedScope(Scope):
 
     def _await_update(self, table: ScaleTable, layer: LayerScales) -> None:
         table.waiting[FORWARD].add(layer)
-        self._reminder.note_use()
+        self._reminder.note_use(layer.steps)
 
-    def update_scales(self, layers: Iterable[LayerScales]) -> None:
+    def update_scales(self, layers: list[LayerScales], group: ProcessGroup | None) -> None:
         """Does the same work whether or not `layers` ran, so that a CUDA graph may replay it."""
+        if not (self.plan.is_delayed and isinstance(self.recipe, Stateful) and self.recipe.reduce_amax):
+            group = None
+        if group is not None:
+            self._share(layers, group)
         for layer in layers:
             table = None if layer.home is None else layer.home.table
             if table is not None and table.updated_by == "update_scales":
                 for waiting in table.waiting:
                     waiting.add(layer)
         for table in self._tables.values():
-            table.update(FORWARD)
-            table.update(BACKWARD)
+            table.update(FORWARD, group)
+            table.update(BACKWARD, group)
         self.epoch, self._reminder = object(), Reminder(_CALL_UPDATE)
+
+    def _share(self, layers: list[LayerScales], group: ProcessGroup) -> None:
+        if not self._tables:
+            # This rank has run none of them, and the others wait for it.
+            weight = layers[0].weight.parameter()
+            assert isinstance(self.recipe, Stateful) and weight is not None
+            self._tables[weight.device] = self._table(self.recipe, weight.device)
+        for table in self._tables.values():
+            table.share(layers, group)
 
 
 class SelfUpdatingScope(Scope):

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from distfp8.quantization.delayed import LayerScales, Row
 from distfp8.quantization.scale_bank import SLOT_COUNTS, SLOT_OF
+from distfp8.quantization.weight_stamp import Change
 
 _MAGIC, _VERSION = b"distfp8\0", 1
-# Magic, version, history length, a bit for each tensor that has a scale, fp8_max forward and backward.
+# Magic, version, history length, bits (the tensors that have a scale, and a `Change`), both fp8_max.
 _HEADER = struct.Struct("<8sIIIff")
 # Histories are padded to this length, so that a layer that never ran has the shape to load into.
 _STORED_LENGTH = 1024
@@ -30,7 +31,8 @@ def encode(scales: LayerScales) -> Tensor:
     if row is not None:
         parts = [torch.cat([slots.scale[None], slots.amax_history]) for slots in row.slots]
         values[: 1 + length] = torch.cat(parts, dim=1).cpu().numpy()
-    scaled = sum(1 << bit for bit, name in enumerate(SLOT_OF) if name in scales.scaled)
+    scaled = sum(1 << bit for bit, name in enumerate(SLOT_OF) if scales.has_scale(name))
+    scaled |= 0 if row is None else scales.weight_change()
     header = _HEADER.pack(_MAGIC, _VERSION, length, scaled, *limits)
     return torch.frombuffer(bytearray(header + values.tobytes()), dtype=torch.uint8).clone()
 
@@ -40,9 +42,8 @@ def decode(scales: LayerScales, state: object) -> None:
     if state is None or (isinstance(state, Tensor) and not state.numel()):
         return
     name = scales.identity.name
-    is_bytes = isinstance(state, Tensor) and state.dtype == torch.uint8
-    content = state.cpu().numpy().tobytes() if isinstance(state, Tensor) and is_bytes else b""
-    if not content.startswith(_MAGIC):
+    content = _content(state)
+    if not content:
         warnings.warn(
             "an _extra_state that distfp8 did not write is left out: scales start anew", stacklevel=2
         )
@@ -66,7 +67,20 @@ def decode(scales: LayerScales, state: object) -> None:
     for slots, part in zip(row.slots, parts, strict=True):
         slots.scale.copy_(part[0])
         slots.amax_history.copy_(part[1:])
-    scales.restore(row, {name for bit, name in enumerate(SLOT_OF) if scaled >> bit & 1})
+    names = {name for bit, name in enumerate(SLOT_OF) if scaled >> bit & 1}
+    scales.restore(row, names, next((change for change in Change if scaled & change), Change.NONE))
+
+
+def _content(state: object) -> bytes:
+    """Nothing, unless `encode` made it."""
+    if not isinstance(state, Tensor) or state.dtype != torch.uint8:
+        return b""
+    content = state.cpu().numpy().tobytes()
+    return content if content.startswith(_MAGIC) else b""
+
+
+def holds_scales(state: object) -> bool:
+    return bool(_content(state))
 
 
 def encode_all(layers: Sequence[LayerScales]) -> Tensor:
@@ -75,10 +89,8 @@ def encode_all(layers: Sequence[LayerScales]) -> Tensor:
 
 
 def decode_all(layers: Sequence[LayerScales], state: object) -> None:
-    content = (
-        state.cpu().numpy().tobytes() if isinstance(state, Tensor) and state.dtype == torch.uint8 else b""
-    )
-    if not isinstance(state, Tensor) or not content.startswith(_MAGIC):
+    content = _content(state)
+    if not (isinstance(state, Tensor) and content):
         decode(layers[0], state)
         return
     start = 0

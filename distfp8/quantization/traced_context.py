@@ -101,6 +101,10 @@ def leave() -> None:
         _end_block(torch.empty(0, device="cpu"))
 
 
+def group_named(name: Any) -> ProcessGroup | None:
+    return None if name is None else _resolve_process_group(name)
+
+
 def scope_of(index: int) -> Scope | None:
     """While a graph runs: the scope for what `innermost` said."""
     if index == OUTSIDE:
@@ -110,7 +114,7 @@ def scope_of(index: int) -> Scope | None:
         update = _running.update = PendingUpdate(FORWARD)
     if (index, update) not in _running.scopes:
         enabled, recipe, group = _settings[index]
-        settings = Settings(enabled, recipe, None if group is None else _resolve_process_group(group))
+        settings = Settings(enabled, recipe, group_named(group))
         _running.scopes[index, update] = settings.scope(update)
     return _running.scopes[index, update]
 

@@ -5,6 +5,7 @@ import weakref
 from distfp8.capture import is_capturing, refuse_capture
 from distfp8.quantization import autograd_state, optimizer_steps
 from distfp8.quantization.delayed import LayerScales, ScaleTable
+from distfp8.quantization.reminder import Reminder
 from distfp8.quantization.scale_bank import BACKWARD, FORWARD
 
 _LEAVE_AUTOCAST = "leaving autocast updates them, so put it around the forward pass and not the whole loop"
@@ -20,7 +21,7 @@ class PendingUpdate:
     def __init__(self, direction: int) -> None:
         self.direction = direction
         self.tables: dict[ScaleTable, set[LayerScales]] = {}
-        self.reminder = optimizer_steps.Reminder(_LEAVE_AUTOCAST)
+        self.reminder = Reminder(_LEAVE_AUTOCAST)
         self.done, self.is_captured = False, is_capturing()
         if self.is_captured:
             # The optimizer's step may follow in this graph before any weight has been cached.

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from distfp8 import CheckpointError, debug, load_checkpoint
+from distfp8.parallel import amax_group
 from distfp8.train.checkpoints import save_step
 from distfp8.train.config import Config
 from distfp8.train.console import complain, say
@@ -19,7 +20,7 @@ from distfp8.train.fp8 import debug_source
 from distfp8.train.metrics import MetricsLog, Record
 from distfp8.train.optimizer import learning_rate
 from distfp8.train.outputs import claim_out_dir, start_logs
-from distfp8.train.progress import ProgressDisplay, describe
+from distfp8.train.progress import ProgressDisplay, describe, warn_of_records
 from distfp8.train.resume import Start, starting_point, unreadable
 from distfp8.train.stop_request import StopRequest
 from distfp8.train.trainer import Trainer
@@ -71,9 +72,11 @@ def _run_steps(trainer: Trainer, out_dir: Path, start: Start, cleanup: contextli
     config, skipped = trainer.config, start.skipped
     steps, every = config.train.steps, config.checkpoint.every
     request = cleanup.enter_context(StopRequest(trainer.world.device))
+    cleanup.enter_context(amax_group.unchecked(trainer.amax_group))
     outputs: list[MetricsLog | ProgressDisplay] = []
     if dist.get_rank() == 0:
         say(describe(trainer, out_dir, start))
+        warn_of_records(trainer.config.data)
         outputs.append(MetricsLog(out_dir, start.step))
         outputs.append(cleanup.enter_context(ProgressDisplay(steps, config.log.every, start.step)))
     for step in range(start.step, steps):

@@ -10,7 +10,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from distfp8.config_files import printable
 from distfp8.persistence.errors import some
+from distfp8.train.config import DataConfig
 from distfp8.train.console import complain, say
+from distfp8.train.data import files_of_records
 from distfp8.train.metrics import Record
 from distfp8.train.resume import Start
 from distfp8.train.trainer import Trainer
@@ -42,6 +44,14 @@ def describe(trainer: Trainer, out_dir: Path, start: Start) -> str:
         f"{trainer.tokens_per_step:,} a step\n{notes}"
         f"output  {out_dir}{resume}"
     )
+
+
+def warn_of_records(data: DataConfig) -> None:
+    if paths := files_of_records(data):
+        complain(
+            f"warning: data.path {printable(some(paths))} is read as plain text, so the model learns the "
+            "JSON or CSV itself, with its keys, quotes and escapes. To train on one field, save that as text."
+        )
 
 
 class ProgressDisplay:

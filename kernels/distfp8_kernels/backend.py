@@ -71,6 +71,9 @@ def tuning_variable() -> bytes | None:
 
 
 def backend_for(tensor: Source) -> ModuleType:
+    # An exported program must run wherever torch does.
+    if torch.compiler.is_exporting():
+        return reference
     return _backend(_variables.get(_CHOICE, ""), tensor.device)
 
 

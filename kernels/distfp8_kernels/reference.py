@@ -187,10 +187,10 @@ def update_scales(history: Tensor, scale: Tensor, fp8_max: float, rule: ScaleRul
 
 def _decoded(data: Tensor) -> Tensor:
     if (
-        data.numel() < 4096
+        type(data) is not Tensor
+        or data.numel() < 4096
         or data.dtype is not torch.float8_e4m3fn
         or not data.is_cpu
-        or type(data) is not Tensor
     ):
         return data.float()
     # Four times as fast as torch's conversion of this format.

@@ -179,6 +179,31 @@ def test_a_hugging_face_llama():
         oracle.assert_close(ours.grad, theirs.grad, 0.2)
 
 
+@pytest.mark.parametrize(
+    ("kind", "sizes", "message"),
+    [
+        (
+            "gpt2",
+            {"n_embd": 32, "n_layer": 2, "n_head": 2},
+            r"94% .*transformer\.h\.\*\.mlp\.c_fc\.weight \(Conv1D\)",
+        ),
+        (
+            "qwen3_moe",
+            {"num_experts": 8, "moe_intermediate_size": 32},
+            r"model\.layers\.\*\.mlp\.experts\.gate_up",
+        ),
+        ("llama", {"intermediate_size": 32, "vocab_size": 5000}, None),
+    ],
+)
+def test_a_large_share_that_is_left_out_is_named(kind, sizes, message):
+    transformers = pytest.importorskip("transformers")
+    small = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.AutoConfig.for_model(kind, **{"vocab_size": 50} | small | sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with pytest.warns(UserWarning, match=message) if message else warnings.catch_warnings(action="error"):
+        distfp8.convert(model)
+
+
 def _under_ddp(name):
     alone = distfp8.convert(mlp(), MAIN[name][0])
     model = nn.parallel.DistributedDataParallel(copy.deepcopy(alone))

@@ -1,10 +1,11 @@
 import copy
+import itertools
 
 import pytest
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Replicate, Shard, parallel
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, parallel
 
 import distfp8
 import oracle
@@ -64,6 +65,79 @@ def test_torchs_styles(ranks, name, dim):
 @pytest.mark.parametrize("ours", [True, False])
 def test_compiled(ranks, ours):
     ranks(2).run(_pair, "delayed", ours, 1, "aot_eager")
+
+
+PLACEMENTS = Replicate(), Partial(), Shard(0), Shard(1), Shard(2), Shard(-1), Shard(-2), Shard(-3)
+
+
+def _through(layer, x, placement):
+    if placement.is_partial():
+        local = x.detach() * (1 + 2 * layer.weight.device_mesh.get_local_rank()) / 4
+    else:
+        local = distribute_tensor(x.detach(), layer.weight.device_mesh, [placement]).to_local()
+    y = layer(local.requires_grad_())
+    assert isinstance(y, DTensor)
+    whole = y.full_tensor()
+    whole.square().sum().backward()
+    gradients = [parameter.grad.full_tensor() for parameter in layer.parameters()]
+    return y.placements, [y.to_local(), whole, local.grad, *gradients]
+
+
+def _every_placement(name, ours, converts_first=True, backend=None, pairs=None):
+    """In high precision, against nn.Linear under torch's style. Returns how many pairs that takes."""
+    mesh, plain, x, count = init_device_mesh("cpu", (2,)), nn.Linear(8, 12), torch.randn(4, 6, 8), 0
+    for given, wanted in pairs or itertools.product(PLACEMENTS, repeat=2):
+        options = {"input_layouts": given, "output_layouts": wanted, "use_local_output": False}
+        theirs = parallel.parallelize_module(copy.deepcopy(plain), mesh, getattr(parallel, name)(**options))
+        try:
+            expected = _through(theirs, x, given)
+        except RuntimeError:
+            continue
+        layer = distfp8.convert(copy.deepcopy(plain)) if converts_first else copy.deepcopy(plain)
+        parallel.parallelize_module(layer, mesh, getattr(distfp8 if ours else parallel, name)(**options))
+        if not converts_first:
+            distfp8.convert(layer)
+        if backend:
+            torch._dynamo.reset()
+            layer.compile(backend=backend, fullgraph=True)
+        with distfp8.autocast(enabled=False):
+            found = _through(layer, x, given)
+        assert found[0] == expected[0]
+        torch.testing.assert_close(found[1], expected[1], msg=lambda text, o=options: f"{o}: {text}")
+        count += 1
+    return count
+
+
+@pytest.mark.parametrize("ours", [True, False])
+@pytest.mark.parametrize(("name", "count"), [("ColwiseParallel", 56), ("RowwiseParallel", 64)])
+def test_every_placement_that_nn_linear_takes(ranks, name, count, ours):
+    assert ranks(2).run(_every_placement, name, ours)[0] >= count
+
+
+@pytest.mark.parametrize(("converts_first", "backend"), [(False, None), (True, "aot_eager")])
+def test_a_partial_or_feature_output(ranks, converts_first, backend):
+    pairs = [(Shard(-1), Partial()), (Shard(2), Shard(2))]
+    assert (
+        ranks(2).run(_every_placement, "RowwiseParallel", converts_first, converts_first, backend, pairs)[0]
+        == 2
+    )
+
+
+def _partial_in_fp8(name):
+    whole, x = distfp8.convert(nn.Linear(256, 32), EVERY[name][0]), uneven(8, 256)
+    mesh, style = init_device_mesh("cpu", (2,)), parallel.RowwiseParallel(output_layouts=Partial())
+    layer = parallel.parallelize_module(copy.deepcopy(whole), mesh, style)
+    for _ in range(2):
+        y = layer(x.chunk(2, 1)[mesh.get_local_rank()]).detach()
+        torch.distributed.all_reduce(y)
+        oracle.assert_close(y, whole(x))
+        for each in (whole, layer):
+            distfp8.update_scales(each)
+
+
+@pytest.mark.parametrize("name", ["delayed", "current", "rowwise"])
+def test_partial_sums_have_the_scales_of_the_whole(ranks, name):
+    ranks(2).run(_partial_in_fp8, name)
 
 
 def _resumed(folder):

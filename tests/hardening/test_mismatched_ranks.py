@@ -11,9 +11,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 import distfp8
+from distfp8.parallel import mailbox
 from distfp8.parallel.mailbox import Mailbox
 from distfp8.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Float8RowwiseScaling
 from probes import Trace
+from recipes import MAIN
 
 USUAL = {
     "recipe": DelayedScaling(),
@@ -224,3 +226,38 @@ def _sharded():
 def test_ranks_that_gather_a_weight_in_fp8(ranks):
     for message in ranks(2).run(_sharded):
         assert "the FSDP ranks differ in recipe" in message and "ranks [1]: Float8BlockScaling" in message
+
+
+def _validation_on_rank_0(name, others_go_on):
+    layer, x, group = distfp8.Linear(16, 16), torch.randn(4, 16), dist.new_group()
+
+    def forward():
+        with distfp8.autocast(recipe=MAIN[name][0], amax_reduction_group=group):
+            return layer(x).sum()
+
+    forward().backward()
+    if others_go_on:
+        with pytest.raises(
+            RuntimeError, match=r"ranks \[0\]: a forward pass; ranks \[1\]: a backward.*no_grad"
+        ):
+            if dist.get_rank() == 0:
+                forward()
+            forward().backward()
+    elif dist.get_rank() == 0:
+        group.get_group_store().set_timeout(datetime.timedelta(seconds=0.2))
+        layer.eval()
+        with (
+            mock.patch.object(mailbox, "PATIENCE", 0.1),
+            pytest.warns(UserWarning, match="eval mode with gradients on"),
+            pytest.warns(UserWarning, match="waits for"),
+            pytest.raises(RuntimeError, match=r"waits for the amax of ranks \[1\].*no_grad"),
+        ):
+            forward()
+        group.get_group_store().set_timeout(datetime.timedelta(seconds=120))
+    dist.barrier(group)
+
+
+@pytest.mark.parametrize("others_go_on", [True, False])
+@pytest.mark.parametrize("name", ["delayed", "current"])
+def test_validation_with_gradients_on_one_rank(ranks, name, others_go_on):
+    ranks(2).run(_validation_on_rank_0, name, others_go_on)

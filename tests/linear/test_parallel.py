@@ -392,3 +392,26 @@ def test_sequence_parallelism_adds_one_transpose(ranks, triton_backend, mode):
     assert ranks(2).run(_launches_under_sp, mode)[0] == ["_cast_kernel"] * 3 + ["_scaled_mm"] * 3 + [
         "_transpose_kernel"
     ]
+
+
+def _settings_after_construction():
+    sharding, weight, x, dy = (
+        Sharding("row", True, dist.group.WORLD),
+        uneven(16, 32),
+        uneven(8, 32),
+        uneven(8, 16),
+    )
+    layer = Sharding("row", False, dist.group.WORLD).layer(weight, torch.zeros(16))
+    layer.sequence_parallel = True
+    sharding.check(layer, x, dy, None, (x @ weight.T, dy @ weight, dy.T @ x))
+    oracle.assert_close(layer.bias.grad, dy.sum(0))
+    layer.parallel_mode = None
+    oracle.assert_close(layer(sharding.input(x)), sharding.input(x) @ sharding.weight(weight).T)
+    with pytest.raises(ValueError, match="cannot become 'column'-parallel"):
+        layer.parallel_mode = "column"
+    with pytest.raises(ValueError, match="norm's gradients"):
+        distfp8.LayerNormLinear(8, 8, parallel_mode="column", tp_group=dist.group.WORLD).parallel_mode = None
+
+
+def test_settings_after_construction_apply(ranks):
+    ranks(2).run(_settings_after_construction)

@@ -9,6 +9,7 @@ from distfp8.config_files import ConfigError
 from distfp8.train import data, text
 from distfp8.train.arguments import parse_config
 from distfp8.train.data import Corpus
+from training_runs import run
 
 SMALL = ["train.seq_len=8", "train.global_batch_size=4", "model.vocab_size=70000"]
 BOOK = "Un café, s\u2019il vous plaît.\n\n\t日本語 \U0001f600\u2028 \n" * 300
@@ -185,3 +186,10 @@ def test_ids_past_the_first_scan_are_caught_when_read(monkeypatch):
     with pytest.raises(ConfigError, match="token id 960 at position 960"):
         for step in range(30):
             tokens.train_batch(step)
+
+
+@pytest.mark.parametrize(("name", "warns"), [("corpus.JSONL", True), ("corpus.txt", False)])
+def test_records_are_trained_on_with_a_warning(ranks, tmp_path, name, warns):
+    (tmp_path / name).write_text('{"text": "Some words."}\n' * 500)
+    first, second = ranks(2).run(run, tmp_path / "run", f"data.path={tmp_path / name} train.steps=2")
+    assert ("learns the JSON" in first) == warns and "loss" in first and not second

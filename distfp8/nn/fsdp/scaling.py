@@ -75,7 +75,7 @@ class WeightScaling:
     def _delayed_scale(self, cast: Cast, like: torch.Tensor) -> torch.Tensor:
         """It travels too, since bytes under different scales must never meet. 0 asks for a warm start."""
         scales = self.site.scales
-        if cast.warm_start and "weight" not in scales.scaled:
+        if cast.warm_start and not scales.has_scale("weight"):
             return like.new_zeros(1)
         if scales.home is None:
             return like.new_ones(1)
@@ -86,7 +86,7 @@ class WeightScaling:
             cast = copy.cast
             if cast.source == "delayed":
                 amax, scale = values.split([AMAX_PARTS, 1])
-                if cast.warm_start and "weight" not in self.site.scales.scaled:
+                if cast.warm_start and not self.site.scales.has_scale("weight"):
                     first = reference.scale_from_amax(
                         amax.amax(0, keepdim=True), FP8_MAX[cast.dtype], cast.rule
                     )

@@ -1,5 +1,6 @@
 """A weight before the gather: a high-precision tensor that has the two methods FSDP2 looks for."""
 
+import copy
 import sys
 from typing import Any
 
@@ -11,6 +12,7 @@ from distfp8.nn.fsdp import writes
 from distfp8.nn.fsdp.gather import WeightGather
 from distfp8.nn.fsdp.payload import Shard
 from distfp8.parallel.distributed_tensors import is_dtensor
+from distfp8.quantization.selective_checkpoint import unseen
 
 aten = torch.ops.aten
 # What `.to()`, DTensor and FSDP2 do on the way from a weight to a shard. Views keep the class too.
@@ -25,14 +27,19 @@ _KEEP_CLASS = {
 
 
 class ShardableWeight(Tensor):
-    """Computes as `plain_shard` does. `weight_name` is its attribute on the module."""
+    """Computes as `plain_shard` does, and has its memory. `weight_name` is its attribute on the module."""
 
     plain_shard: Tensor
     weight_name: str
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, plain: Tensor, weight_name: str) -> "ShardableWeight":
+    def __new__(
+        cls, plain: Tensor, weight_name: str = "weight", requires_grad: bool | None = None
+    ) -> "ShardableWeight":
+        """With `requires_grad` it is a Parameter: tools rebuild one by calling its class as Parameter's."""
+        if requires_grad is not None:
+            return nn.Parameter(cls(_plain(plain).detach(), weight_name), requires_grad)  # type: ignore[return-value]
         self = Tensor._make_wrapper_subclass(
             cls,
             plain.shape,
@@ -44,8 +51,32 @@ class ShardableWeight(Tensor):
         self.plain_shard, self.weight_name = plain, weight_name
         return self
 
-    def __init__(self, *args: Any) -> None:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
+
+    # Tools tell parameters apart by their memory, of which a wrapper has none.
+    def data_ptr(self) -> int:
+        return self.plain_shard.data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self.plain_shard.untyped_storage()
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return ShardableWeight(self.plain_shard.data, self.weight_name)
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        plain = _plain(values).data
+        Tensor.data.__set__(self, ShardableWeight(plain, self.weight_name))  # type: ignore[attr-defined]
+        self.plain_shard = plain
+
+    # torch's own two know a wrapper by its missing memory.
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _restored, (vars(self), self.requires_grad)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ShardableWeight":
+        return _restored(copy.deepcopy(vars(self), memo), self.requires_grad)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"ShardableWeight({self.plain_shard})"
@@ -82,7 +113,7 @@ class ShardableWeight(Tensor):
                 if site.source is None:
                     _refuse_partial_resharding(sys._getframe(1).f_locals.get("self"), mesh.size())
                     site.source = WeightGather(site, mesh.get_group(), outer_size)
-                return site.source.send(self.plain_shard, dtype), site.source
+                return unseen(site.source.send, self.plain_shard, dtype), site.source
         # The weight was tied to another module, which FSDP2 met first.
         shard = Shard(self.plain_shard.to(dtype), outer_size, mesh.get_local_rank(), mesh.size())
         return (shard.padded(shard.values),), None
@@ -91,10 +122,22 @@ class ShardableWeight(Tensor):
         self, outputs: tuple[Tensor, ...], gather: Any, param_dtype: torch.dtype, *, out: Tensor | None = None
     ) -> tuple[Tensor, tuple[Tensor, ...]] | None:
         if gather is not None:
-            gather.receive(outputs)
+            unseen(gather.receive, outputs)
         if out is not None:
             return None
         return outputs[0] if gather is None else gather.stand_in(param_dtype), ()
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    return tensor.plain_shard if isinstance(tensor, ShardableWeight) else tensor
+
+
+def _restored(attributes: dict[str, Any], requires_grad: bool) -> ShardableWeight:
+    """Pickles name this function."""
+    weight = ShardableWeight(attributes["plain_shard"])
+    vars(weight).update(attributes)
+    weight.requires_grad = requires_grad
+    return weight
 
 
 def wrap_in_place(parameter: Any, weight_name: str) -> None:

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from distfp8.functional.call import Call
-from distfp8.nn.module import Fp8Module
-from distfp8.ops.lone_cast import CastSite, cast_input, round_gradient
+from distfp8.nn.module import ModuleWithScales
+from distfp8.ops.lone_cast import CastSite, cast_input, exported_cast, round_gradient
 from distfp8.ops.operation import BasicOperation, refuse_second_derivative
 from distfp8.parallel.layout import Layout
-from distfp8.quantization import stored_scales
+from distfp8.quantization.selective_checkpoint import unseen
 from distfp8.quantization.tensor import Float8Tensor, plain
 
 
@@ -28,13 +28,11 @@ class _Cast(torch.autograd.Function):
         return dy, None, None, None, None
 
 
-class Quantize(BasicOperation):
+class Quantize(ModuleWithScales, BasicOperation):
     """Inside `autocast`, casts as the recipe casts a layer's input and, with `backward`, its gradient.
 
     Outside it is the identity. It is no `Fp8Module`, so `convert` leaves it that way.
     """
-
-    fp8_meta: Any = Fp8Module.fp8_meta
 
     def __init__(self, forward: bool = True, backward: bool = False) -> None:
         super().__init__()
@@ -46,20 +44,19 @@ class Quantize(BasicOperation):
         site, directions = self._site, (self._casts_forward, self._casts_backward)
         if not any(directions):
             return x
+        if torch.compiler.is_exporting():
+            return exported_cast(site, plain(x)) if self._casts_forward else x
         if torch.compiler.is_dynamo_compiling():
             from distfp8.ops.compiled_cast import compiled_cast
 
             return compiled_cast(site, plain(x), *directions)
-        call = site.begin(x.shape, x.device, x.dtype, None, False, torch.is_grad_enabled())
+        return unseen(self._run_eagerly, x)
+
+    def _run_eagerly(self, x: Tensor) -> Tensor:
+        call = self._site.begin(x.shape, x.device, x.dtype, None, False, torch.is_grad_enabled())
         if not call.plan.casts or not (self._casts_forward or (torch.is_grad_enabled() and x.requires_grad)):
             return x
-        return _Cast.apply(plain(x), site, call, *directions)
-
-    def get_extra_state(self) -> Tensor:
-        return stored_scales.encode(self._site.scales)
-
-    def set_extra_state(self, state: Any) -> None:
-        stored_scales.decode(self._site.scales, state)
+        return _Cast.apply(plain(x), self._site, call, self._casts_forward, self._casts_backward)
 
     def extra_repr(self) -> str:
         return f"forward={self._casts_forward}, backward={self._casts_backward}"

@@ -1,0 +1,69 @@
+"""The fused function under `torch.export`: evaluation in torch's own operators, with fixed scales."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from distfp8.functional import chain, hooks
+from distfp8.functional.call import Call
+from distfp8.functional.chain import Activation, Chain, Layer, Norm
+from distfp8.functional.site import LinearSite
+from distfp8.functional.steps import LinearStep
+from distfp8.quantization.context import enter_layer
+from distfp8.quantization.delayed import LayerScales
+from distfp8.quantization.plan import Cast, Plan
+from distfp8.quantization.scale_bank import SLOT_OF
+
+_NO_GRADIENTS = (
+    "an exported program is for inference: no gradient flows through its distfp8 layers. Export under "
+    "torch.no_grad() to say so."
+)
+_EMULATED = "an exported program emulates FP8 in torch's own operators, which is slow on a GPU"
+
+
+def _with_present_scales(plan: Plan, scales: LayerScales) -> Plan:
+    def fixed(name: str, cast: Cast) -> Cast:
+        if cast.source != "delayed" or (cast.warm_start and not scales.has_scale(name)):
+            return cast.measuring
+        direction, slot = SLOT_OF[name]
+        scale = 1.0 if scales.home is None else scales.home.slots[direction].scale.tolist()[slot]
+        return Cast(cast.dtype, "static", static_scale=scale)
+
+    with _disable_current_modes():
+        return plan.measuring if scales.weight_change() else plan.with_casts(fixed)
+
+
+def exported_call(site: LinearSite, dtype: torch.dtype) -> Call:
+    name = site.identity.name
+    if site.identity.layout.group is not None or site.source is not None:
+        raise RuntimeError(f"{name} is sharded, which an exported program cannot be. Export a whole copy.")
+    if hooks.installed is not None and site.is_watched:
+        raise RuntimeError(f"{name} cannot be exported with the debugger. Call debug.end_debug() first.")
+    plan = _with_present_scales(enter_layer().for_layer(site.own_scope).plan, site.scales)
+    return Call(plan, None, dtype, training=False, fuses_wgrad=False, runs=1, watchers={})
+
+
+def for_inference(tensors: list[Any]) -> list[Any]:
+    """Without gradients: those of the traced casts would be zero."""
+    if torch.compiler.is_dynamo_compiling():
+        raise RuntimeError("distfp8's layers need torch.export's default, strict=False")
+    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
+        warnings.warn(_NO_GRADIENTS, stacklevel=1)
+    if tensors[0].is_cuda:
+        warnings.warn(_EMULATED, stacklevel=1)
+    return [None if tensor is None else tensor.detach() for tensor in tensors]
+
+
+def exported_chain(
+    tensors: list[Any],
+    norm: Norm | None,
+    layers: tuple[LinearStep | None, LinearStep | None],
+    activation: Activation | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    tensors = for_inference(tensors)
+    first, second = (step and Layer(step.site, exported_call(step.site, dtype)) for step in layers)
+    return chain.forward(Chain(norm, first, activation, second, dtype), tensors, None)[0]

@@ -1,0 +1,33 @@
+"""How much of a model's matrix products `convert` cannot reach, because they are no `nn.Linear`."""
+
+import re
+from collections import Counter
+
+from torch import nn
+
+from distfp8.nn.module import Fp8Module
+
+_LARGE_SHARE = 0.25
+
+
+def _matrices(module: nn.Module) -> dict[str, nn.Parameter]:
+    own = module.named_parameters(recurse=False)
+    return {name: p for name, p in own if not nn.parameter.is_lazy(p) and p.dim() >= 2}
+
+
+def unreached_weights(model: nn.Module) -> tuple[float, list[str]]:
+    """Their share of the matrix weights and their names, the largest first; no names if the share is small.
+
+    Embeddings are looked up, not multiplied, and do not count.
+    """
+    total, unreached = 0, Counter[str]()
+    for path, module in model.named_modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) or "Embedding" in type(module).__name__:
+            continue
+        for name, weight in _matrices(module).items():
+            total += weight.numel()
+            if not isinstance(module, nn.Linear | Fp8Module):
+                place = re.sub(r"\b\d+\b", "*", f"{path}.{name}".lstrip("."))
+                unreached[f"{place} ({type(module).__name__})"] += weight.numel()
+    share = unreached.total() / max(total, 1)
+    return share, [name for name, _ in unreached.most_common() if share > _LARGE_SHARE]
