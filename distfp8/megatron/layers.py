@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from distfp8.functional.steps import LinearStep
+from distfp8.megatron.dense_layer import DenseLayer
 from distfp8.megatron.norm import device_of
 from distfp8.megatron.place import find_place
 from distfp8.megatron.recompute import provide_checkpoint
@@ -58,6 +59,8 @@ class _Adapter(TensorParallelModule):
         check_supported(config)
         refuse_if_set(unsupported, _UNSUPPORTED)
         place, group = find_place(tp_comm_buffer_name), get_tensor_model_parallel_group_if_none(tp_group)
+        if isinstance(place.spec, DenseLayer) and place.layer_index is not None:
+            place.spec.check(config, place.layer_index)
         scope = scope_of(config, place.layer_index)
         base: Any = super()
         base.__init__(
@@ -74,7 +77,7 @@ class _Adapter(TensorParallelModule):
             name=place.name or name,
             **own,
         )
-        self.config, self._group = config, group
+        self.config, self._group, self.explicit_expert_comm = config, group, False
         self.input_size, self.output_size, self.skip_bias_add = input_size, output_size, skip_bias_add
         # Megatron zeroes `main_grad`, and may run its schedule twice before a step.
         self._site.own_scope, self._site.overwrites_main_grad = scope, False

@@ -14,6 +14,8 @@ class Place(NamedTuple):
 
     name: str | None
     layer_index: int | None
+    # The submodules that its transformer layer is built from.
+    spec: Any = None
 
 
 def _under_construction() -> list[Any]:
@@ -40,4 +42,5 @@ def find_place(buffer_name: str | None) -> Place:
         return Place(f"mtp.layers.{mtp.layer_number - 1}.{'eh_proj' if layer is None else leaf}", None)
     if layer is None or not hasattr(layer, "layer_number"):
         return Place(None, None)
-    return Place(leaf and f"decoder.layers.{layer.layer_number - 1}.{leaf}", layer.layer_number - 1)
+    index = layer.layer_number - 1
+    return Place(leaf and f"decoder.layers.{index}.{leaf}", index, getattr(layer, "submodules_config", None))

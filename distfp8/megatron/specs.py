@@ -11,8 +11,9 @@ from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
-from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+from megatron.core.transformer.transformer_layer import TransformerLayer
 
+from distfp8.megatron.dense_layer import OTHER_MODELS, DenseLayer, QueryKeyNorm, refuse_options
 from distfp8.megatron.layers import ColumnParallelLinear, LayerNormColumnParallelLinear, RowParallelLinear
 from distfp8.megatron.norm import Norm
 
@@ -21,8 +22,6 @@ _UNFUSED_KEYS = {
     "input_layernorm.": "self_attention.linear_qkv.layer_norm_",
     "pre_mlp_layernorm.": "mlp.linear_fc1.layer_norm_",
 }
-# Each asks for another kind of layer than our spec builds.
-_OTHER_MODELS = ("num_moe_experts", "multi_latent_attention", "qk_l2_norm", "heterogeneous_block_specs")
 
 
 class SpecProvider(BackendSpecProvider):
@@ -62,7 +61,7 @@ def get_gpt_layer_spec(
 ) -> Any:
     """A dense GPT layer. Without `fuse_layernorm`, its `state_dict` has the keys of Megatron's local spec."""
     provider = SpecProvider(fuse_layernorm)
-    norm, qk_norm = IdentityOp if fuse_layernorm else Norm, Norm if qk_layernorm else IdentityOp
+    norm, qk_norm = IdentityOp if fuse_layernorm else Norm, Norm if qk_layernorm else QueryKeyNorm
     attention = SelfAttentionSubmodules(
         linear_qkv=LayerNormColumnParallelLinear if fuse_layernorm else ColumnParallelLinear,
         core_attention=core_attention,
@@ -70,7 +69,7 @@ def get_gpt_layer_spec(
         q_layernorm=qk_norm,
         k_layernorm=qk_norm,
     )
-    parts = TransformerLayerSubmodules(
+    parts = DenseLayer(
         input_layernorm=norm,
         self_attention=ModuleSpec(SelfAttention, {"attn_mask_type": AttnMaskType.causal}, attention),
         self_attn_bda=get_bias_dropout_add,
@@ -87,8 +86,6 @@ def get_gpt_decoder_block_spec(config: Any, vp_stage: int | None = None, **optio
 
     `options` are the keywords of `get_gpt_layer_spec`.
     """
-    for option in (*_OTHER_MODELS, "experimental_attention_variant"):
-        if getattr(config, option, None):
-            raise ValueError(f"distfp8's GPT spec does not support config.{option}")
+    refuse_options(config, ("num_moe_experts", *OTHER_MODELS))
     layer = get_gpt_layer_spec(config.qk_layernorm, **options)
     return TransformerBlockSubmodules([layer] * get_num_layers_to_build(config, vp_stage), Norm)

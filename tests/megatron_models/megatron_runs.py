@@ -15,6 +15,10 @@ from megatron.core.models.gpt.gpt_layer_specs import (
     get_gpt_layer_local_spec,
     get_gpt_mtp_block_spec_for_backend,
 )
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer.mlp import MLPSubmodules
+from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
+from megatron.core.transformer.spec_utils import build_module
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 
 import distfp8
@@ -213,6 +217,52 @@ def _daemons_may_fork():
     torch.multiprocessing.set_start_method("fork", force=True)
     with mock.patch.dict(torch.multiprocessing.current_process()._config, daemon=False):
         yield
+
+
+def shared_experts(sp, recipe):
+    """The result and gradients of Megatron's overlapped calls, by our layers and by the stock ones."""
+    _lay_out(2, 1)
+    settings = {"moe_shared_expert_intermediate_size": 64, "moe_token_dispatcher_type": "alltoall"}
+    config = example.make_config(2, 1, sp, "none", num_moe_experts=2, **settings, **SMALL)
+    groups, x = ProcessGroupCollection.use_mpu_process_groups(), uneven(2, 8, 2, 64)
+    x, results = x[parallel_state.get_tensor_model_parallel_rank() * sp], []
+    for layers, overlaps in ((distfp8.megatron, True), (distfp8.megatron, False), (tensor_parallel, True)):
+        torch.manual_seed(1)
+        config.moe_shared_expert_overlap = overlaps
+        parts = MLPSubmodules(linear_fc1=layers.ColumnParallelLinear, linear_fc2=layers.RowParallelLinear)
+        with (
+            mock.patch.multiple(torch.cuda, Stream=mock.DEFAULT, current_stream=mock.DEFAULT),
+            mock.patch.object(torch.cuda, "stream", contextlib.nullcontext),
+            # Without Transformer Engine, Megatron takes no config with both experts and FP8.
+            distfp8.autocast(recipe != "none", recipe=MAIN.get(recipe, [None])[0]),
+        ):
+            mlp, given = SharedExpertMLP(config, parts, False, groups), x.clone().requires_grad_()
+            y = _overlapped(mlp, given) if overlaps else mlp(given)
+        results.append([y.detach(), *torch.autograd.grad(y.square().sum(), [given, *mlp.parameters()])])
+    return results
+
+
+def _overlapped(mlp, x):
+    mlp.pre_forward_comm(x)
+    mlp.linear_fc1_forward_and_act()
+    mlp.linear_fc2_forward()
+    mlp.post_forward_comm()
+    return mlp.get_output()
+
+
+def layer_spec_meets_its_config():
+    def layer(number=1, **settings):
+        config = example.make_config(1, 1, False, "none", **SMALL, **settings)
+        return build_module(distfp8.megatron.get_gpt_layer_spec(), config=config, layer_number=number)
+
+    _lay_out(1, 1)
+    for asked in (True, False):
+        assert ("self_attention.k_layernorm.weight" in layer(qk_layernorm=asked).state_dict()) == asked
+    for option, value in (("num_moe_experts", 2), ("multi_latent_attention", True), ("qk_l2_norm", True)):
+        with pytest.raises(ValueError, match=f"config.{option}"):
+            layer(**{option: value})
+    for pattern in (2, [1, 0]):
+        assert layer(2, num_moe_experts=2, moe_layer_freq=pattern).mlp.linear_fc1.in_features == 64
 
 
 def refusals():

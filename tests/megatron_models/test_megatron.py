@@ -41,14 +41,22 @@ def run():
     """Calls a function of megatron_runs.py on each rank."""
     pool = RankPool(4)
 
+    def close():
+        # Megatron's checkpoint writers would outlive their ranks.
+        psutil = importlib.import_module("psutil")
+        for rank in pool.processes:
+            for child in psutil.Process(rank.pid).children(recursive=True):
+                child.kill()
+        pool.close()
+
     def call(*args, **options):
         # Megatron makes dozens of groups for each layout.
         if pool.has_many_groups(threads=150):
-            pool.close()
+            close()
         return pool.run(_call, *args, **options)
 
     yield call
-    pool.close()
+    close()
 
 
 @pytest.fixture(scope="module")
@@ -208,3 +216,15 @@ def test_checkpoints_reshard_and_cross_between_the_specs(run, tmp_path):
     saved = run("save", stock, False, tp=4, spec="stock", **GPT2, **SMALL)[0]
     loaded = run("load", stock, tp=2, pp=2, sp=True, recipe="delayed", **GPT2, **SMALL)[0]
     assert loaded == (pytest.approx(saved[0], abs=1e-5), {})
+
+
+def test_a_layer_spec_builds_what_the_config_asks_for_or_refuses(run):
+    run("layer_spec_meets_its_config")
+
+
+@pytest.mark.parametrize(("sp", "recipe"), [(False, "none"), (True, "none"), (True, "current")])
+def test_shared_experts_that_overlap(run, sp, recipe):
+    for results in run("shared_experts", sp, recipe):
+        for ours, without_overlap, stock in zip(*results, strict=True):
+            oracle.assert_close(ours, without_overlap)
+            oracle.assert_close(ours, stock, 1e-5 if recipe == "none" else 0.2)
