@@ -205,6 +205,18 @@ _finish = effect("finish", _wait_for, lambda _: None)
 _update_scales = effect("update_scales", _update_sites, lambda *_: None)
 
 
+@torch.compiler.assume_constant_result
+def _is_exporting() -> bool:
+    """Not traced, because torch 2.11 traces it as True under torch.compile too."""
+    return torch.compiler.is_exporting()
+
+
+def refuse_export() -> None:
+    """These operators work only in the process that has the layers."""
+    if _is_exporting():
+        raise RuntimeError("distfp8's layers need torch.export's default, strict=False")
+
+
 def compiled_chain(
     tensors: list[Any],
     norm: Norm | None,
@@ -214,6 +226,7 @@ def compiled_chain(
     shape: list[int],
     dtype: torch.dtype,
 ) -> Tensor:
+    refuse_export()
     training, block, device = torch.is_grad_enabled(), traced_context.innermost(), tensors[X].device
     needs = [training and tensor is not None and tensor.requires_grad for tensor in tensors]
     returned, anchor = [*needs[:FIRST_WEIGHT], any(needs[FIRST_WEIGHT:])], None

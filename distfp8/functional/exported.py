@@ -48,8 +48,6 @@ def exported_call(site: LinearSite, dtype: torch.dtype) -> Call:
 
 def for_inference(tensors: list[Any]) -> list[Any]:
     """Without gradients: those of the traced casts would be zero."""
-    if torch.compiler.is_dynamo_compiling():
-        raise RuntimeError("distfp8's layers need torch.export's default, strict=False")
     if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
         warnings.warn(_NO_GRADIENTS, stacklevel=1)
     if tensors[0].is_cuda:

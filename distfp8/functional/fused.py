@@ -70,12 +70,12 @@ def fused(
         dtype, shape = checks.linear_result(second.site, x, shape, second.weight)
         tensors[SECOND_BIAS], tensors[SECOND_WEIGHT] = second.bias, second.weight[0]
     layers, inputs = (first, second), [first_shape, second_shape]
-    if torch.compiler.is_exporting():
-        return exported_chain(tensors, settings, layers, activation, dtype).view(shape)
     if torch.compiler.is_dynamo_compiling():
         from distfp8.functional.compiled import compiled_chain
 
         return compiled_chain(tensors, settings, layers, activation, inputs, shape, dtype)
+    if torch.compiler.is_exporting():
+        return exported_chain(tensors, settings, layers, activation, dtype).view(shape)
     y, stream = unseen(_eager_chain, tensors, settings, layers, activation, inputs, dtype, residual)
     # Outside the function, because a view that is made inside cannot be changed in place.
     if residual is not None and stream is not None:

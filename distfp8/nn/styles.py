@@ -19,10 +19,14 @@ def linear_on_dtensors(
     site: LinearSite, x: Tensor, weight: Any, bias: Any, is_first_microbatch: bool | None
 ) -> Tensor:
     """The layer runs its own collectives on the local tensors."""
-    _settle_layout(site, x.dim())
     mode, mesh, layout = mode_of_weight(weight), weight.device_mesh, site.identity.layout
     if not isinstance(x, DTensor):
         raise TypeError(f"{site.identity.name}: the weight is a DTensor, so the input must be one too")
+    if layout.sequence_parallel and layout.sequence_dim == x.dim() - 1:
+        # Only an input tells that the dimension which the style named is that of the features.
+        if torch.compiler.is_dynamo_compiling():
+            raise ValueError("for fullgraph=True, write Shard(-1) in a style that splits the last dimension")
+        layout = site.identity.layout = Layout(mode, False, layout.group)
     features, dim = Shard(x.dim() - 1), layout.sequence_dim
     tokens: Placement = Shard(dim) if layout.sequence_parallel else Replicate()
     if layout.sequence_parallel and x.shape[dim] % mesh.size():
@@ -49,18 +53,6 @@ def linear_on_dtensors(
     return DTensor.from_local(
         y, mesh, placements, run_check=False, shape=torch.Size(shape), stride=tuple(strides)
     )
-
-
-@torch.compiler.assume_constant_result
-def _settle_layout(site: LinearSite, dimensions: int) -> bool:
-    """Only an input tells whether the dimension that a style named is the features'.
-
-    A compiler runs this while it traces, before it reads the layout.
-    """
-    layout = site.identity.layout
-    if layout.sequence_parallel and layout.sequence_dim == dimensions - 1:
-        site.identity.layout = Layout(layout.mode, False, layout.group)
-    return True
 
 
 class _Share(torch.autograd.Function):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distfp8.functional.compiled import _begin, _blank_ticket, _finish, _redeemed
+from distfp8.functional.compiled import _begin, _blank_ticket, _finish, _redeemed, refuse_export
 from distfp8.functional.site import LinearSite
 from distfp8.ops.lone_cast import cast_input, decoded, round_gradient
 from distfp8.quantization import traced_context
@@ -57,6 +57,7 @@ _round_input.register_autograd(_differentiate, setup_context=_remember)
 
 
 def compiled_cast(site: LinearSite, x: Tensor, forward: bool, backward: bool) -> Tensor:
+    refuse_export()
     block = traced_context.innermost()
     begun = _begin(site.handle, list(x.shape), x.device, x.dtype, None, False, torch.is_grad_enabled(), block)
     y, ran = _round_input(x, begun, forward, backward)

@@ -99,7 +99,7 @@ def _every_placement(name, ours, converts_first=True, backend=None, pairs=None):
             distfp8.convert(layer)
         if backend:
             torch._dynamo.reset()
-            layer.compile(backend=backend, fullgraph=True)
+            layer.compile(backend=backend, fullgraph=wanted.is_partial())
         with distfp8.autocast(enabled=False):
             found = _through(layer, x, given)
         assert found[0] == expected[0]

@@ -43,6 +43,8 @@ def test_a_program_evaluates_and_leaves_the_model_alone(name, gradients):
     model = trained(MAIN[name][0])
     with torch.set_grad_enabled(gradients):
         program = check(model, torch.randn(8, 64))
+    if name == "mxfp8" and torch.__version__ < "2.13":
+        pytest.skip("this torch cannot save a program with E8M0 tensors")
     torch.export.save(program, file := io.BytesIO())
     x = torch.randn(8, 64)
     assert torch.equal(torch.export.load(file).module()(x), model(x))

@@ -44,12 +44,12 @@ class Quantize(ModuleWithScales, BasicOperation):
         site, directions = self._site, (self._casts_forward, self._casts_backward)
         if not any(directions):
             return x
-        if torch.compiler.is_exporting():
-            return exported_cast(site, plain(x)) if self._casts_forward else x
         if torch.compiler.is_dynamo_compiling():
             from distfp8.ops.compiled_cast import compiled_cast
 
             return compiled_cast(site, plain(x), *directions)
+        if torch.compiler.is_exporting():
+            return exported_cast(site, plain(x)) if self._casts_forward else x
         return unseen(self._run_eagerly, x)
 
     def _run_eagerly(self, x: Tensor) -> Tensor:
