@@ -1,5 +1,6 @@
 """What a replay would get wrong is refused, or is done another way."""
 
+import copy
 import gc
 from pathlib import Path
 from unittest import mock
@@ -61,6 +62,23 @@ def test_a_warm_start_is_refused():
     run(layer, recipe)
     with pytest.raises(RuntimeError, match="a warm start"), RecordedGraph().capture():
         run(layer, recipe).sum().backward()
+
+
+def test_a_tensor_that_has_been_all_zeros_is_captured():
+    layer, recipe, x = distfp8.Linear(16, 16), DelayedScaling(warm_start=True), torch.zeros(4, 16)
+    eager, outputs = copy.deepcopy(layer), []
+
+    def forward(model):
+        with distfp8.autocast(recipe=recipe):
+            return model(x).detach()
+
+    for model in (layer, eager):
+        forward(model)
+    graph = captured(lambda: outputs.append(forward(layer)), "cpu")
+    for size in (0, 1e-4, 3e-4):
+        x.copy_(size * torch.randn(4, 16))
+        graph.replay()
+        assert torch.equal(outputs[0], forward(eager))
 
 
 def test_an_autocast_around_the_capture_is_refused():

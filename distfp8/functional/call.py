@@ -37,6 +37,8 @@ class Call:
     # The weight's operands, if the cache has them.
     weight: Copies | None = None
     is_replay: bool = False
+    # On the device, 1 if this evaluation must not use its delayed scales.
+    measures: Tensor | None = None
 
     def can_cast_again(self, name: str) -> bool:
         """Whether backward can make the columnwise copy that forward would, and nobody watches it."""

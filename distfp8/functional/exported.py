@@ -33,7 +33,7 @@ def _with_present_scales(plan: Plan, scales: LayerScales) -> Plan:
         return Cast(cast.dtype, "static", static_scale=scale)
 
     with _disable_current_modes():
-        return plan.measuring if scales.weight_change() else plan.with_casts(fixed)
+        return plan.measuring if scales.weight.change(is_split=False) else plan.with_casts(fixed)
 
 
 def exported_call(site: LinearSite, dtype: torch.dtype) -> Call:

@@ -52,7 +52,7 @@ def needs_without_graph(call: Call) -> Needs:
 
 def _caster(site: LinearSite, call: Call, records: bool, with_memo: bool) -> Caster:
     memo = call.memo if with_memo else None
-    return Caster(site.scales, call.row, call.amax_group, call.dtype, records, memo, call.runs)
+    return Caster(site.scales, call.row, call.amax_group, call.dtype, records, memo, call.runs, call.measures)
 
 
 def _joined(weight: Weight) -> Tensor:

@@ -28,6 +28,7 @@ from distfp8.quantization.updates import backward_update
 from distfp8.recipe import Recipe
 
 _UNWATCHED: hooks.Watchers = {}
+_META = torch.device("meta")
 
 
 class LinearSite:
@@ -116,7 +117,7 @@ class LinearSite:
         call = Call(scope.plan, scope.group, dtype, phase.training, fuse_wgrad, runs, _UNWATCHED)
         if phase.replaying is not None:
             call = self._repeat(scope, replay.recall(phase, self), call)
-        elif dry_runs.is_dry_run():
+        elif dry_runs.is_dry_run() or (device == _META and self.scales.are_real()):
             call = Call(scope.plan.measuring, None, dtype, False, False, runs, _UNWATCHED)
             call.recasts_weight = "_is_fsdp_managed_module" in attributes
             if self.identity.layout.split_axes and not dry_runs.has_fake_tensors():
@@ -132,8 +133,8 @@ class LinearSite:
                 self.peers.check_ddp(self, call)
             if scope.recipe is not None and (call.training or self.recipe is None):
                 self.recipe, self.amax_group = scope.recipe, scope.group
-            if call.plan.is_delayed and not call.training and self.scales.weight_change():
-                call.plan = call.plan.measuring
+            if call.plan.is_delayed and not call.training:
+                self._follow_weight(call)
             if call.plan.is_delayed:
                 scope.enrol(self.scales, device, call.training)
                 call.row, call.epoch = self.scales.home, scope.epoch
@@ -163,6 +164,13 @@ class LinearSite:
             table.waiting[BACKWARD].add(self.scales)
         elif table is not None:
             backward_update().add(table, self.scales)
+
+    def _follow_weight(self, call: Call) -> None:
+        """Evaluation measures its tensors if the weight is no longer that of the delayed scales."""
+        if self.scales.weight.known_change(self.scales.is_split):
+            call.plan = call.plan.measuring
+        else:
+            call.measures = self.scales.suspected_change()
 
     def _begin_microbatch(self, call: Call, is_first: bool) -> None:
         if any(call.plan.uses["weight"]):

@@ -15,16 +15,22 @@ def _matrices(module: nn.Module) -> dict[str, nn.Parameter]:
     return {name: p for name, p in own if not nn.parameter.is_lazy(p) and p.dim() >= 2}
 
 
+def _is_embedding(module: nn.Module) -> bool:
+    return isinstance(module, nn.Embedding) or "Embedding" in type(module).__name__
+
+
 def unreached_weights(model: nn.Module) -> tuple[float, list[str]]:
     """Their share of the matrix weights and their names, the largest first; no names if the share is small.
 
-    Embeddings are looked up, not multiplied, and do not count.
+    Embeddings are looked up, not multiplied, and do not count. Nor does a head that is tied to one.
     """
     total, unreached = 0, Counter[str]()
+    lookups = (module for module in model.modules() if _is_embedding(module))
+    tables = {id(parameter) for module in lookups for parameter in module.parameters(recurse=False)}
     for path, module in model.named_modules():
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag) or "Embedding" in type(module).__name__:
-            continue
         for name, weight in _matrices(module).items():
+            if id(weight) in tables:
+                continue
             total += weight.numel()
             if not isinstance(module, nn.Linear | Fp8Module):
                 place = re.sub(r"\b\d+\b", "*", f"{path}.{name}".lstrip("."))

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import weakref
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from torch import Tensor, nn
 
@@ -13,6 +13,8 @@ from distfp8.nn.fsdp import shard
 from distfp8.quantization import stored_scales
 from distfp8.quantization.identity import next_default_name
 from distfp8.quantization.joint_view import joint_slots
+
+M = TypeVar("M", bound=nn.Module)
 
 
 class ModuleWithScales(nn.Module):
@@ -51,8 +53,20 @@ class ModuleWithScales(nn.Module):
         return duplicate
 
 
+def copy_with_parts(module: M) -> M:
+    """`copy.copy` for a layer that is made of others, which must not run on the original's scales."""
+    parts = {name: _copy_part(part) for name, part in module._modules.items()}
+    duplicate = object.__new__(type(module))
+    duplicate.__setstate__(module.__getstate__() | {"_modules": parts})
+    return duplicate
+
+
+def _copy_part(part: nn.Module | None) -> nn.Module | None:
+    return copy_with_parts(part) if part is not None and part._modules else copy.copy(part)
+
+
 def _wrap_weight(site: LinearSite) -> None:
-    with site.scales.weight.same_values():
+    with site.scales.weight.same_values(site.scales.is_split):
         shard.wrap_in_place(site.parameter(), site.weight_name)
 
 
@@ -127,7 +141,7 @@ class Fp8Module(ModuleWithScales):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         with contextlib.ExitStack() as stack:
             for site in self._sites:
-                stack.enter_context(site.scales.weight.same_values())
+                stack.enter_context(site.scales.weight.same_values(site.scales.is_split))
             super()._apply(fn, recurse)
         self._weights_changed()
         return self

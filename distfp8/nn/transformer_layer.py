@@ -11,6 +11,7 @@ from distfp8.functional.attention import checked_mask_type
 from distfp8.functional.dropout import add_dropped
 from distfp8.functional.heads import Angles
 from distfp8.nn.layernorm_mlp import LayerNormMLP
+from distfp8.nn.module import copy_with_parts
 from distfp8.nn.norms import LayerNorm, RMSNorm
 from distfp8.nn.pre_norm import with_residual
 from distfp8.nn.self_attention import Heads, SelfAttention
@@ -165,6 +166,8 @@ class TransformerLayer(nn.Module):
                 hidden_size, sequence_parallel=split, dtype=params_dtype, device=device, **norm
             )
         self._rename(name, default)
+
+    __copy__ = copy_with_parts
 
     def _parts(self) -> dict[str, TensorParallelModule]:
         """By what they add to the layer's name."""

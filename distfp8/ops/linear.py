@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from distfp8.nn.module import copy_with_parts
 from distfp8.ops import fuser
 from distfp8.ops.basic.basic_linear import BasicLinear
 from distfp8.ops.basic.bias import Bias
@@ -17,6 +18,7 @@ class Linear(Operation):
     """A `BasicLinear` and a `Bias`. In row mode the bias comes after the sum over the ranks, so once."""
 
     basic_ops: Any
+    __copy__ = copy_with_parts
 
     def __init__(
         self,

@@ -18,7 +18,7 @@ def merged(states: list[Tensor], identity: LayerIdentity) -> Tensor:
         stored_scales.decode(scales, state)
         if scales.home is not None:
             rows.append((scales.home, scales.scaled))
-            scaled, change = scaled | scales.scaled, max(change, scales.weight.change())
+            scaled, change = scaled | scales.scaled, max(change, scales.weight.known_change(is_split=True))
     if not rows:
         return states[0]
     length, limits, cpu = max(row.length for row, _ in rows), rows[0][0].limits, torch.device("cpu")

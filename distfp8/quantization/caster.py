@@ -8,14 +8,14 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 import distfp8_kernels as kernels
-from distfp8.capture import refuse_capture
+from distfp8.capture import is_capturing, refuse_capture
 from distfp8.parallel.amax_group import check_in_step
 from distfp8.parallel.collectives import all_reduce_max, all_reduce_max_each
 from distfp8.quantization.delayed import LayerScales, Row
 from distfp8.quantization.dry_runs import has_fake_tensors
 from distfp8.quantization.plan import Cast, Reach, Slot, Transform, Uses
 from distfp8.quantization.scale_bank import PASSES, SLOT_OF
-from distfp8_kernels import PER_TENSOR, Fp8Matrix, Source
+from distfp8_kernels import FP8_MAX, PER_TENSOR, Fp8Matrix, Source, reference
 
 # What a GEMM takes, contraction axis last.
 Operand = Tensor | Fp8Matrix
@@ -38,6 +38,11 @@ def _static_scale(value: float, device: torch.device) -> Tensor:
     refuse_capture("the first use of a static scale")
     with torch.inference_mode(False):
         return torch.full((1,), value, dtype=torch.float32, device=device)
+
+
+def _measured_where(condition: Tensor, delayed: Tensor, x: Source, cast: Cast, amax: Tensor | None) -> Tensor:
+    largest = (kernels.amax(x) if amax is None else amax).amax(0, keepdim=True)
+    return torch.where(condition, reference.scale_from_amax(largest, FP8_MAX[cast.dtype], cast.rule), delayed)
 
 
 def transpose(operand: Operand) -> Operand:
@@ -103,6 +108,8 @@ class Caster(NamedTuple):
     memo: ScaleMemo | None = None
     # A gathered shard is this many runs of tokens, which are not neighbours in the whole tensor.
     runs: int = 1
+    # On the device, 1 if delayed casts take their scales from the tensors after all.
+    measures: Tensor | None = None
 
     def prepare(self, *requests: Request) -> list[Copies]:
         measured = _NOTHING_MEASURED
@@ -180,6 +187,8 @@ class Caster(NamedTuple):
     def _is_measured(self, name: str, cast: Cast) -> bool:
         if self.memo and (name, cast) in self.memo:
             return False
+        if cast.source == "delayed" and self.measures is not None:
+            return True
         return cast.source == "current" or (cast.warm_start and not self.scales.has_scale(name))
 
     def _groups(self, name: str, cast: Cast) -> tuple[ProcessGroup, ...]:
@@ -304,6 +313,12 @@ class Caster(NamedTuple):
             state = self.row.slots[direction]
             if not cast.warm_start or self.scales.has_scale(name):
                 scale = state.scale_of[slot]
+                if self.measures is not None:
+                    scale, amax = _measured_where(self.measures > 0, scale, tensor, cast, amax), None
+            elif is_capturing() and name in self.scales.updated:
+                # It has been all zeros so far, and a replay must tell by itself when that has ended.
+                delayed = state.scale_of[slot]
+                scale, amax = _measured_where(delayed == 1, delayed, tensor, cast, amax), None
             else:
                 refuse_capture("a warm start")
             if self.records:

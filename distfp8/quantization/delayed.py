@@ -11,6 +11,7 @@ from torch.distributed import ProcessGroup
 
 from distfp8.capture import is_capturing, refuse_capture
 from distfp8.parallel.amax_group import check_in_step
+from distfp8.parallel.collectives import all_reduce_max
 from distfp8.parallel.roll_call import Entry, roll_call
 from distfp8.quantization import optimizer_steps
 from distfp8.quantization.identity import LayerIdentity
@@ -91,6 +92,8 @@ class LayerScales:
         self.recorded: set[str] = set()
         # Those whose last update may have given them their first, with their columns.
         self._in_doubt: dict[str, tuple[NewestAmax, int]] = {}
+        # Those that an update has seen, be it all zeros.
+        self.updated: set[str] = set()
         self.weight, self.steps = WeightStamp(), StepsSinceUpdate()
         # What CUDA graphs read and write, which must outlive a move.
         self._in_graphs: dict[int, tuple[Tensor, ...]] = {}
@@ -175,7 +178,7 @@ class LayerScales:
         for row in (*self.rows.values(), self.home):
             if row is not None:
                 row.clear()
-        self._scaled, self.recorded, self._in_doubt = set(), set(), {}
+        self._scaled, self.recorded, self.updated, self._in_doubt = set(), set(), set(), {}
         self.weight.forget()
 
     def note_new_weight(self) -> None:
@@ -184,13 +187,25 @@ class LayerScales:
             self._scaled = set()
             self.weight.note_replacement()
 
-    def weight_change(self) -> Change:
-        """After any, evaluation measures its tensors. That takes collectives, so TP ranks must agree.
+    @property
+    def is_split(self) -> bool:
+        return bool(self.identity.layout.split_axes)
 
-        One of them alone may well have edited its shard.
-        """
-        change = self.weight.change()
-        return Change.NONE if change is Change.EDITED and self.identity.layout.group is not None else change
+    def are_real(self) -> bool:
+        return self.home is not None and not self.home.slots[FORWARD].scale.is_meta
+
+    def suspected_change(self) -> Tensor | None:
+        """On the device, 1 if the weight has changed on any TP rank. They all call this together."""
+        changed, group = self.weight.suspected_change(self.is_split), self.identity.layout.group
+        if changed is not None and self.is_split and group is not None:
+            all_reduce_max(changed, group)
+        return changed
+
+    def has_another_models_weight(self) -> bool:
+        """Before a training pass. At most the first after a load or a copy waits for the device."""
+        if self.weight.others_have_trained() and not is_capturing() and self.suspected_change():
+            return True
+        return self.weight.was_replaced
 
 
 class ScaleTable:
@@ -295,9 +310,10 @@ class ScaleTable:
                 layer.steps.own = layer.steps.other = 0
             for name in [name for name in layer.recorded if SLOT_OF[name][0] == direction]:
                 layer.recorded.remove(name)
+                layer.updated.add(name)
                 if not self.recipe.warm_start:
                     layer._scaled.add(name)
-                elif not layer.has_scale(name):
+                elif not (layer.has_scale(name) or is_capturing()):
                     newest = newest or NewestAmax(bank.history[0])
                     layer._in_doubt[name] = newest, bank.columns(layer.rows[self].index)[SLOT_OF[name][1]]
 

@@ -14,6 +14,10 @@ from distfp8.quantization.scale_bank import BACKWARD, FORWARD
 from distfp8.quantization.updates import PendingUpdate
 from distfp8.recipe import Recipe, Stateful, describe
 
+_OLD_SCALES = (
+    "a layer has other weights than its delayed scales were measured with, and a pass with gradients on goes "
+    "on from those scales. Use warm_start=True, or evaluate under torch.no_grad()."
+)
 _CALL_UPDATE = "for a converted model, call distfp8.update_scales(model) once a step"
 
 
@@ -67,9 +71,12 @@ class Scope:
         table = self._tables.get(device)
         if table is None:
             table = self._tables[device] = self._table(self.recipe, device)
-        # Without a warm start, the scale 1 would be no better than the old ones.
-        if self.recipe.warm_start and layer.weight.was_replaced():
-            layer.reset()
+        if layer.has_another_models_weight():
+            # Without a warm start, the scale 1 would be no better than the old ones.
+            if self.recipe.warm_start:
+                layer.reset()
+            else:
+                layer.identity.notify(_OLD_SCALES)
         layer.weight.note_training()
         layer.move_to(table)
         self._await_update(table, layer)

@@ -32,9 +32,12 @@ def encode(scales: LayerScales) -> Tensor:
         parts = [torch.cat([slots.scale[None], slots.amax_history]) for slots in row.slots]
         values[: 1 + length] = torch.cat(parts, dim=1).cpu().numpy()
     scaled = sum(1 << bit for bit, name in enumerate(SLOT_OF) if scales.has_scale(name))
-    scaled |= 0 if row is None else scales.weight_change()
+    scaled |= 0 if row is None else scales.weight.change(scales.is_split)
     header = _HEADER.pack(_MAGIC, _VERSION, length, scaled, *limits)
-    return torch.frombuffer(bytearray(header + values.tobytes()), dtype=torch.uint8).clone()
+    content = header + values.tobytes()
+    if scaled:
+        scales.weight.note_stored(content)
+    return torch.frombuffer(bytearray(content), dtype=torch.uint8).clone()
 
 
 def decode(scales: LayerScales, state: object) -> None:
@@ -69,6 +72,8 @@ def decode(scales: LayerScales, state: object) -> None:
         slots.amax_history.copy_(part[1:])
     names = {name for bit, name in enumerate(SLOT_OF) if scaled >> bit & 1}
     scales.restore(row, names, next((change for change in Change if scaled & change), Change.NONE))
+    if scales.weight.was_stored_with_other_values(content):
+        scales.note_new_weight()
 
 
 def _content(state: object) -> bytes:

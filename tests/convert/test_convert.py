@@ -184,8 +184,8 @@ def test_a_hugging_face_llama():
     [
         (
             "gpt2",
-            {"n_embd": 32, "n_layer": 2, "n_head": 2},
-            r"94% .*transformer\.h\.\*\.mlp\.c_fc\.weight \(Conv1D\)",
+            {"n_embd": 32, "n_layer": 2, "n_head": 2, "vocab_size": 5000},
+            r"100% .*transformer\.h\.\*\.mlp\.c_fc\.weight \(Conv1D\)",
         ),
         (
             "qwen3_moe",

@@ -31,7 +31,9 @@ LOGGING = section(
         "stats": [*FP8_STATS, "mse_columnwise", "fp8_current_scaling_mse"],
     },
 )
-pytestmark = pytest.mark.filterwarnings("ignore:FP8 statistics leave out", "ignore:.*no effect where")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:FP8 statistics leave out", "ignore:.*no effect where", "ignore:a layer has other weights"
+)
 
 
 def subsets(items):

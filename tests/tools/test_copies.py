@@ -17,11 +17,19 @@ from tool_models import assert_same, mlp, state_of, train_step
 pytestmark = pytest.mark.filterwarnings("ignore:fp8_all_gather has no effect")
 
 
-def test_a_gathered_weight_has_its_memory():
+def test_a_gathered_weight_keeps_its_address():
     model = mlp()
-    before = [(p.data_ptr(), p.untyped_storage().data_ptr()) for p in model.parameters()]
+    before = [parameter.data_ptr() for parameter in model.parameters()]
     distfp8.convert(model, fp8_all_gather=True)
-    assert [(p.data_ptr(), p.untyped_storage().data_ptr()) for p in model.parameters()] == before
+    assert [parameter.data_ptr() for parameter in model.parameters()] == before
+
+
+def test_a_gathered_weight_that_is_not_sharded_can_be_traced():
+    model, x = distfp8.convert(mlp(), DelayedScaling(), fp8_all_gather=True), torch.randn(4, 64)
+    train_step(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    with torch.no_grad():
+        assert torch.equal(torch.export.export(model, (x,)).module()(x), model(x))
+        assert torch.equal(torch.compile(model, backend="aot_eager")(x), model(x))
 
 
 def _upcast(model):
@@ -74,13 +82,15 @@ LAYERS = {
     "gathered": lambda: distfp8.convert(nn.Linear(64, 64), DelayedScaling(), fp8_all_gather=True),
     "mlp": lambda: distfp8.LayerNormMLP(64, 32),
     "op": lambda: ops.BasicLinear(64, 64),
+    "ops": lambda: ops.Linear(64, 64),
+    "transformer": lambda: distfp8.TransformerLayer(64, 32, 2, hidden_dropout=0, attention_dropout=0),
     "quantize": lambda: ops.Quantize(backward=True),
 }
 
 
 def _step(layer, size):
     with distfp8.autocast():
-        y = layer(size * torch.ones(4, 64).tril().requires_grad_())
+        y = layer(size * torch.ones(4, 64).tril()[:, None].requires_grad_())
     (y + 0).square().sum().backward()
     return y.detach() + 0
 

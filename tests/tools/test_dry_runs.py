@@ -54,3 +54,11 @@ def test_fake_tensors_leave_no_trace(steps):
         torch.manual_seed(1)
         train_step(each)
     assert_same(model.state_dict(), twin.state_dict())
+
+
+def test_meta_tensors_leave_no_trace():
+    model = distfp8.convert(mlp(), DelayedScaling())
+    train_step(model)
+    before, on_meta = state_of(model), {name: p.to("meta") for name, p in model.named_parameters()}
+    assert torch.func.functional_call(model, on_meta, torch.empty(4, 64, device="meta")).shape == (4, 64)
+    assert_same(model.state_dict(), before)

@@ -13,6 +13,7 @@ import distfp8
 import oracle
 from distfp8.recipe import DelayedScaling
 from layers import scales
+from probes import Trace
 from tool_models import assert_same, mlp, state_of, train_step
 
 WARM = DelayedScaling(warm_start=True)
@@ -56,16 +57,53 @@ def test_an_average_evaluates_well(trained):
     assert_evaluates_well(trained[1].float())
 
 
-def _short_average(recipe=WARM):
-    model = distfp8.convert(mlp(), recipe)
+def _short_average(fp8_all_gather=False):
+    model = distfp8.convert(mlp(), WARM, fp8_all_gather=fp8_all_gather)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
     train_step(model, optimizer)
     average = copy.deepcopy(model)
     train_step(model, optimizer)
-    with torch.no_grad():
-        for parameter in average.parameters():
-            parameter.mul_(4)
+    # As averages are mostly written, with no trace in the versions.
+    for parameter in average.parameters():
+        parameter.data.mul_(4)
     return average
+
+
+@pytest.mark.filterwarnings("ignore:fp8_all_gather has no effect")
+@pytest.mark.parametrize("fp8_all_gather", [False, True])
+def test_a_hand_written_average_needs_no_wait_for_the_device(fp8_all_gather):
+    average = _short_average(fp8_all_gather)
+    with torch.no_grad(), Trace() as trace:
+        y = average(x := torch.randn(8, 64))
+    assert "_local_scalar_dense" not in trace.work
+    assert_evaluates_well(average)
+    with torch.no_grad():
+        assert torch.equal(torch.export.export(average, (x,)).module()(x), y)
+
+
+def test_a_teacher_keeps_its_scales_while_others_train(device):
+    model, x = distfp8.convert(nn.Linear(16, 16, device=device), WARM), torch.randn(16, 16, device=device)
+    model(x).sum().backward()
+    distfp8.update_scales(model)
+    teacher, expected = copy.deepcopy(model), model(3 * x)
+    torch.optim.SGD(model.parameters(), lr=1.0).step()
+    with torch.no_grad():
+        teacher.weight.add_(0)  # As DDP's broadcast does.
+        assert torch.equal(teacher(3 * x), expected)
+    assert torch.equal(teacher(3 * x), expected)
+
+
+def test_weights_that_are_tied_load_exactly():
+    def build():
+        model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))
+        model[1].weight = model[0].weight
+        return distfp8.convert(model, WARM)
+
+    model, loaded, x = build(), build(), 3 * torch.randn(8, 64)
+    train_step(model)
+    loaded.load_state_dict(model.state_dict())
+    with torch.no_grad():
+        assert torch.equal(loaded(x), model(x))
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, _reloaded])
@@ -81,6 +119,10 @@ def test_an_average_that_goes_on_to_train_starts_anew():
 
 def _load(model, weights):
     model.load_state_dict(weights)
+
+
+def _update(model, weights):
+    model.load_state_dict(model.state_dict() | weights)
 
 
 def _assign(model, weights):
@@ -103,7 +145,7 @@ def _replace(model, weights):
         model[index].weight = nn.Parameter(weights[f"{index}.weight"])
 
 
-@pytest.mark.parametrize("write", [_load, _assign, _copy, _set_data, _replace])
+@pytest.mark.parametrize("write", [_load, _update, _assign, _copy, _set_data, _replace])
 def test_weights_that_arrive_after_a_dry_step(trained, write):
     model, x = distfp8.convert(mlp(), WARM), torch.randn(8, 64)
     train_step(model)
@@ -145,6 +187,8 @@ def test_without_a_warm_start_evaluation_measures_too(trained):
     train_step(model)
     model.load_state_dict(weights_of(trained[0]))
     assert_evaluates_well(model)
+    with pytest.warns(UserWarning, match="other weights.*warm_start=True"):
+        train_step(model)
 
 
 @pytest.mark.parametrize(("write", "bits"), [(_copy, 0b01111), (_load, 0b10000)])
@@ -173,7 +217,7 @@ def _average_under_tp():
     average = copy.deepcopy(layer)
     optimizer.step()
     with torch.no_grad():
-        average.weight.mul_(8)
+        average.weight.data.mul_(8 if dist.get_rank() else 1)
         oracle.assert_close(average(5 * x[dist.get_rank()]), 5 * x.flatten(0, 1) @ average.weight.T, 0.05)
         if dist.get_rank() == 0:
             layer.weight[0] = 0  # One rank's edit must not lead it into a collective of its own.

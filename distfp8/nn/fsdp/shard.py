@@ -27,7 +27,7 @@ _KEEP_CLASS = {
 
 
 class ShardableWeight(Tensor):
-    """Computes as `plain_shard` does, and has its memory. `weight_name` is its attribute on the module."""
+    """Computes as `plain_shard` does, and has its address. `weight_name` is its attribute on the module."""
 
     plain_shard: Tensor
     weight_name: str
@@ -54,12 +54,9 @@ class ShardableWeight(Tensor):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
-    # Tools tell parameters apart by their memory, of which a wrapper has none.
+    # Tools tell parameters apart by it, and a wrapper's is 0. The compiler needs its own storage.
     def data_ptr(self) -> int:
         return self.plain_shard.data_ptr()
-
-    def untyped_storage(self) -> torch.UntypedStorage:
-        return self.plain_shard.untyped_storage()
 
     @property  # type: ignore[override]
     def data(self) -> Tensor:
@@ -71,7 +68,7 @@ class ShardableWeight(Tensor):
         Tensor.data.__set__(self, ShardableWeight(plain, self.weight_name))  # type: ignore[attr-defined]
         self.plain_shard = plain
 
-    # torch's own two know a wrapper by its missing memory.
+    # torch's own two know a wrapper by that 0.
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _restored, (vars(self), self.requires_grad)
 
