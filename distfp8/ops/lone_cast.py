@@ -11,11 +11,20 @@ from distfp8.quantization.plan import Uses
 from distfp8.quantization.tensor import as_matrix, plain
 from distfp8_kernels import Fp8Matrix
 
+_NO_WEIGHT = (
+    "ops.Quantize evaluates with the scales of a load or a copy, and cannot tell whether the weights before "
+    "it have changed since. If they have, as in an average, call distfp8.reset_scales(model)."
+)
+
 
 class CastSite(LinearSite):
     """Has a layer's delayed scales, and its memory of what a checkpoint repeats."""
 
     is_watched = False
+
+    def _follow_weight(self, call: Call) -> None:
+        if self.scales.weight.others_have_trained():
+            self.identity.notify(_NO_WEIGHT)
 
 
 def _cast(caster: Caster, call: Call, name: str, tensor: Tensor) -> Fp8Matrix:

@@ -81,6 +81,20 @@ def test_a_hand_written_average_needs_no_wait_for_the_device(fp8_all_gather):
         assert torch.equal(torch.export.export(average, (x,)).module()(x), y)
 
 
+def test_an_average_with_a_lone_cast_is_told_the_cure():
+    model, x = distfp8.ops.Sequential(distfp8.ops.Linear(64, 64), distfp8.ops.Quantize()), torch.randn(8, 64)
+    run = distfp8.autocast(recipe=WARM)(lambda each: each(x) + 0)
+    run(model)
+    average = copy.deepcopy(model)
+    torch.optim.SGD(model.parameters()).step()
+    with torch.no_grad():
+        average[0].weight.mul_(8)
+        with pytest.warns(UserWarning, match="Quantize.*reset_scales"):
+            run(average)
+        distfp8.reset_scales(average)
+        oracle.assert_close(run(average), average(x), USUAL_ERROR)
+
+
 def test_a_teacher_keeps_its_scales_while_others_train(device):
     model, x = distfp8.convert(nn.Linear(16, 16, device=device), WARM), torch.randn(16, 16, device=device)
     model(x).sum().backward()
