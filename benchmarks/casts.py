@@ -23,7 +23,7 @@ Work = dict[str, tuple[float, Callable[[], object]]]
 PAIRS = [("tensor", "tensor"), ("row", "row"), ("1x128", "128x128"), ("1x128", "1x128"), ("1x32", "1x32")]
 
 
-def _cast_blocks(x: kernels.Source, name: str, columnwise: bool = False) -> kernels.Fp8Matrix:
+def _cast_blocks(x: kernels.Source, name: str, columnwise: bool = False) -> kernels.QuantizedMatrix:
     block, rule = BLOCKS[name]
     copy = kernels.cast_blocks(x, E4M3, block, rule=rule, columnwise=columnwise)[0]
     assert copy is not None

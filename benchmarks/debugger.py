@@ -25,7 +25,7 @@ def measure(device: str, toy: bool) -> Iterator[Row]:
 
     import distfp8
     from distfp8 import debug
-    from distfp8.functional import hooks
+    from distfp8.linear import hooks
 
     layers, width, tokens = (1, 16, 16) if toy else (16, 4096, 8192) if device == "cuda" else (16, 512, 512)
     dtype = torch.bfloat16 if device == "cuda" else torch.float32

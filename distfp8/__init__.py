@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-from distfp8 import debug, ops, recipe
-from distfp8.functional.cross_entropy import parallel_cross_entropy
-from distfp8.functional.offload import offload_activations
-from distfp8.functional.recompute import checkpoint
+from distfp8 import _pickles, debug, ops, recipe
+from distfp8.loss.cross_entropy import parallel_cross_entropy
+from distfp8.memory.offload import offload_activations
+from distfp8.memory.recompute import checkpoint
 from distfp8.nn.classic import ColumnParallelLinear, RowParallelLinear
 from distfp8.nn.communication import set_tp_communication
 from distfp8.nn.convert import convert, update_scales
@@ -15,16 +15,9 @@ from distfp8.nn.linear import Linear
 from distfp8.nn.module import clear_weight_caches, reset_scales
 from distfp8.nn.norms import LayerNorm, RMSNorm
 from distfp8.nn.rotary import RotaryPositionEmbedding
+from distfp8.nn.sequence_parallel import reduce_sequence_parallel_grads
 from distfp8.nn.transformer_layer import TransformerLayer
-from distfp8.parallel.gradients import reduce_sequence_parallel_grads
 from distfp8.persistence import CheckpointError, load_checkpoint, save_checkpoint
-from distfp8.quantization.context import (
-    autocast,
-    fp8_autocast,
-    is_fp8_available,
-    is_fp8_block_scaling_available,
-    is_mxfp8_available,
-)
 from distfp8.quantization.quantizers import (
     Float8BlockQuantizer,
     Float8CurrentScalingQuantizer,
@@ -33,9 +26,18 @@ from distfp8.quantization.quantizers import (
     RecipeState,
 )
 from distfp8.quantization.tensor import Float8Tensor
+from distfp8.scaling.context import (
+    autocast,
+    fp8_autocast,
+    is_fp8_available,
+    is_fp8_block_scaling_available,
+    is_mxfp8_available,
+)
 
 if TYPE_CHECKING:
     from distfp8.nn.styles import ColwiseParallel, RowwiseParallel
+
+_pickles.add_old_names()
 
 __version__ = "0.1.0"
 __all__ = [

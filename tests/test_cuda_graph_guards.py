@@ -10,10 +10,10 @@ import torch
 
 import distfp8
 from distfp8 import debug
-from distfp8.functional.dropout import seeded
-from distfp8.parallel.roll_call import gather_objects
-from distfp8.quantization import optimizer_steps
+from distfp8.attention.dropout import seeded
+from distfp8.parallel.collectives import gather_objects
 from distfp8.recipe import DelayedScaling, Float8CurrentScaling, MixedScaling
+from distfp8.scaling import optimizer_steps
 from recorded_graph import RecordedGraph
 from test_cuda_graph import captured, trained
 
@@ -131,5 +131,5 @@ def test_scales_that_leave_a_graph_behind_are_reported(cause):
         if cause == "another recipe":
             run(layer, DelayedScaling())
         else:
-            for later in [distfp8.Linear(16, 16) for _ in layer._site.scales.home.table._rows]:
+            for later in [distfp8.Linear(16, 16) for _ in layer._linear_state.scales.home.table._rows]:
                 run(later, recipe)

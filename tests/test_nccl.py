@@ -11,8 +11,8 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 import block_oracle
 import distfp8
 import oracle
-from distfp8.parallel import collectives, differentiable, pipeline
-from distfp8.parallel.roll_call import gather_objects
+from distfp8.parallel import collectives, differentiable, overlap
+from distfp8.parallel.collectives import gather_objects
 from layers import MODES, Sharding, step, tolerance, uneven
 from recipes import EVERY
 
@@ -53,15 +53,15 @@ def _each_collective(device):
     same(torch.autograd.grad(y, x, base)[0], size * base)
 
     seen, received = {}, torch.empty(size * len(base), 144, device=device)
-    whole = pipeline.gather_and_consume(
+    whole = overlap.gather_and_consume(
         of_rank[rank].to(BYTES[0]), lambda chunk, source: seen.update({source: chunk.float()}), group, False
     )
     same(whole, torch.cat(of_rank))
     same(torch.cat([seen[source] for source in range(size)]), torch.cat(of_rank))
-    pipeline.produce_and_exchange(lambda to, chunk: chunk.copy_(of_rank[rank] + to), received, group, False)
+    overlap.produce_and_exchange(lambda to, chunk: chunk.copy_(of_rank[rank] + to), received, group, False)
     same(received, torch.cat(of_rank) + rank)
     # With one rank the two above send nothing.
-    pipeline._shift(of_rank[rank], arrived := torch.empty_like(total), 1, group).wait()
+    overlap._shift(of_rank[rank], arrived := torch.empty_like(total), 1, group).wait()
     same(arrived, of_rank[rank - 1])
 
 

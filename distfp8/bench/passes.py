@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import distfp8
-from distfp8.functional.site import named_sites
+from distfp8.linear.state import named_linear_states
 from distfp8.recipe import Recipe
 
 Pass = Callable[[], object]
@@ -35,8 +35,8 @@ def both_passes(
 
 def with_main_grad(module: nn.Module) -> nn.Module:
     """For a module that was built with `fuse_wgrad_accumulation`."""
-    for _, site in named_sites(module):
-        vars(site.parameter())["main_grad"] = torch.zeros_like(site.parameter(), dtype=torch.float32)
+    for _, state in named_linear_states(module):
+        vars(state.parameter())["main_grad"] = torch.zeros_like(state.parameter(), dtype=torch.float32)
     return module
 
 

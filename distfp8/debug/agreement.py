@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 
+from distfp8.checks.roll_call import ranks_by_value
 from distfp8.config_files import ConfigError, read_flag, read_number
 from distfp8.debug.meetings import Meeting
-from distfp8.parallel.roll_call import ranks_by_value
 
 # Settings by their dotted paths, spelled in one way.
 Description = dict[str, str]

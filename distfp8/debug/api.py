@@ -22,7 +22,7 @@ from distfp8.debug.session import Session
 from distfp8.debug.sighting import Sighting
 from distfp8.debug.stat_names import SCALAR, Source, Stat
 from distfp8.debug.targets import TENSORS
-from distfp8.functional import hooks
+from distfp8.linear import hooks
 from distfp8.nn.module import Fp8Module
 from distfp8.parallel.layout import checked_group
 from distfp8.quantization.quantizers import Quantizer
@@ -109,7 +109,7 @@ def set_tensor_reduction_group(group: ProcessGroup | None) -> None:
 def log_message(
     msg: str, layer_name: str | None = None, level: int = logging.INFO, extra_cachable_args: Any = None
 ) -> None:
-    """Adds a line to the message log, once for each call site, layer and `extra_cachable_args`."""
+    """Adds a line to the message log, once for each call state, layer and `extra_cachable_args`."""
     caller = sys._getframe(1)
     key = (caller.f_code.co_filename, caller.f_lineno, repr(extra_cachable_args))
     _active().messages.log(level, str(msg), layer_name, key)

@@ -14,7 +14,7 @@ from distfp8.config_files import printable
 from distfp8.debug.messages import global_rank
 from distfp8.debug.rules import Dump
 from distfp8.debug.sighting import Sighting
-from distfp8_kernels import Fp8Matrix
+from distfp8_kernels import QuantizedMatrix
 
 _UNSAFE = re.compile(r'[\s/\\:*?"<>|.]')
 _MAX_STEM_BYTES = 200
@@ -25,8 +25,8 @@ def _own_copy(tensor: Tensor) -> Tensor:
     return tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
-def _plain(copy: Fp8Matrix, shape: torch.Size) -> dict[str, Any]:
-    data, scale_inv, block = copy
+def _plain(copy: QuantizedMatrix, shape: torch.Size) -> dict[str, Any]:
+    data, scale_inv, block = copy.data, copy.scale_inv, copy.block
     return {
         "data": _own_copy(data).view(shape),
         "scale_inv": _own_copy(scale_inv),
@@ -39,9 +39,9 @@ def _content(seen: Sighting, dump: Dump) -> dict[str, Any]:
     if dump.high_precision:
         content["high_precision"] = _own_copy(seen.tensor)
     first, second = seen.copy(columnwise=False), seen.columnwise
-    if dump.quantized and isinstance(first, Fp8Matrix):
+    if dump.quantized and isinstance(first, QuantizedMatrix):
         content["quantized"] = _plain(first, seen.tensor.shape)
-    if dump.quantized and isinstance(second, Fp8Matrix) and second is not first:
+    if dump.quantized and isinstance(second, QuantizedMatrix) and second is not first:
         content["quantized_columnwise"] = _plain(second, seen.tensor.shape)
     return content
 

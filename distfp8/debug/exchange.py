@@ -15,7 +15,7 @@ from distfp8.debug.non_finite import first_non_finite
 from distfp8.debug.reader import Record
 from distfp8.debug.reduction import Key, Reduced, world
 from distfp8.debug.replicas import Parts
-from distfp8.parallel.roll_call import gather_objects
+from distfp8.parallel.collectives import gather_objects
 
 _WEIGHT_VALUES = "weight", "ordinary"
 

@@ -6,10 +6,10 @@ from distfp8.debug.sighting import Sighting
 from distfp8.quantization.plan import Cast, Uses
 from distfp8.quantization.quantizers import Float8Quantizer, Quantizer
 from distfp8.quantization.tensor import Float8Tensor
-from distfp8_kernels import PER_TENSOR, Fp8Matrix, ScaleRule
+from distfp8_kernels import PER_TENSOR, QuantizedMatrix, ScaleRule
 
 
-def copy_of(tensor: Float8Tensor, columnwise: bool) -> Fp8Matrix | None:
+def copy_of(tensor: Float8Tensor, columnwise: bool) -> QuantizedMatrix | None:
     """The copy for one of an operand's GEMMs, laid out like the tensor. None if it has only the other."""
     copy = tensor._matrix()
     if copy.block.rows == copy.block.cols:
@@ -20,7 +20,7 @@ def copy_of(tensor: Float8Tensor, columnwise: bool) -> Fp8Matrix | None:
     return None if contracted == 1 else copy
 
 
-def _cast_of(copy: Fp8Matrix, columnwise: bool, quantizer: Quantizer | None) -> Cast:
+def _cast_of(copy: QuantizedMatrix, columnwise: bool, quantizer: Quantizer | None) -> Cast:
     dtype, block = copy.data.dtype, copy.block.transposed() if columnwise else copy.block
     if quantizer is None:
         rule = ScaleRule(e8m0=copy.scale_inv.dtype == torch.float8_e8m0fnu)
@@ -45,10 +45,13 @@ def with_copies(
         rowwise = quantizer(seen.tensor)
     first = None if rowwise is None else copy_of(rowwise, False)
     if columnwise is None and first is not None and first.block.rows == first.block.cols:
-        second: Fp8Matrix | None = first
+        second: QuantizedMatrix | None = first
     else:
         holder = rowwise if columnwise is None else columnwise
         second = None if holder is None else copy_of(holder, True)
-    slots = Uses(first and _cast_of(first, False, quantizer), second and _cast_of(second, True, quantizer))
+    slots = Uses(
+        None if first is None else _cast_of(first, False, quantizer),
+        None if second is None else _cast_of(second, True, quantizer),
+    )
     recipe_slots = Uses(slots.rowwise or slots.columnwise, slots.columnwise)
     return seen._replace(rowwise=first, columnwise=second, slots=slots, recipe_slots=recipe_slots)

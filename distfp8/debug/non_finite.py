@@ -7,7 +7,7 @@ from torch import Tensor
 
 from distfp8.debug.collector import Observation
 from distfp8.debug.reduction import world
-from distfp8.parallel.roll_call import gather_objects
+from distfp8.parallel.collectives import gather_objects
 from distfp8_kernels import tally
 
 _BACKWARD = ("gradient", "dgrad", "wgrad")

@@ -11,7 +11,7 @@ import distfp8_kernels as kernels
 from distfp8.debug.sighting import Recast, Sighting
 from distfp8.parallel.collectives import all_reduce_max_each
 from distfp8.quantization.tensor import as_matrix
-from distfp8_kernels import PER_TENSOR, Fp8Matrix
+from distfp8_kernels import PER_TENSOR, QuantizedMatrix
 
 
 class PartCast:
@@ -52,7 +52,7 @@ class PartCast:
         whole = pieces.new_zeros(-(-len(matrix) * group.size() // extent), pieces.shape[1])
         return whole.scatter_reduce_(0, self._places[:, None].expand_as(pieces), pieces, "amax")
 
-    def finish(self, matrix: Tensor) -> Fp8Matrix:
+    def finish(self, matrix: Tensor) -> QuantizedMatrix:
         dtype, rule, amax = self._cast.dtype, self._cast.rule, self.amax
         if self._block == PER_TENSOR:
             copy = kernels.cast(matrix, dtype, amax=amax, rule=rule)[0]

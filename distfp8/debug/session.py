@@ -28,11 +28,11 @@ from distfp8.debug.rules import Watch, slot_of
 from distfp8.debug.sighting import LayerPass, Sighting
 from distfp8.debug.unmatched import unmatched_sections
 from distfp8.debug.writer import LogWriter, scalar_name
-from distfp8.functional.hooks import Watchers
-from distfp8.quantization.caster import Copies
-from distfp8.quantization.delayed import live_layers
-from distfp8.quantization.identity import LayerIdentity
+from distfp8.linear.hooks import Watchers
 from distfp8.quantization.plan import GEMM_TENSORS, Cast, Plan
+from distfp8.scaling.caster import Copies
+from distfp8.scaling.delayed.state import live_layers
+from distfp8.scaling.identity import LayerIdentity
 
 # What `log_scalar` and `inspect_tensor` give waits for a logged step, and must not pile up meanwhile.
 MAX_STEPS_WITHOUT_EXCHANGE = 1000

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from distfp8.quantization.caster import Copies, Operand
-from distfp8.quantization.identity import LayerIdentity
 from distfp8.quantization.plan import Cast, Plan, Slot, Uses
 from distfp8.quantization.tensor import Float8Tensor
-from distfp8_kernels import Fp8Matrix
+from distfp8.scaling.caster import Copies, Operand
+from distfp8.scaling.identity import LayerIdentity
+from distfp8_kernels import QuantizedMatrix
 
 _UNCAST = Uses(None, None)
 
@@ -28,7 +28,7 @@ class Recast(NamedTuple):
 
 
 # Bytes that are laid out like the tensor, or how to make those that the layer casts only after a gather.
-Copy = Fp8Matrix | Recast | None
+Copy = QuantizedMatrix | Recast | None
 
 
 class Sighting(NamedTuple):
@@ -61,7 +61,7 @@ class Sighting(NamedTuple):
             return False
         if isinstance(slot, Cast):
             return slot.is_symmetric
-        return isinstance(copy, Fp8Matrix) and copy.block.rows == copy.block.cols
+        return isinstance(copy, QuantizedMatrix) and copy.block.rows == copy.block.cols
 
     def copy(self, columnwise: bool) -> Copy:
         return self.columnwise if columnwise or self._columnwise_serves_both() else self.rowwise
@@ -116,7 +116,7 @@ class LayerPass(NamedTuple):
         columnwise = _copy(copies.columnwise, slots.columnwise, True)
         if rowwise is not None and _are_transposes(slots):
             columnwise = rowwise
-        elif isinstance(columnwise, Fp8Matrix) and not seen.gathered:
+        elif isinstance(columnwise, QuantizedMatrix) and not seen.gathered:
             columnwise = columnwise.untransposed(len(matrix))
         return seen._replace(
             rowwise=rowwise, columnwise=columnwise, slots=slots, recipe_slots=self.recipe_plan.uses[name]

@@ -15,7 +15,7 @@ from distfp8_kernels import (
     PER_ROW,
     PER_TENSOR,
     Block,
-    Fp8Matrix,
+    QuantizedMatrix,
     ScaleRule,
     cross_entropy,
     dropout,
@@ -111,16 +111,13 @@ def _fused_casts(given: Inputs) -> object:
     return errors
 
 
-def _operand(x: Tensor, cast: Cast, device: torch.device) -> Fp8Matrix:
+def _operand(x: Tensor, cast: Cast, device: torch.device) -> QuantizedMatrix:
     """By the reference, so that a fault in a cast is not blamed on the GEMM."""
     # Rows and runs of columns differ in size, so that a scale in the wrong place shows.
     sizes = (1 + torch.arange(len(x))[:, None] % 3) * (1 + torch.arange(x.shape[1]) // 32 % 3)
-    data, scale_inv, block = reference.cast_in_blocks(
-        x.cpu() * sizes, cast.dtype, cast.block, cast.rule, None
-    )
-    return Fp8Matrix(
-        data.to(device), (scale_inv.view(1) if block == PER_TENSOR else scale_inv).to(device), block
-    )
+    copy = reference.cast_in_blocks(x.cpu() * sizes, cast.dtype, cast.block, cast.rule, None)
+    scale_inv = copy.scale_inv.view(1) if cast.block == PER_TENSOR else copy.scale_inv
+    return QuantizedMatrix(copy.data.to(device), scale_inv.to(device), cast.block)
 
 
 def _gemms(gemms: list[Gemm], given: Inputs) -> object:

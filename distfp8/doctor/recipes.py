@@ -4,7 +4,7 @@ import torch
 
 from distfp8 import recipe
 from distfp8.quantization.plan import GEMM_TENSORS, Cast, Gemm, Plan, plan_for
-from distfp8_kernels import PER_ROW, PER_TENSOR, Block, Fp8Matrix
+from distfp8_kernels import PER_ROW, PER_TENSOR, Block, QuantizedMatrix
 
 RECIPES = (
     recipe.DelayedScaling,
@@ -24,13 +24,13 @@ def casts_of(gemm: Gemm) -> tuple[Cast, Cast]:
     return gemm.left, gemm.right
 
 
-def _blank_operand(cast: Cast, device: torch.device) -> Fp8Matrix:
+def _blank_operand(cast: Cast, device: torch.device) -> QuantizedMatrix:
     shape, scale_dtype = (
         (WHOLE_BLOCKS, WHOLE_BLOCKS),
         torch.float8_e8m0fnu if cast.rule.e8m0 else torch.float32,
     )
     scale_inv = torch.empty(cast.block.grid(*shape), dtype=scale_dtype, device=device)
-    return Fp8Matrix(torch.empty(shape, dtype=cast.dtype, device=device), scale_inv, cast.block)
+    return QuantizedMatrix(torch.empty(shape, dtype=cast.dtype, device=device), scale_inv, cast.block)
 
 
 def _gemm_route(gemm: Gemm, device: torch.device) -> str:

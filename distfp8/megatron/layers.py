@@ -9,7 +9,7 @@ from megatron.core.utils import get_tensor_model_parallel_group_if_none
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from distfp8.functional.steps import LinearStep
+from distfp8.linear.steps import LinearStep
 from distfp8.megatron.dense_layer import DenseLayer
 from distfp8.megatron.norm import device_of
 from distfp8.megatron.place import find_place
@@ -80,7 +80,7 @@ class _Adapter(TensorParallelModule):
         self.config, self._group, self.explicit_expert_comm = config, group, False
         self.input_size, self.output_size, self.skip_bias_add = input_size, output_size, skip_bias_add
         # Megatron zeroes `main_grad`, and may run its schedule twice before a step.
-        self._site.own_scope, self._site.overwrites_main_grad = scope, False
+        self._linear_state.own_scope, self._linear_state.overwrites_main_grad = scope, False
         sections = row_sections(mode, output_size, stride)
         self._start_again(init_method if config.perform_initialization else skip_init, sections)
         provide_checkpoint(config)
@@ -103,12 +103,12 @@ class _Adapter(TensorParallelModule):
             raise ValueError("distfp8 does not support use_megatron_fsdp")
         # Under Megatron's DDP, whatever the config says: its LM head refuses that option without Apex.
         fuses = hasattr(weight, "main_grad") and hasattr(weight, "grad_added_to_main_grad")
-        return LinearStep(step.site, step.weight, step.bias, is_first_microbatch, fuses)
+        return LinearStep(step.state, step.weight, step.bias, is_first_microbatch, fuses)
 
     def _pair(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         caches = not getattr(self.config, "disable_parameter_transpose_cache", False)
         if getattr(self.config, "fp32_residual_connection", False):
-            x = x.to(self._site.parameter().dtype)
+            x = x.to(self._linear_state.parameter().dtype)
         result = super().forward(x, self.is_first_microbatch if caches else None)
         if self.is_first_microbatch:
             self.is_first_microbatch = False

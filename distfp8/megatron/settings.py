@@ -8,7 +8,7 @@ from megatron.core import parallel_state
 
 from distfp8 import recipe
 from distfp8.parallel.layout import checked_group
-from distfp8.quantization.scope import SelfUpdatingScope
+from distfp8.scaling.scope import SelfUpdatingScope
 
 # Each with the values that ask for nothing. Not every version of megatron-core has them all.
 _UNSUPPORTED = {

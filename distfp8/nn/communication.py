@@ -4,9 +4,9 @@ import warnings
 
 from torch import nn
 
-from distfp8.functional.peers import PeerChecks
-from distfp8.functional.site import named_sites
-from distfp8.parallel.pipeline import Communication
+from distfp8.linear.peers import PeerChecks
+from distfp8.linear.state import named_linear_states
+from distfp8.parallel.overlap import Communication
 
 
 def set_tp_communication(
@@ -28,12 +28,12 @@ def set_tp_communication(
             raise TypeError(f"{name} must be True or False, not {value!r}")
     if symmetric_memory and not pipelined:
         raise ValueError("symmetric_memory=True needs pipelined=True")
-    sites = [site for _, site in named_sites(model)]
-    if not sites:
+    states = [state for _, state in named_linear_states(model)]
+    if not states:
         raise ValueError(f"{type(model).__name__} has no distfp8 layers: call distfp8.convert first")
-    for site in sites:
-        site.communication, site.peers = options, PeerChecks()
-    if (pipelined or fp8_reduce_scatter) and not any(site.identity.layout.gathered for site in sites):
+    for state in states:
+        state.communication, state.peers = options, PeerChecks()
+    if (pipelined or fp8_reduce_scatter) and not any(state.identity.layout.gathered for state in states):
         warnings.warn(
             "set_tp_communication has no effect yet: the model has no sequence-parallel column or row layer "
             "with more than one rank",

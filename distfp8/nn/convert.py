@@ -10,13 +10,13 @@ from torch import nn
 from torch.distributed import ProcessGroup
 from torch.nn.utils import parametrize
 
-from distfp8.functional.site import LinearSite, update_sites
+from distfp8.linear.state import LinearState, update_converted
 from distfp8.nn.converted import ConvertedLinear, converted_class
 from distfp8.nn.coverage import unreached_weights
 from distfp8.nn.module import Fp8Module
 from distfp8.parallel.layout import Layout, checked_group
-from distfp8.quantization.scope import ConvertedScope
 from distfp8.recipe import Float8CurrentScaling, Recipe
+from distfp8.scaling.scope import ConvertedScope
 from distfp8_kernels import HIGH_PRECISION_DTYPES
 
 M = TypeVar("M", bound=nn.Module)
@@ -94,18 +94,18 @@ def convert(
 
 def _converted(module: nn.Module, path: str, scope: ConvertedScope) -> Fp8Module:
     if isinstance(module, nn.Linear) and not isinstance(module, Fp8Module):
-        site = LinearSite(None, module.in_features, module.out_features, Layout(None, False, None))
+        state = LinearState(None, module.in_features, module.out_features, Layout(None, False, None))
         original: type = type(module)
         module.__class__ = converted_class(original)
         assert isinstance(module, ConvertedLinear)
-        module._own(site)
+        module._own(state)
         for hook in module._forward_hooks.values():
             module._follow(hook)
     assert isinstance(module, Fp8Module)
     if path and not module._is_named():
         module.name = path
-    for site in module._sites:
-        site.own_scope = scope
+    for state in module._linear_states:
+        state.own_scope = scope
     return module
 
 
@@ -125,11 +125,11 @@ def _gather_in_fp8(model: nn.Module, layers: dict[str, Fp8Module]) -> None:
     owners = Counter(id(parameter) for module in model.modules() for parameter in module._parameters.values())
     tied = []
     for path, layer in layers.items():
-        for site in layer._sites:
-            if owners[id(site.parameter())] > 1:
+        for state in layer._linear_states:
+            if owners[id(state.parameter())] > 1:
                 tied.append(path)
             else:
-                layer._gather_in_fp8(site)
+                layer._gather_in_fp8(state)
     if tied:
         warnings.warn(
             f"fp8_all_gather leaves out {_listed(tied)}: a tied weight is gathered in high precision, "
@@ -144,11 +144,16 @@ def update_scales(model: nn.Module, amax_reduction_group: ProcessGroup | None = 
     Layers that one `convert` call made are updated together. Other recipes have nothing to update.
     The ranks of `amax_reduction_group` all call it, and end up with the same scales.
     """
-    sites = [site for module in model.modules() if isinstance(module, Fp8Module) for site in module._sites]
+    states = [
+        state
+        for module in model.modules()
+        if isinstance(module, Fp8Module)
+        for state in module._linear_states
+    ]
     group = checked_group(amax_reduction_group, "amax_reduction_group")
     if torch.compiler.is_dynamo_compiling():
-        from distfp8.functional import compiled
+        from distfp8.linear import compiled
 
-        compiled.update_scales(sites, group)
+        compiled.update_scales(states, group)
     else:
-        update_sites(sites, group)
+        update_converted(states, group)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from distfp8.functional.fused import linear
+from distfp8.linear.fusion import linear
 from distfp8.nn.module import Fp8Module
 from distfp8.parallel.distributed_tensors import is_dtensor
 
@@ -16,8 +16,8 @@ class ConvertedLinear(Fp8Module, nn.Linear):
         if is_dtensor(weight):
             from distfp8.nn.styles import linear_on_dtensors
 
-            return linear_on_dtensors(self._site, input, weight, self.bias, is_first_microbatch)
-        return linear(self._site, input, weight, self.bias, is_first_microbatch)
+            return linear_on_dtensors(self._linear_state, input, weight, self.bias, is_first_microbatch)
+        return linear(self._linear_state, input, weight, self.bias, is_first_microbatch)
 
     def register_forward_hook(self, hook: Any, **options: Any) -> Any:  # type: ignore[override]
         self._follow(hook)
@@ -27,21 +27,23 @@ class ConvertedLinear(Fp8Module, nn.Linear):
         if is_dtensor(self.weight):
             from distfp8.nn.styles import follow_output_hook
 
-            follow_output_hook(self._site, self.weight, hook)
+            follow_output_hook(self._linear_state, self.weight, hook)
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
-        self._site.reset_scales()
+        self._linear_state.reset_scales()
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        site = self._site
+        state = self._linear_state
         # Only delayed scaling adds a key to those of nn.Linear.
-        if site.scales.home is None and not (site.own_scope is not None and site.own_scope.plan.is_delayed):
+        if state.scales.home is None and not (
+            state.own_scope is not None and state.own_scope.plan.is_delayed
+        ):
             del destination[prefix + "_extra_state"]
 
     def extra_repr(self) -> str:
-        scope = self._site.own_scope
+        scope = self._linear_state.own_scope
         return f"{super().extra_repr()}, recipe={type(scope and scope.recipe).__name__}"
 
 

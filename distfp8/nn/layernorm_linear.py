@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from distfp8.functional.steps import Residual
+from distfp8.linear.steps import Residual
 from distfp8.nn.pre_norm import PreNormModule
 from distfp8.nn.tensor_parallel import GemmShape, InitMethod, ParametersSplit, default_init, split_parts
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from distfp8.functional.chain import Activation
-from distfp8.functional.recompute import checkpoint as recomputed
-from distfp8.functional.steps import ACTIVATIONS, Residual
+from distfp8.linear.chain import Activation
+from distfp8.linear.steps import ACTIVATIONS, Residual
+from distfp8.memory.recompute import checkpoint as recomputed
 from distfp8.nn.pre_norm import PreNormModule
 from distfp8.nn.tensor_parallel import GemmShape, InitMethod, default_init
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from distfp8.functional.fused import fused
+from distfp8.linear.fusion import fused
 from distfp8.nn.tensor_parallel import (
     GemmShape,
     InitMethod,

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from distfp8.functional.chain import Activation, Norm
-from distfp8.functional.fused import fused
-from distfp8.functional.steps import LinearStep, NormStep, Residual
+from distfp8.linear.chain import Activation, Norm
+from distfp8.linear.fusion import fused
+from distfp8.linear.steps import LinearStep, NormStep, Residual
 from distfp8.nn.norms import checked_eps, reset_norm
 from distfp8.nn.tensor_parallel import TensorParallelModule
 from distfp8.parallel.differentiable import all_gather
@@ -65,7 +65,7 @@ class PreNormModule(TensorParallelModule):
         if not self.return_layernorm_output:
             y = fused(x, norm, first, activation, second, residual)
             return (y, *extras) if extras else y
-        normalized, layout = fused(x, norm), first.site.identity.layout
+        normalized, layout = fused(x, norm), first.state.identity.layout
         y = fused(normalized, None, first, activation, second)
         if self.return_layernorm_output_gathered and layout.sequence_parallel and layout.group is not None:
             normalized = all_gather(normalized, layout.group)

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from distfp8.functional import attention
-from distfp8.functional.heads import Angles, split_heads
-from distfp8.functional.recompute import checkpoint
+from distfp8.attention import dot_product
+from distfp8.attention.heads import Angles, split_heads
+from distfp8.memory.recompute import checkpoint
 from distfp8.nn.layernorm_linear import LayerNormLinear
 from distfp8.nn.linear import Linear
 from distfp8.nn.norms import WithoutScales
@@ -42,9 +42,9 @@ class CoreAttention(WithoutScales):
         window: tuple[int, int] | None,
         group: ProcessGroup | None,
     ) -> Tensor:
-        visible, causal = attention.visibility(mask_type, mask, window, query)
+        visible, causal = dot_product.visibility(mask_type, mask, window, query)
         probability = self.attention_dropout if self.training else 0.0
-        return attention.attention(query, key, value, visible, causal, probability, group)
+        return dot_product.attention(query, key, value, visible, causal, probability, group)
 
 
 class SelfAttention(nn.Module):

@@ -8,30 +8,30 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, parallel
 
-from distfp8.functional.fused import linear
-from distfp8.functional.site import LinearSite
+from distfp8.linear.fusion import linear
+from distfp8.linear.state import LinearState
 from distfp8.nn.converted import ConvertedLinear
 from distfp8.parallel.distributed_tensors import mode_of_weight
 from distfp8.parallel.layout import Layout, checked_group
 
 
 def linear_on_dtensors(
-    site: LinearSite, x: Tensor, weight: Any, bias: Any, is_first_microbatch: bool | None
+    state: LinearState, x: Tensor, weight: Any, bias: Any, is_first_microbatch: bool | None
 ) -> Tensor:
     """The layer runs its own collectives on the local tensors."""
-    mode, mesh, layout = mode_of_weight(weight), weight.device_mesh, site.identity.layout
+    mode, mesh, layout = mode_of_weight(weight), weight.device_mesh, state.identity.layout
     if not isinstance(x, DTensor):
-        raise TypeError(f"{site.identity.name}: the weight is a DTensor, so the input must be one too")
+        raise TypeError(f"{state.identity.name}: the weight is a DTensor, so the input must be one too")
     if layout.sequence_parallel and layout.sequence_dim == x.dim() - 1:
         # Only an input tells that the dimension which the style named is that of the features.
         if torch.compiler.is_dynamo_compiling():
             raise ValueError("for fullgraph=True, write Shard(-1) in a style that splits the last dimension")
-        layout = site.identity.layout = Layout(mode, False, layout.group)
+        layout = state.identity.layout = Layout(mode, False, layout.group)
     features, dim = Shard(x.dim() - 1), layout.sequence_dim
     tokens: Placement = Shard(dim) if layout.sequence_parallel else Replicate()
     if layout.sequence_parallel and x.shape[dim] % mesh.size():
         raise ValueError(
-            f"{site.identity.name}: dimension {dim} of shape {tuple(x.shape)} cannot be split evenly over "
+            f"{state.identity.name}: dimension {dim} of shape {tuple(x.shape)} cannot be split evenly over "
             f"{mesh.size()} ranks"
         )
     gradients = None
@@ -45,7 +45,7 @@ def linear_on_dtensors(
         local_bias = _SumGradient.apply(bias)
     if local_bias is not None and layout.returns_partial_sum:
         local_bias = _Share.apply(local_bias, layout.size)
-    y = linear(site, local, weight.to_local(grad_placements=gradients), local_bias, is_first_microbatch)
+    y = linear(state, local, weight.to_local(grad_placements=gradients), local_bias, is_first_microbatch)
     shape, strides = (*x.shape[:-1], weight.shape[0]), [1]
     for size in shape[:0:-1]:
         strides.insert(0, strides[0] * size)
@@ -81,7 +81,7 @@ class _SumGradient(torch.autograd.Function):
         return partial.redistribute(ctx.mesh, [Replicate()])
 
 
-def follow_output_hook(site: LinearSite, weight: Any, hook: Any) -> None:
+def follow_output_hook(state: LinearState, weight: Any, hook: Any) -> None:
     """Leaves the sum undone if `hook` is that of a style whose `output_layouts` is `Partial()`.
 
     torch's styles tell a layer nothing, and DTensor cannot turn a finished sum into a partial one.
@@ -90,7 +90,7 @@ def follow_output_hook(site: LinearSite, weight: Any, hook: Any) -> None:
     layouts = next(iter(getattr(output_fn, "args", ())), None)
     if isinstance(layouts, tuple) and any(isinstance(each, Partial) for each in layouts):
         group = checked_group(weight.device_mesh.get_group(), "device_mesh")
-        site.identity.layout = Layout(mode_of_weight(weight), False, group, communicates=False)
+        state.identity.layout = Layout(mode_of_weight(weight), False, group, communicates=False)
 
 
 def _split_tokens(module: nn.Module, mesh: DeviceMesh, mode: str, placement: Placement, style: str) -> bool:
@@ -102,7 +102,7 @@ def _split_tokens(module: nn.Module, mesh: DeviceMesh, mode: str, placement: Pla
         )
     dim = placement.dim if isinstance(placement, Shard) else -1
     group = checked_group(mesh.get_group(), "device_mesh")
-    module._site.identity.layout = Layout(mode, dim >= 0, group, max(dim, 0))
+    module._linear_state.identity.layout = Layout(mode, dim >= 0, group, max(dim, 0))
     return dim >= 0
 
 

@@ -10,12 +10,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from distfp8.functional.site import LinearSite
-from distfp8.functional.steps import LinearStep
+from distfp8.linear.state import LinearState
+from distfp8.linear.steps import LinearStep
 from distfp8.nn.module import Fp8Module
 from distfp8.parallel.distributed_tensors import is_dtensor, spread_like
 from distfp8.parallel.layout import Layout, checked_group
-from distfp8.quantization.identity import next_default_name
+from distfp8.scaling.identity import next_default_name
 
 InitMethod = Callable[[Tensor], Any]
 ParametersSplit = Sequence[str] | Mapping[str, int] | None
@@ -105,7 +105,7 @@ class TensorParallelModule(Fp8Module):
         alone = Layout(None, False, None)
         self._own(
             *(
-                LinearSite(name or default, gemm.in_features, gemm.out_features, alone, names[0])
+                LinearState(name or default, gemm.in_features, gemm.out_features, alone, names[0])
                 for gemm, names in zip(gemms, self._weight_names, strict=True)
             )
         )
@@ -134,12 +134,12 @@ class TensorParallelModule(Fp8Module):
 
     def _start(self, fp8_all_gather: bool) -> None:
         self.reset_parameters()
-        for site in self._sites if fp8_all_gather else ():
-            self._gather_in_fp8(site)
+        for state in self._linear_states if fp8_all_gather else ():
+            self._gather_in_fp8(state)
 
-    def _gather_in_fp8(self, site: LinearSite) -> None:
-        if len(self._gemms[self._sites.index(site)].parts) == 1:
-            super()._gather_in_fp8(site)
+    def _gather_in_fp8(self, state: LinearState) -> None:
+        if len(self._gemms[self._linear_states.index(state)].parts) == 1:
+            super()._gather_in_fp8(state)
         else:
             warnings.warn(
                 "fp8_all_gather leaves out a weight that is several Parameters. Pass fuse_qkv_params=True, "
@@ -149,7 +149,7 @@ class TensorParallelModule(Fp8Module):
 
     @property
     def tp_group(self) -> ProcessGroup | None:
-        return self._site.identity.layout.group
+        return self._linear_state.identity.layout.group
 
     def _layouts(self, group: ProcessGroup | None) -> list[Layout]:
         # Megatron's two ways to say that it runs a layer's collectives itself.
@@ -165,8 +165,8 @@ class TensorParallelModule(Fp8Module):
             self._check_change(name, value)
         super().__setattr__(name, value)
         if is_change:
-            for site, layout in zip(self._sites, self._layouts(self.tp_group), strict=True):
-                site.identity.layout = layout
+            for state, layout in zip(self._linear_states, self._layouts(self.tp_group), strict=True):
+                state.identity.layout = layout
             for parameter in self.parameters():
                 vars(parameter).pop(name, None)
             self._tag_parameters()
@@ -191,8 +191,8 @@ class TensorParallelModule(Fp8Module):
                 "neighbouring ranks: call reset_parameters(), or load weights",
                 stacklevel=2,
             )
-        for site, layout in zip(self._sites, layouts, strict=True):
-            site.identity.layout = layout
+        for state, layout in zip(self._linear_states, layouts, strict=True):
+            state.identity.layout = layout
 
     def _init_methods(self) -> Sequence[InitMethod]:
         raise NotImplementedError
@@ -201,9 +201,11 @@ class TensorParallelModule(Fp8Module):
     def reset_parameters(self) -> None:
         """Draws each whole weight and keeps this rank's slice, so that the TP size changes nothing."""
         self._tag_parameters()
-        for gemm, site, init_method in zip(self._gemms, self._sites, self._init_methods(), strict=True):
-            site.reset_scales()
-            like = site.parameter()
+        for gemm, state, init_method in zip(
+            self._gemms, self._linear_states, self._init_methods(), strict=True
+        ):
+            state.reset_scales()
+            like = state.parameter()
             if like.is_meta:
                 continue
             for prefix, ours in zip(gemm.parts, self._draw(gemm, init_method, like), strict=True):
@@ -270,19 +272,19 @@ class TensorParallelModule(Fp8Module):
         return parts[0] if len(parts) == 1 or parts[0] is None else torch.cat(parts)
 
     def _returned_bias(self) -> Tensor | None:
-        bias = self._bias(len(self._sites) - 1)
+        bias = self._bias(len(self._linear_states) - 1)
         # FSDP2 frees a gathered parameter when this module returns.
         return bias.clone() if bias is not None and getattr(self, "_is_fsdp_managed_module", False) else bias
 
     def _step(self, index: int, with_bias: bool, is_first_microbatch: bool | None) -> LinearStep:
-        site = self._sites[index]
-        if site.identity.layout.size != self.tp_size:
+        state = self._linear_states[index]
+        if state.identity.layout.size != self.tp_size:
             raise RuntimeError(f"{self.name}: call set_tensor_parallel_group before the first forward pass")
         weight, bias = (
             [getattr(self, name) for name in self._weight_names[index]],
             self._bias(index) if with_bias else None,
         )
-        return LinearStep(site, weight, bias, is_first_microbatch, self.fuse_wgrad_accumulation)
+        return LinearStep(state, weight, bias, is_first_microbatch, self.fuse_wgrad_accumulation)
 
     def extra_repr(self) -> str:
         gemms = [

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from distfp8.functional.attention import checked_mask_type
-from distfp8.functional.dropout import add_dropped
-from distfp8.functional.heads import Angles
+from distfp8.attention.dot_product import checked_mask_type
+from distfp8.attention.dropout import add_dropped
+from distfp8.attention.heads import Angles
 from distfp8.nn.layernorm_mlp import LayerNormMLP
 from distfp8.nn.module import copy_with_parts
 from distfp8.nn.norms import LayerNorm, RMSNorm
@@ -17,7 +17,7 @@ from distfp8.nn.pre_norm import with_residual
 from distfp8.nn.self_attention import Heads, SelfAttention
 from distfp8.nn.tensor_parallel import InitMethod, TensorParallelModule
 from distfp8.parallel.layout import checked_group
-from distfp8.quantization.identity import next_default_name
+from distfp8.scaling.identity import next_default_name
 
 
 def _checked_window(window: Any) -> tuple[int, int] | None:

@@ -1,6 +1,6 @@
 """Small composable ops, and a `Sequential` that fuses them. docs/ops.md describes them."""
 
-from distfp8.functional.offload import is_cpu_offload_enabled, mark_activation_offload
+from distfp8.memory.offload import is_cpu_offload_enabled, mark_activation_offload
 from distfp8.ops.basic.activation import (
     GEGLU,
     GELU,

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distfp8.functional.fused import fused
-from distfp8.functional.steps import LinearStep
+from distfp8.linear.fusion import fused
+from distfp8.linear.steps import LinearStep
+from distfp8.memory import selective_checkpoint
 from distfp8.ops.basic.activation import ActivationOperation
 from distfp8.ops.basic.add_extra_input import AddExtraInput, AddInto, check_addend
 from distfp8.ops.basic.basic_linear import BasicLinear
 from distfp8.ops.basic.bias import Bias
 from distfp8.ops.basic.norm import NormOperation
 from distfp8.ops.operation import refuse_fuser_methods
-from distfp8.quantization import selective_checkpoint
 
 
 class FusedOperation:

@@ -1,14 +1,18 @@
 """Collectives along dimension 0. FP8 travels as bytes, which every back end accepts."""
 
+import contextlib
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from distfp8.capture import refuse_capture
 from distfp8_kernels.partial_exchange import pack_partial, packed_width, sum_partials
+
+T = TypeVar("T")
 
 
 class InFlight(NamedTuple):
@@ -95,3 +99,12 @@ def all_reduce_max_each(tensors: list[Tensor], group: ProcessGroup) -> None:
         flat = torch.cat(parts)
         all_reduce_max(flat, group)
         torch._foreach_copy_(parts, list(flat.split([len(part) for part in parts])))
+
+
+def gather_objects(value: T, group: ProcessGroup | None, device: torch.device) -> list[T]:
+    """Every rank's `value`. This waits for the device, so it is for set-up only."""
+    refuse_capture("the ranks' first comparison of their settings")
+    values: list[Any] = [None] * dist.get_world_size(group)
+    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        dist.all_gather_object(values, value, group=group)
+    return values

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
-from distfp8.functional.site import named_sites
+from distfp8.linear.state import named_linear_states
 from distfp8.nn.module import Fp8Module
 from distfp8.nn.norms import WithoutScales
 from distfp8.parallel.layout import checked_group
@@ -83,7 +83,7 @@ class Inventory:
         for module in model.modules():
             if hasattr(module, "_tag_parameters"):
                 module._tag_parameters()  # type: ignore[operator]
-        self.sites = {_follow(model, key)[0]: site for key, site in named_sites(model)}
+        self.linear_states = {_follow(model, key)[0]: linear for key, linear in named_linear_states(model)}
         self.tensors: dict[str, Held] = {}
         # The keys of extra state, and of whatever else is not a tensor of a fixed shape.
         self.values: dict[str, str] = {}
@@ -108,7 +108,11 @@ class Inventory:
         """Equal in two runs if this rank has the same part to play in both."""
         shards = {name: held.placement.runs for name, held in self.tensors.items() if held.placement.is_split}
         # A model that has not run yet lacks the inferred ones, which say no more than the shards do.
-        layouts = [site.identity.layout for site in self.sites.values() if not site.identity.layout.inferred]
+        layouts = [
+            linear.identity.layout
+            for linear in self.linear_states.values()
+            if not linear.identity.layout.inferred
+        ]
         groups = {(layout.group, layout.sequence_parallel) for layout in layouts if layout.group is not None}
         return {
             "shards": shards,

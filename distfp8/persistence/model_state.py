@@ -11,13 +11,13 @@ from distfp8.persistence.items import Item
 from distfp8.persistence.reading import Source
 from distfp8.persistence.scales import merged
 from distfp8.persistence.values import bytes_of, dtype_name
-from distfp8.quantization import stored_scales
+from distfp8.scaling.delayed import stored_scales
 
 MODEL, SCALES = "model/", "scales/"
 
 
 def _scales(inventory: Inventory) -> dict[str, Tensor]:
-    return {name: stored_scales.encode(site.scales) for name, site in inventory.sites.items()}
+    return {name: stored_scales.encode(linear.scales) for name, linear in inventory.linear_states.items()}
 
 
 def model_items(inventory: Inventory) -> dict[str, Item]:
@@ -54,7 +54,11 @@ def _saved_scales(source: Source, name: str, inventory: Inventory) -> Tensor | N
         stored = source.find(SCALES + name)
         return None if stored is None else source.manifest.read_whole(stored)
     states = [source.manifest.read_whole(stored) for stored in source.manifest.versions(SCALES + name)]
-    return merged(states, inventory.sites[name].identity) if len(states) > 1 else next(iter(states), None)
+    return (
+        merged(states, inventory.linear_states[name].identity)
+        if len(states) > 1
+        else next(iter(states), None)
+    )
 
 
 class StagedModel:
@@ -65,7 +69,7 @@ class StagedModel:
         # Pairs of a tensor of the model and the host tensor to fill it from.
         self.copies = [(held.local, _request(source, name, held)) for name, held in inventory.tensors.items()]
         self._values = {key: source.value(MODEL + name, True) for name, key in inventory.values.items()}
-        self._scales = {name: _saved_scales(source, name, inventory) for name in inventory.sites}
+        self._scales = {name: _saved_scales(source, name, inventory) for name in inventory.linear_states}
         self._previous_values = {key: copy.deepcopy(inventory.state[key]) for key in self._values}
         self._previous_scales = _scales(inventory)
 
@@ -81,11 +85,11 @@ class StagedModel:
         # The tensors are the model's own and already filled. Modules still need the call, to drop caches.
         self.inventory.state.update(values)
         self.inventory.model.load_state_dict(self.inventory.state)
-        for name, site in self.inventory.sites.items():
+        for name, linear in self.inventory.linear_states.items():
             if scales[name] is None:
-                site.scales.reset()
+                linear.scales.reset()
             else:
-                stored_scales.decode(site.scales, scales[name])
+                stored_scales.decode(linear.scales, scales[name])
 
     def install(self) -> None:
         """After `copies` are made."""

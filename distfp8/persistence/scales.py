@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from distfp8.quantization import stored_scales
-from distfp8.quantization.delayed import LayerScales, Row
-from distfp8.quantization.identity import LayerIdentity
-from distfp8.quantization.scale_bank import SLOT_OF
-from distfp8.quantization.weight_stamp import Change
+from distfp8.scaling.delayed import stored_scales
+from distfp8.scaling.delayed.scale_bank import SLOT_OF
+from distfp8.scaling.delayed.state import LayerScales, Row
+from distfp8.scaling.delayed.weight_stamp import Change
+from distfp8.scaling.identity import LayerIdentity
 
 
 def merged(states: list[Tensor], identity: LayerIdentity) -> Tensor:

@@ -1,1 +1,1 @@
-"""FP8 tensors, quantizers, plans, delayed-scaling state and `autocast`."""
+"""Quantizers, `Float8Tensor` and plans. They know no layer and no recipe."""

@@ -21,7 +21,7 @@ from distfp8.recipe import (
     Recipe,
     Stateful,
 )
-from distfp8_kernels import PER_TENSOR, PLAIN_RULE, Block, Fp8Matrix, ScaleRule
+from distfp8_kernels import PER_TENSOR, PLAIN_RULE, Block, QuantizedMatrix, ScaleRule
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
@@ -76,7 +76,7 @@ class Transform(NamedTuple):
     It takes the 2-D tensor and a function that casts as `default` would, or None in high precision.
     """
 
-    function: Callable[[Tensor, Callable[[Tensor], Fp8Matrix] | None], Tensor | Fp8Matrix]
+    function: Callable[[Tensor, Callable[[Tensor], QuantizedMatrix] | None], Tensor | QuantizedMatrix]
     default: Cast | None
 
 

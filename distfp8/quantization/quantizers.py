@@ -11,11 +11,11 @@ from torch.distributed import ProcessGroup
 import distfp8_kernels as kernels
 from distfp8.parallel.layout import checked_group
 from distfp8.quantization.plan import Cast, plan_for
-from distfp8.quantization.scale_bank import initial_state
 from distfp8.quantization.standalone import Quantize, cast_matrix
 from distfp8.quantization.tensor import Float8Tensor, as_matrix, plain
 from distfp8.recipe import Recipe, Stateful
-from distfp8_kernels import PER_TENSOR, Block, Fp8Matrix, ScaleRule
+from distfp8.scaling.delayed.scale_bank import initial_state
+from distfp8_kernels import PER_TENSOR, Block, QuantizedMatrix, ScaleRule
 
 
 def _checked_epsilon(epsilon: float) -> float:
@@ -48,7 +48,7 @@ class Quantizer:
 
     def _cast(
         self, matrix: Tensor, rowwise: bool, columnwise: bool
-    ) -> tuple[Fp8Matrix | None, Fp8Matrix | None]:
+    ) -> tuple[QuantizedMatrix | None, QuantizedMatrix | None]:
         state, group = self._state(matrix.device), self._group()
         return cast_matrix(
             matrix, self.dtype, self._block(), self._rule(), *state, group, rowwise, columnwise

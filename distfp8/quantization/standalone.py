@@ -9,7 +9,7 @@ from torch.distributed import ProcessGroup
 import distfp8_kernels as kernels
 from distfp8.parallel.collectives import all_reduce_max
 from distfp8.quantization.tensor import CastFunction, Float8Tensor, as_matrix
-from distfp8_kernels import PER_TENSOR, Block, Fp8Matrix, ScaleRule
+from distfp8_kernels import PER_TENSOR, Block, QuantizedMatrix, ScaleRule
 
 
 def cast_matrix(
@@ -22,7 +22,7 @@ def cast_matrix(
     group: ProcessGroup | None,
     rowwise: bool,
     columnwise: bool,
-) -> tuple[Fp8Matrix | None, Fp8Matrix | None]:
+) -> tuple[QuantizedMatrix | None, QuantizedMatrix | None]:
     """With `scale`, the amax is folded into `amax`. Without, one scale is shared over `group`."""
     if block != PER_TENSOR:
         return kernels.cast_blocks(matrix, dtype, block, rule=rule, rowwise=rowwise, columnwise=columnwise)

@@ -1,5 +1,6 @@
 """`Float8Tensor`: FP8 bytes and their scales, which look like the tensor that they came from."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,10 +9,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 import distfp8_kernels as kernels
-from distfp8_kernels import PER_TENSOR, Block, Fp8Matrix
+from distfp8_kernels import PER_TENSOR, Block, QuantizedMatrix
 
 # Casts a 2-D tensor: (tensor, rowwise, columnwise) -> the two copies.
-CastFunction = Callable[[Tensor, bool, bool], tuple[Fp8Matrix | None, Fp8Matrix | None]]
+CastFunction = Callable[[Tensor, bool, bool], tuple[QuantizedMatrix | None, QuantizedMatrix | None]]
 # The blocks of the rowwise and of the columnwise copy, as plain tuples, and the dtype that a tensor reports.
 _Metadata = tuple[Any, Any, torch.dtype]
 _COPIES = ("_rowwise", "_columnwise")
@@ -24,8 +25,8 @@ def as_matrix(tensor: Tensor) -> Tensor:
     return tensor.flatten(0, -2) if tensor.dim() > 2 else tensor.reshape(1, tensor.numel())
 
 
-def _matrix_of(data: Tensor | None, scale_inv: Tensor | None, block: Any) -> Fp8Matrix | None:
-    return None if data is None or scale_inv is None else Fp8Matrix(data, scale_inv, Block(*block))
+def _matrix_of(data: Tensor | None, scale_inv: Tensor | None, block: Any) -> QuantizedMatrix | None:
+    return None if data is None or scale_inv is None else QuantizedMatrix(data, scale_inv, Block(*block))
 
 
 class Dequantize(torch.autograd.Function):
@@ -58,8 +59,8 @@ class Float8Tensor(Tensor):
         cls,
         shape: Sequence[int],
         dtype: torch.dtype,
-        rowwise: Fp8Matrix | None,
-        columnwise: Fp8Matrix | None = None,
+        rowwise: QuantizedMatrix | None,
+        columnwise: QuantizedMatrix | None = None,
         recast: CastFunction | None = None,
     ) -> "Float8Tensor":
         held = rowwise or columnwise
@@ -73,17 +74,18 @@ class Float8Tensor(Tensor):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
-    def _hold(self, rowwise: Fp8Matrix | None, columnwise: Fp8Matrix | None) -> None:
-        self._rowwise_data, self._rowwise_scale_inv, row_block = rowwise or (None, None, None)
-        self._columnwise_data, self._columnwise_scale_inv, column_block = columnwise or (None, None, None)
-        self._blocks = row_block and tuple(row_block), column_block and tuple(column_block)
+    def _hold(self, rowwise: QuantizedMatrix | None, columnwise: QuantizedMatrix | None) -> None:
+        for name, copy in zip(_COPIES, (rowwise, columnwise), strict=True):
+            setattr(self, name + "_data", copy and copy.data)
+            setattr(self, name + "_scale_inv", copy and copy.scale_inv)
+        self._blocks = rowwise and tuple(rowwise.block), columnwise and tuple(columnwise.block)
 
     @property
-    def _rowwise(self) -> Fp8Matrix | None:
+    def _rowwise(self) -> QuantizedMatrix | None:
         return _matrix_of(self._rowwise_data, self._rowwise_scale_inv, self._blocks[0])
 
     @property
-    def _columnwise(self) -> Fp8Matrix | None:
+    def _columnwise(self) -> QuantizedMatrix | None:
         return _matrix_of(self._columnwise_data, self._columnwise_scale_inv, self._blocks[1])
 
     def __tensor_flatten__(self) -> tuple[list[str], _Metadata]:
@@ -106,7 +108,7 @@ class Float8Tensor(Tensor):
         vars(gradient)["__tensor_flatten__"] = lambda: ([], None)
         return gradient
 
-    def _matrix(self) -> Fp8Matrix:
+    def _matrix(self) -> QuantizedMatrix:
         """The rowwise copy, or the columnwise one seen the same way round."""
         if self._rowwise is not None:
             return self._rowwise
@@ -154,7 +156,7 @@ class Float8Tensor(Tensor):
         return self._write(self._recast, source)
 
     def _viewing(self, data: Tensor) -> "Float8Tensor":
-        view = Float8Tensor(data.shape, self.dtype, Fp8Matrix(as_matrix(data), self.scale_inv))
+        view = Float8Tensor(data.shape, self.dtype, QuantizedMatrix(as_matrix(data), self.scale_inv))
         view._refuses_writes = True
         return view
 
@@ -168,12 +170,7 @@ class Float8Tensor(Tensor):
         ours = (self._rowwise, self._columnwise)
         for old, new in zip(ours, cast(as_matrix(plain(source).detach()), *map(bool, ours)), strict=True):
             if old is not None and new is not None:
-                if old.data.dtype != new.data.dtype:
-                    raise ValueError(f"cannot write {new.data.dtype} into a tensor of {old.data.dtype}")
-                if old.block != new.block:
-                    raise ValueError(f"cannot write scales of {new.block} into a tensor with {old.block}")
-                old.data.copy_(new.data)
-                old.scale_inv.copy_(new.scale_inv)
+                old.copy_(new)
         torch.autograd.graph.increment_version(self)
         return self
 
@@ -188,7 +185,7 @@ class Float8Tensor(Tensor):
         if lacks and matrix.block != matrix.block.transposed():
             raise ValueError("with these blocks, one copy cannot be made from the other: quantize again")
         self._hold(
-            matrix._replace(data=matrix.data.contiguous()) if rowwise else None,
+            dataclasses.replace(matrix, data=matrix.data.contiguous()) if rowwise else None,
             (self._columnwise or kernels.transpose(matrix)) if columnwise else None,
         )
 
@@ -202,7 +199,7 @@ class Float8Tensor(Tensor):
             source = args[0]
             copies = (source._rowwise, source._columnwise)
             if func is aten.clone.default:
-                copies = tree_map_only(Tensor, Tensor.clone, copies)
+                copies = copies[0] and copies[0].clone(), copies[1] and copies[1].clone()
             result = cls(source.shape, source.dtype, *copies, source._recast)
             result._refuses_writes = source._refuses_writes and func is not aten.clone.default
             return result

@@ -13,7 +13,7 @@ from torch.distributed.distributed_c10d import _resolve_process_group
 
 from distfp8.quantization.standalone import Quantize, cast_matrix
 from distfp8.quantization.tensor import Dequantize
-from distfp8_kernels import PER_TENSOR, Block, Fp8Matrix, ScaleRule
+from distfp8_kernels import PER_TENSOR, Block, QuantizedMatrix, ScaleRule
 from distfp8_kernels.formats import aligned
 
 
@@ -94,11 +94,13 @@ def quantize(
 ) -> Tensor:
     block, scale_dtype = _block(extents), torch.float8_e8m0fnu if rule[2] else torch.float32
 
-    def joined(data: Tensor, scales: Tensor, covered: Sequence[int]) -> Fp8Matrix:
+    def joined(data: Tensor, scales: Tensor, covered: Sequence[int]) -> QuantizedMatrix:
         grid = (1,) if block == PER_TENSOR else block.grid(*covered)
-        return Fp8Matrix(data, scales.view(scale_dtype).view(grid), block)
+        return QuantizedMatrix(data, scales.view(scale_dtype).view(grid), block)
 
-    def cast(matrix: Tensor, rowwise: bool, columnwise: bool) -> tuple[Fp8Matrix | None, Fp8Matrix | None]:
+    def cast(
+        matrix: Tensor, rowwise: bool, columnwise: bool
+    ) -> tuple[QuantizedMatrix | None, QuantizedMatrix | None]:
         made = _cast(matrix, scale, amax, fp8_dtype, extents, *rule, group, rowwise, columnwise)
         return (
             joined(made[0], made[1], matrix.shape) if rowwise else None,

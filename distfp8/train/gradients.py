@@ -9,7 +9,7 @@ from torch.distributed import ProcessGroup
 from torch.nn.utils import get_total_norm
 
 import distfp8
-from distfp8.functional.site import named_sites
+from distfp8.linear.state import named_linear_states
 from distfp8.parallel.collectives import InFlight, all_reduce
 
 # In elements. Vectorized kernels need each view to start on a 16-byte boundary, and GEMMs like more.
@@ -46,7 +46,7 @@ class GradientBuffer:
         dp_group: ProcessGroup | None,
     ) -> None:
         self.model, self.tp_group, self.dp_group = model, tp_group, dp_group
-        fused = {site.parameter() for _, site in named_sites(model)}
+        fused = {state.parameter() for _, state in named_linear_states(model)}
         buckets = [[p for p in model.parameters() if p not in fused]]
         buckets += [[p for p in stage.parameters() if p in fused] for stage in stages]
         sizes = [[_padded_size(parameter) for parameter in bucket] for bucket in buckets]

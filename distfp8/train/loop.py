@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from distfp8 import CheckpointError, debug, load_checkpoint
-from distfp8.parallel import amax_group
+from distfp8.checks import amax_group
 from distfp8.train.checkpoints import save_step
 from distfp8.train.config import Config
 from distfp8.train.console import complain, say

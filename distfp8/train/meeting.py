@@ -6,9 +6,9 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from distfp8.checks.roll_call import ranks_by_value
 from distfp8.config_files import ConfigError
 from distfp8.debug.meetings import AbsentRanks, Meeting
-from distfp8.parallel.roll_call import ranks_by_value
 from distfp8.train.arguments import settings_of, spelled
 from distfp8.train.config import Config
 from distfp8.train.data import Corpus

@@ -30,10 +30,10 @@ from distfp8_kernels.formats import (
     PER_TENSOR,
     PLAIN_RULE,
     Block,
-    Fp8Matrix,
     ScaleRule,
     aligned,
 )
+from distfp8_kernels.matrix import Operand, QuantizedMatrix
 from distfp8_kernels.producers import (
     Activated,
     ActivationGradient,
@@ -122,7 +122,7 @@ def cast(
     columnwise: bool = False,
     record_amax: Tensor | None = None,
     record_scale: Tensor | None = None,
-) -> tuple[Fp8Matrix | None, Fp8Matrix | None]:
+) -> tuple[QuantizedMatrix | None, QuantizedMatrix | None]:
     """Reads `x` once and returns its FP8 copy and its transposed FP8 copy, each if asked for.
 
     The result is round_to_nearest_even(saturate(fp32(x) * scale)), and NaN where `x` is not finite.
@@ -137,8 +137,8 @@ def cast(
         x, dtype, scale, amax, rule, rowwise, columnwise, record_amax, record_scale
     )
     return (
-        None if data is None else Fp8Matrix(data, scale_inv),
-        None if transposed is None else Fp8Matrix(transposed, scale_inv),
+        None if data is None else QuantizedMatrix(data, scale_inv),
+        None if transposed is None else QuantizedMatrix(transposed, scale_inv),
     )
 
 
@@ -164,7 +164,7 @@ def cast_blocks(
     columnwise: bool = False,
     transposed: bool = True,
     amax: tuple[Tensor | None, Tensor | None] | None = None,
-) -> tuple[Fp8Matrix | None, Fp8Matrix | None]:
+) -> tuple[QuantizedMatrix | None, QuantizedMatrix | None]:
     """As `cast`, with a scale for each `block` of `x`, and for each `block` of its transpose.
 
     Without `transposed` the second copy keeps the layout of `x`, for gathering along rows. `amax` is what
@@ -184,9 +184,11 @@ def cast_blocks(
     return backend_for(x).cast_blocks(x, dtype, block, rule, rowwise, columnwise, transposed, *amax)
 
 
-def transpose(matrix: Fp8Matrix) -> Fp8Matrix:
+def transpose(matrix: QuantizedMatrix) -> QuantizedMatrix:
     scale_inv = matrix.scale_inv if matrix.block == PER_TENSOR else matrix.scale_inv.t()
-    return Fp8Matrix(backend_for(matrix.data).transpose(matrix.data), scale_inv, matrix.block.transposed())
+    return QuantizedMatrix(
+        backend_for(matrix.data).transpose(matrix.data), scale_inv, matrix.block.transposed()
+    )
 
 
 def update_scales(history: Tensor, scale: Tensor, fp8_max: float, rule: ScaleRule, most_recent: bool) -> None:
@@ -210,8 +212,8 @@ def _mention_emulation(device: torch.device) -> None:
 
 
 def gemm(
-    a: Fp8Matrix,
-    b: Fp8Matrix,
+    a: QuantizedMatrix,
+    b: QuantizedMatrix,
     dtype: torch.dtype,
     *,
     bias: Tensor | None = None,
@@ -244,7 +246,7 @@ def statistics(x: Tensor, tally: Tensor) -> None:
         backend_for(x).statistics(x, tally)
 
 
-def fp8_statistics(x: Tensor, copy: Fp8Matrix, tally: Tensor) -> None:
+def fp8_statistics(x: Tensor, copy: QuantizedMatrix, tally: Tensor) -> None:
     """Fills a blank tally with what `copy`, of the same shape, lost of `x`, in one pass."""
     _check_input(x)
     if x.numel():

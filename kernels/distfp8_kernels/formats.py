@@ -1,9 +1,8 @@
-"""The FP8 formats, and the scaled matrix that casts make and GEMMs take."""
+"""The FP8 formats, the blocks that share a scale, and the rules that make one."""
 
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 FP8_MAX = {torch.float8_e4m3fn: 448.0, torch.float8_e5m2: 57344.0}
 FP32_MAX = torch.finfo(torch.float32).max
@@ -59,33 +58,3 @@ class ScaleRule(NamedTuple):
 
 
 PLAIN_RULE, MX_RULE = ScaleRule(), ScaleRule(e8m0=True)
-
-
-class Fp8Matrix(NamedTuple):
-    """A GEMM operand: FP8 `data` with the contraction axis last, and one `scale_inv` for each block.
-
-    A transposed copy has its last axis filled up with zeros to `aligned` length. `scale_inv` is fp32 or
-    E8M0, and has one element or the shape of the grid of blocks, with any strides.
-    """
-
-    data: Tensor
-    scale_inv: Tensor
-    block: Block = PER_TENSOR
-
-    def is_mx(self) -> bool:
-        return self.block.cols == 32 and self.scale_inv.dtype == torch.float8_e8m0fnu
-
-    def element_scale_inv(self) -> Tensor:
-        """`scale_inv` in a shape that broadcasts against `data`."""
-        scale_inv = self.scale_inv.float()
-        for axis, extent in enumerate(self.block):
-            if extent is not None and extent > 1:
-                scale_inv = scale_inv.repeat_interleave(extent, axis).narrow(axis, 0, self.data.shape[axis])
-        return scale_inv
-
-    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        return (self.data.float() * self.element_scale_inv()).to(dtype)
-
-    def untransposed(self, rows: int) -> "Fp8Matrix":
-        """A view of this transposed copy the original way round, without its padding."""
-        return Fp8Matrix(self.data[:, :rows].t(), self.scale_inv.t(), self.block.transposed())

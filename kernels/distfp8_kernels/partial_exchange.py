@@ -9,7 +9,8 @@ from torch import Tensor
 
 from distfp8_kernels import reference
 from distfp8_kernels.backend import backend_for
-from distfp8_kernels.formats import BLOCK_1X128, Fp8Matrix, ScaleRule, aligned
+from distfp8_kernels.formats import BLOCK_1X128, ScaleRule, aligned
+from distfp8_kernels.matrix import QuantizedMatrix
 
 _RULE, _DTYPE = ScaleRule(power_of_two=True), torch.float8_e4m3fn
 
@@ -22,9 +23,9 @@ def packed_width(cols: int) -> int:
     return aligned(cols) + aligned(_scale_bytes(cols))
 
 
-def _fields(packed: Tensor, cols: int) -> Fp8Matrix:
+def _fields(packed: Tensor, cols: int) -> QuantizedMatrix:
     scale_inv = packed[:, aligned(cols) :][:, : _scale_bytes(cols)].view(torch.float32)
-    return Fp8Matrix(packed[:, :cols].view(_DTYPE), scale_inv, BLOCK_1X128)
+    return QuantizedMatrix(packed[:, :cols].view(_DTYPE), scale_inv, BLOCK_1X128)
 
 
 def _check(packed: Tensor, rows: int, cols: int) -> None:

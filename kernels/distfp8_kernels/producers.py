@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distfp8_kernels.formats import BLOCK_1X32, HIGH_PRECISION_DTYPES, Fp8Matrix
+from distfp8_kernels.formats import BLOCK_1X32, HIGH_PRECISION_DTYPES
+from distfp8_kernels.matrix import QuantizedMatrix
 
 # "gelu" is the tanh form, "qgelu" x * sigmoid(1.702 x), and "srelu" the square of "relu".
 FUNCTIONS = ("gelu", "qgelu", "relu", "srelu", "silu", "sigmoid")
@@ -133,7 +134,7 @@ class ActivationGradient(Producer):
     """
 
     dy: Tensor
-    x: Tensor | Fp8Matrix
+    x: Tensor | QuantizedMatrix
     function: str
     gated: bool
     sums_columns: bool = False
@@ -143,7 +144,7 @@ class ActivationGradient(Producer):
         self._describe(self.dy.shape[0], self.dy.shape[1] * (1 + self.gated), self.dy.dtype, self.dy.device)
         _check_function(self.function)
         self._take("an activation's gradient", self.dy, self.dy.shape[0], self.dy.shape[1])
-        if not isinstance(self.x, Fp8Matrix):
+        if not isinstance(self.x, QuantizedMatrix):
             self._take("an activation's input", self.x, *self.shape)
         elif self.x.block == BLOCK_1X32 and self.x.is_mx():
             _check_place("an activation's input", self.x.data, self.shape, self.device)

@@ -6,16 +6,8 @@ import torch
 from torch import Tensor
 
 from distfp8_kernels import tally as fields
-from distfp8_kernels.formats import (
-    FP8_MAX,
-    FP32_MAX,
-    PER_ROW,
-    PER_TENSOR,
-    Block,
-    Fp8Matrix,
-    ScaleRule,
-    aligned,
-)
+from distfp8_kernels.formats import FP8_MAX, FP32_MAX, PER_ROW, PER_TENSOR, Block, ScaleRule, aligned
+from distfp8_kernels.matrix import QuantizedMatrix
 
 _EXPONENT_BITS = 0x7F800000
 # These go with tensors on any device.
@@ -132,16 +124,16 @@ def block_amax(
 def _per_element(scales: Tensor, like: Tensor, block: Block) -> Tensor:
     if block in _LINES and scales.dtype is torch.float32:
         return scales
-    return Fp8Matrix(like, scales, block).element_scale_inv()
+    return QuantizedMatrix(like, scales, block).element_scale_inv()
 
 
 def cast_in_blocks(
     x: Tensor, dtype: torch.dtype, block: Block, rule: ScaleRule, amax: Tensor | None
-) -> Fp8Matrix:
+) -> QuantizedMatrix:
     amax = _amax_of_blocks(_finite_sizes(x), block) if amax is None else amax
     scale = scale_from_amax(amax, FP8_MAX[dtype], rule)
     scale_inv = scale_inv_from_amax(amax, FP8_MAX[dtype], rule) if rule.e8m0 else scale.reciprocal()
-    return Fp8Matrix(_to_fp8(x, _per_element(scale, x, block), dtype), scale_inv, block)
+    return QuantizedMatrix(_to_fp8(x, _per_element(scale, x, block), dtype), scale_inv, block)
 
 
 def cast_blocks(
@@ -154,13 +146,15 @@ def cast_blocks(
     transposed: bool,
     row_amax: Tensor | None,
     column_amax: Tensor | None,
-) -> tuple[Fp8Matrix | None, Fp8Matrix | None]:
+) -> tuple[QuantizedMatrix | None, QuantizedMatrix | None]:
     first = cast_in_blocks(x, dtype, block, rule, row_amax) if rowwise else None
     if not columnwise:
         return first, None
     shared = first if block == block.transposed() else None
     second = shared or cast_in_blocks(x, dtype, block.transposed(), rule, column_amax)
-    return first, Fp8Matrix(transpose(second.data), second.scale_inv.t(), block) if transposed else second
+    return first, QuantizedMatrix(
+        transpose(second.data), second.scale_inv.t(), block
+    ) if transposed else second
 
 
 def transpose(data: Tensor) -> Tensor:
@@ -198,8 +192,8 @@ def _decoded(data: Tensor) -> Tensor:
 
 
 def gemm(
-    a: Fp8Matrix,
-    b: Fp8Matrix,
+    a: QuantizedMatrix,
+    b: QuantizedMatrix,
     dtype: torch.dtype,
     bias: Tensor | None,
     fast_accum: bool,
@@ -246,7 +240,7 @@ def statistics(x: Tensor, tally: Tensor) -> None:
     tally[fields.NEG_SMALLEST] = -torch.where(size > 0, size, math.inf).min()
 
 
-def fp8_statistics(x: Tensor, copy: Fp8Matrix, tally: Tensor) -> None:
+def fp8_statistics(x: Tensor, copy: QuantizedMatrix, tally: Tensor) -> None:
     x, data, scale_inv = x.float(), copy.data.float(), copy.element_scale_inv()
     _count_elements(x, tally)
     tally[fields.SQUARED_ERROR] = (x.double() - data.double() * scale_inv.double()).square_().sum()

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from distfp8_kernels.formats import Fp8Matrix
+from distfp8_kernels.matrix import QuantizedMatrix
 from distfp8_kernels.producers import Activated, ActivationGradient, Normalized, Producer
 
 aten = torch.ops.aten
@@ -53,7 +53,7 @@ def _activated(source: Activated) -> Tensor:
 
 def _activation_gradient(source: ActivationGradient) -> Tensor:
     (function, derivative), dy = _FUNCTIONS[source.function], _wide(source.dy)
-    x = source.x.dequantize(dy.dtype) if isinstance(source.x, Fp8Matrix) else _wide(source.x)
+    x = source.x.dequantize(dy.dtype) if isinstance(source.x, QuantizedMatrix) else _wide(source.x)
     a, b = x[:, : dy.shape[1]], x[:, dy.shape[1] :]
     dx = torch.cat([derivative(dy * b, a), dy * function(a)], dim=1) if source.gated else derivative(dy, x)
     dx = dx.to(source.dtype)

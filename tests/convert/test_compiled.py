@@ -159,7 +159,7 @@ def test_autocast_and_checkpoint_in_one_graph(order):
 
 @pytest.mark.parametrize("recomputes", [False, True])
 def test_saved_bytes_live_as_long_as_they_are_needed(monkeypatch, recomputes):
-    made, cast = [], distfp8.quantization.caster.kernels.cast
+    made, cast = [], distfp8.scaling.caster.kernels.cast
 
     def noting(*args, **kwargs):
         copies = cast(*args, **kwargs)

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import distfp8
 from distfp8 import debug
-from distfp8.nn.fsdp.gather import WeightGather
+from distfp8.linear.fsdp.gather import WeightGather
 from distfp8.recipe import DelayedScaling, Float8BlockScaling, Float8RowwiseScaling
 from layers import uneven
 from probes import Trace, saved_tensors
@@ -184,9 +184,9 @@ def test_an_offloaded_shard_is_measured_from_fsdps_upload(ranks, name):
 
 
 def _without_the_cached_scale(setup):
-    distfp8.quantization.caster._static_scale.cache_clear()
+    distfp8.scaling.caster._static_scale.cache_clear()
     build(setup, True)(uneven(128, 64))
-    return distfp8.quantization.caster._static_scale.cache_info().currsize
+    return distfp8.scaling.caster._static_scale.cache_info().currsize
 
 
 def test_the_gather_fills_a_static_scale_on_its_own_stream(ranks):

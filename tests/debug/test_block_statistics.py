@@ -148,8 +148,8 @@ def _batch_first(log_dir, mode):
     rank, tensor = dist.get_rank(), "activation" if mode == "column" else "gradient"
     sharding, whole, other = Sharding(mode, True, grid(2)[0]), wild(5, 24, 64), wild(5, 24, 64)
     layer = sharding.layer(uneven(64, 64), name="fc")
-    layout = layer._site.identity.layout
-    layer._site.identity.layout = type(layout)(mode, True, layout.group, sequence_dim=1)
+    layout = layer._linear_state.identity.layout
+    layer._linear_state.identity.layout = type(layout)(mode, True, layout.group, sequence_dim=1)
     parts = whole.chunk(2, 1)[rank], other.chunk(2, 2)[rank]
     ranges = [{"max_blockwise_dynamic_range": {"block_size": 4, "dims": 2}}]
     watching = {

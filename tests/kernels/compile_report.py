@@ -18,7 +18,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import distfp8_kernels as kernels
-from distfp8_kernels import AMAX_PARTS, Fp8Matrix, ScaleRule, backend, gpu, reference, tally
+from distfp8_kernels import AMAX_PARTS, QuantizedMatrix, ScaleRule, backend, gpu, reference, tally
 from distfp8_kernels.gpu import cross_entropy, dropout, partial_exchange, rotary
 from distfp8_kernels.gpu.matmul import matmul
 from distfp8_kernels.gpu.operands import decoded, swizzled_scales
@@ -141,7 +141,7 @@ def on_hopper():
     yield "delayed cast stepped", *delayed(STEPPED)
     yield "current cast aligned fp32", *current(empty(512, torch.float32))
     yield "statistics stepped", gpu.statistics, (STEPPED, COUNTS)
-    copy = Fp8Matrix(empty(35, E4M3, 17), ONE)
+    copy = QuantizedMatrix(empty(35, E4M3, 17), ONE)
     yield "statistics of fp8 ragged", gpu.fp8_statistics, (RAGGED, copy, COUNTS)
     for name in ("row", "1x128", "128x128"):
         yield f"block cast {name} aligned", *in_blocks(name, ALIGNED)
@@ -155,7 +155,7 @@ def on_hopper():
         yield f"fp8 gemm wgrad {name} aligned", matmul, (*pair, None, fp32, True)
     ragged = operand("1x128", (17, 35)), operand("1x128", (19, 35))
     yield "fp8 gemm ragged", matmul, (*ragged, torch.empty(19), torch.empty(17, 19), True)
-    fine = Fp8Matrix(e5m2.data, torch.empty(256, 128), kernels.Block(1, 4))
+    fine = QuantizedMatrix(e5m2.data, torch.empty(256, 128), kernels.Block(1, 4))
     yield "fp32 gemm", matmul, (fine, operand("tensor"), None, fp32)
     yield "norm cast aligned, long rows", *delayed(norm(16384), columnwise=False)
     yield "norm cast aligned, RMSNorm", *delayed(rms_norm(), columnwise=False)

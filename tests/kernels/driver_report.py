@@ -19,7 +19,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import driver as nvidia
 
-from distfp8_kernels import Fp8Matrix, Normalized, backend
+from distfp8_kernels import Normalized, QuantizedMatrix, backend
 from distfp8_kernels.gpu import dropout, materialize
 from distfp8_kernels.gpu.matmul import matmul
 
@@ -58,7 +58,9 @@ def parameter_sizes(compiled):
 
 def cases():
     """Tensor descriptors; tuples with None and a float; 64-bit integers."""
-    a, b = (Fp8Matrix(torch.empty(n, 256, dtype=torch.float8_e4m3fn), torch.ones(1)) for n in (300, 144))
+    a, b = (
+        QuantizedMatrix(torch.empty(n, 256, dtype=torch.float8_e4m3fn), torch.ones(1)) for n in (300, 144)
+    )
     out = torch.empty(300, 144)
     yield "gemm", lambda: matmul(a, b, None, out, True)
     x, gain, rstd = torch.empty(300, 144), torch.empty(144), torch.empty(300)

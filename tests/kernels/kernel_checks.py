@@ -1,6 +1,7 @@
 """Checks of one back end on one device. The CPU tests and the GPU tests both run them."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -117,7 +118,7 @@ def check_statistics(x):
     kernels.statistics(x, actual[0])
     kernels.fp8_statistics(x, copy, actual[1])
     if x.numel():
-        copy = kernels.Fp8Matrix(copy.data.cpu(), copy.scale_inv.cpu())
+        copy = kernels.QuantizedMatrix(copy.data.cpu(), copy.scale_inv.cpu())
         reference.statistics(x.cpu(), expected[0])
         reference.fp8_statistics(x.cpu(), copy, expected[1])
     torch.testing.assert_close(actual.cpu(), expected, rtol=1e-11, atol=0, equal_nan=True)
@@ -128,7 +129,7 @@ def check_fp8_statistics(x, copy):
     kernels.fp8_statistics(x, copy, actual)
     if x.numel():
         reference.fp8_statistics(
-            x.cpu(), copy._replace(data=copy.data.cpu(), scale_inv=copy.scale_inv.cpu()), expected
+            x.cpu(), replace(copy, data=copy.data.cpu(), scale_inv=copy.scale_inv.cpu()), expected
         )
     torch.testing.assert_close(actual.cpu(), expected, rtol=1e-11, atol=0, equal_nan=True)
 

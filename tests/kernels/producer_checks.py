@@ -37,7 +37,7 @@ def _plain_cast(x, name, both):
     scale = oracle.scale_for(oracle.amax(x), oracle.E4M3) if name == "current" else 37
     scale = torch.tensor([scale], dtype=torch.float32)
     *copies, scale_inv = reference.cast(x, oracle.E4M3, scale, None, None, True, both, None, None)
-    return [None if data is None else kernels.Fp8Matrix(data, scale_inv) for data in copies]
+    return [None if data is None else kernels.QuantizedMatrix(data, scale_inv) for data in copies]
 
 
 def check_cast(producer, values, name, both):

@@ -3,6 +3,7 @@
 import itertools
 import math
 import warnings
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -62,7 +63,7 @@ def check_pair(pair, shape, dtype, device, fp8=(E5M2, E4M3), transposed=False):
     assert result.dtype == dtype and result.is_contiguous()
     oracle.assert_close(result, product + bias.double().cpu(), tolerance(dtype, device))
     # Gathered scales have the other strides than a cast's own.
-    a, b = (m._replace(scale_inv=other_strides(m.scale_inv)) for m in (a, b))
+    a, b = (replace(m, scale_inv=other_strides(m.scale_inv)) for m in (a, b))
     out = torch.full((rows, cols), math.nan, dtype=dtype, device=device)
     assert kernels.gemm(a, b, dtype, out=out).data_ptr() == out.data_ptr()
     oracle.assert_close(out, product, tolerance(dtype, device))
@@ -122,7 +123,7 @@ def check_accumulation(pair, shape, dtype, device):
     a, left = operand(pair[0], rows, depth, E5M2, device, transposed=True)
     b, right = operand(pair[1], cols, depth, E4M3, device, transposed=True)
     if pair[0] == "tensor":
-        a, b = (m._replace(scale_inv=m.scale_inv.view(1)) for m in (a, b))
+        a, b = (replace(m, scale_inv=m.scale_inv.view(1)) for m in (a, b))
     bias, product = torch.randn(cols, device=device), left @ right.T
     # Most of the product cancels, which shows if it was rounded before the sum.
     before = (product * -0.9).to(dtype)
@@ -206,7 +207,7 @@ def test_cublas_gets_the_layouts_it_reads(triton_backend, monkeypatch, capabilit
 
 def test_cublas_gets_no_odd_scale_address_or_row_stride(device, monkeypatch):
     (a, left), (b, right) = (operand("tensor", lines, 32, E4M3, device) for lines in (1, 16))
-    a, b = (m._replace(scale_inv=m.scale_inv.flatten().repeat(2)[1:]) for m in (a, b))
+    a, b = (replace(m, scale_inv=m.scale_inv.flatten().repeat(2)[1:]) for m in (a, b))
     spy = mock.Mock(wraps=torch._scaled_mm)
     monkeypatch.setattr(torch, "_scaled_mm", spy)
     out = torch.empty(16, 1, device=device).t()
@@ -314,4 +315,4 @@ def test_shapes_that_do_not_fit_are_refused(device):
         with pytest.raises(ValueError, match="to accumulate into"):
             kernels.gemm(a, a, FP32, out=out, accumulate=True)
     with pytest.raises(RuntimeError):
-        kernels.gemm(a, a._replace(scale_inv=a.scale_inv[:3]), FP32)
+        kernels.gemm(a, replace(a, scale_inv=a.scale_inv[:3]), FP32)

@@ -88,11 +88,11 @@ def test_gemm(device, shape, dtype):
 
 def test_a_scale_covers_a_block():
     data = torch.ones(3, 5).to(oracle.E4M3)
-    matrix = kernels.Fp8Matrix(data, torch.tensor([[1.0, 2], [3, 4]]), kernels.Block(2, 4))
+    matrix = kernels.QuantizedMatrix(data, torch.tensor([[1.0, 2], [3, 4]]), kernels.Block(2, 4))
     expected = torch.tensor([[1.0, 1, 1, 1, 2], [1, 1, 1, 1, 2], [3, 3, 3, 3, 4]])
     assert torch.equal(matrix.dequantize(), expected)
     assert torch.equal(kernels.transpose(matrix).scale_inv, matrix.scale_inv.t())
-    rows = kernels.Fp8Matrix(data, torch.tensor([[1.0], [2], [3]]), kernels.Block(1, None))
+    rows = kernels.QuantizedMatrix(data, torch.tensor([[1.0], [2], [3]]), kernels.Block(1, None))
     assert torch.equal(kernels.gemm(matrix, rows, torch.float32), expected @ rows.dequantize().T)
 
 

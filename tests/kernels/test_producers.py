@@ -122,7 +122,7 @@ X, INTEGERS = torch.ones(2, 6), torch.ones(2, 6, dtype=torch.int32)
         (ValueError, "even number", lambda: Activated(X[:, :5], "relu", True)),
         (ValueError, "one of", lambda: Activated(X, "tanh", False)),
         (ValueError, r"must be \(2, 12\)", lambda: ActivationGradient(X, X, "relu", True)),
-        (ValueError, "1x32", lambda: ActivationGradient(X, kernels.Fp8Matrix(X, X), "relu", False)),
+        (ValueError, "1x32", lambda: ActivationGradient(X, kernels.QuantizedMatrix(X, X), "relu", False)),
     ],
 )
 def test_bad_operands_are_refused(error, message, call):

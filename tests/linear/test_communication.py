@@ -13,8 +13,9 @@ from torch.distributed.tensor import Shard
 
 import block_oracle
 import distfp8
+import distfp8_kernels
 import oracle
-from distfp8.parallel import pipeline
+from distfp8.parallel import overlap
 from distfp8_kernels.partial_exchange import pack_partial, packed_width, sum_partials
 from layers import Sharding, step, tolerance, uneven
 from probes import Trace
@@ -207,7 +208,7 @@ def _events(mode, name, options):
         return call
 
     sharding, layer = _layer(2, mode, torch.randn(256, 256), **options)
-    x, gemm = torch.randn(256, 256), distfp8.functional.operands.kernels.gemm
+    x, gemm = torch.randn(256, 256), distfp8_kernels.gemm
     with pytest.MonkeyPatch.context() as patch:
         for function in ("all_gather", "reduce_scatter", "all_to_all"):
             for spelling in (f"{function}_single", f"{function}_tensor", f"{function}_into_tensor"):
@@ -265,7 +266,7 @@ def _through_symmetric_memory():
         _pipelined(2, "delayed", size=16, symmetric_memory=True)
     with (
         mock.patch.multiple(_symmetric_memory, **stand_ins),
-        mock.patch.dict(pipeline._obstacles, {(grid(2)[0], torch.device("cpu")): ""}),
+        mock.patch.dict(overlap._obstacles, {(grid(2)[0], torch.device("cpu")): ""}),
     ):
         _pipelined(2, "rowwise", size=16, symmetric_memory=True)
         _in_fp8(2, True)
@@ -282,18 +283,18 @@ def test_where_symmetric_memory_applies(monkeypatch, links, obstacle):
     group, matrix = mock.Mock(dist.ProcessGroup), [[0, 0, links], [0, 0, 0], [links, 0, 0]]
     monkeypatch.setitem(dist.distributed_c10d._world.pg_map, group, ("undefined", None))
     monkeypatch.setitem(dist.distributed_c10d._world.pg_backend_config, group, "cuda:nccl")
-    monkeypatch.setattr(pipeline, "gather_objects", lambda ours, *_: [ours, (ours[0], 2, matrix[2])])
+    monkeypatch.setattr(overlap, "gather_objects", lambda ours, *_: [ours, (ours[0], 2, matrix[2])])
     detect = mock.Mock(return_value=mock.Mock(matrix=matrix))
     monkeypatch.setattr(torch._C._distributed_c10d, "_detect_dma_connectivity", detect)
-    assert pipeline._obstacle(group, torch.device("cuda", 0)) == obstacle
+    assert overlap._obstacle(group, torch.device("cuda", 0)) == obstacle
     detect.side_effect = RuntimeError("no NVML")
     monkeypatch.setattr(dist, "get_rank", lambda: 3)
-    assert "NVLinks of rank 3 (no NVML)" in pipeline._obstacle(group, torch.device("cuda", 0))
+    assert "NVLinks of rank 3 (no NVML)" in overlap._obstacle(group, torch.device("cuda", 0))
 
 
 @pytest.mark.gpu
 def test_torch_counts_the_nvlinks():
-    assert len(pipeline._nvlinks(torch.device("cuda", 0))) == torch.cuda.device_count()
+    assert len(overlap._nvlinks(torch.device("cuda", 0))) == torch.cuda.device_count()
 
 
 def test_options_that_cannot_apply():

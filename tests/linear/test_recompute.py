@@ -118,8 +118,8 @@ def test_what_is_kept_for_a_recomputation_dies_with_the_graph(wrapper):
     layer = distfp8.Linear(16, 16)
     with distfp8.autocast():
         y = wrapper(lambda x: layer(x, True), torch.randn(4, 16, requires_grad=True))
-    cached = weakref.ref(layer._site.weight_cache._entries[True][1].rowwise.data)
-    layer._site.weight_cache.clear()
+    cached = weakref.ref(layer._linear_state.weight_cache._entries[True][1].rowwise.data)
+    layer._linear_state.weight_cache.clear()
     gc.disable()
     try:
         assert cached() is not None

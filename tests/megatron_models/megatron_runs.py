@@ -26,7 +26,7 @@ import distfp8.megatron
 import distfp8_kernels
 import oracle
 from distfp8 import debug
-from distfp8.functional.site import named_sites
+from distfp8.linear.state import named_linear_states
 from layers import scales, uneven
 from probes import Trace
 from recipes import MAIN
@@ -84,7 +84,7 @@ def counts(tp, pp, **settings):
     model = build(tp, pp, True, "delayed", **settings)
     wrapped, optimizer = example.wrap(model)
     example.train_step(wrapped, optimizer, example.microbatches(0))
-    weights = {site.parameter().data_ptr(): 0 for _, site in named_sites(model)}
+    weights = {site.parameter().data_ptr(): 0 for _, site in named_linear_states(model)}
     with (
         mock.patch("distfp8_kernels.cast", wraps=distfp8_kernels.cast) as cast,
         mock.patch("distfp8_kernels.update_scales", wraps=distfp8_kernels.update_scales) as update,
@@ -101,10 +101,11 @@ def scales_after_a_step(tp, pp, shared, **settings):
     example.draw_by_name(model)
     wrapped, optimizer = example.wrap(model)
     example.train_step(wrapped, optimizer, example.microbatches(0, shared))
-    found = {site.identity.name: scales(site.module()) for _, site in named_sites(model)}
+    found = {site.identity.name: scales(site.module()) for _, site in named_linear_states(model)}
     example.run_schedule(wrapped, example.microbatches(9, shared), forward_only=True)
     assert all(
-        torch.equal(found[site.identity.name], scales(site.module())) for _, site in named_sites(model)
+        torch.equal(found[site.identity.name], scales(site.module()))
+        for _, site in named_linear_states(model)
     )
     return found
 
@@ -124,7 +125,9 @@ def layers_in_fp8():
     bf16 = {"first_last_layers_bf16": True, "num_layers_at_start_in_bf16": 1, "num_layers_at_end_in_bf16": 2}
     model = build(2, 2, True, "tensorwise", **bf16)
     example.run_schedule(model, example.microbatches(0), forward_only=True)
-    return {site.identity.name.split(".")[2] for _, site in named_sites(model) if site.recipe is not None}
+    return {
+        site.identity.name.split(".")[2] for _, site in named_linear_states(model) if site.recipe is not None
+    }
 
 
 def follows_the_oracle(recipe, name, **settings):
@@ -169,7 +172,9 @@ def multi_token_prediction(**recompute):
     mtp = get_gpt_mtp_block_spec_for_backend(config, blocks, distfp8.megatron.SpecProvider())
     model = example.make_model(config, blocks, mtp_block_spec=mtp)
     example.forward_step(iter(example.microbatches(0, False)), model)[0].mean().backward()
-    return [p.grad for p in model.parameters()], [site.identity.name for _, site in named_sites(model.mtp)]
+    return [p.grad for p in model.parameters()], [
+        site.identity.name for _, site in named_linear_states(model.mtp)
+    ]
 
 
 def gathers_bytes():
@@ -204,7 +209,7 @@ def load(folder, **options):
 
 
 def _state(model):
-    delayed = (site for _, site in named_sites(model) if site.scales.home is not None)
+    delayed = (site for _, site in named_linear_states(model) if site.scales.home is not None)
     found = {site.identity.name: scales(site.module()) for site in delayed}
     with distfp8.autocast(enabled=False):
         return _loss(model), found

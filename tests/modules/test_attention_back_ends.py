@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from distfp8.functional.attention import plain_attention
+from distfp8.attention.dot_product import plain_attention
 
 
 class OnCuda(torch.Tensor):

@@ -9,8 +9,8 @@ import distfp8
 import oracle
 import plain_blocks as plain
 from distfp8 import LayerNorm, LayerNormLinear, LayerNormMLP, Linear, RMSNorm, debug
-from distfp8.functional.fused import fused
-from distfp8.functional.steps import ACTIVATIONS
+from distfp8.linear.fusion import fused
+from distfp8.linear.steps import ACTIVATIONS
 from distfp8.recipe import DelayedScaling
 from layers import scales, uneven
 from plain_blocks import expected, results, shaken

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import oracle
-from distfp8.functional.dropout import add_dropped
-from distfp8.functional.heads import split_heads
+from distfp8.attention.dropout import add_dropped
+from distfp8.attention.heads import split_heads
 from distfp8_kernels.dropout import dropout, philox
 from distfp8_kernels.rotary import Packing
 

@@ -182,7 +182,7 @@ def test_keys_and_names():
     }
 
     def names(layer):
-        return [site.identity.name for _, site in distfp8.functional.site.named_sites(layer)]
+        return [state.identity.name for _, state in distfp8.linear.state.named_linear_states(layer)]
 
     parts = [
         "self_attention.layernorm_linear_qkv",

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import distfp8
 from distfp8 import offload_activations, ops
-from distfp8.functional import offload
+from distfp8.memory import offload
 from distfp8.recipe import DelayedScaling, Float8CurrentScaling
 from layers import uneven
 from op_checks import differentiate, mlp, same, under

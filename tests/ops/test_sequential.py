@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import distfp8
 import oracle
 from distfp8 import ops
-from distfp8.functional import chain
+from distfp8.linear import chain
 from distfp8.recipe import DelayedScaling, Float8CurrentScaling
 from layers import uneven
 from op_checks import Scale, differentiate, mlp, randomized, same, under

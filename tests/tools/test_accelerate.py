@@ -53,7 +53,7 @@ def _train_under_fsdp2(fp8_all_gather, recipe, dtype, efficient_loading):
             optimizer.zero_grad()
     end = {key: value.full_tensor() for key, value in model.state_dict().items() if key in start}
     assert len(start) == 21 and not any(torch.equal(end[name], start[name]) for name in start)
-    assert (model.model.layers[0].mlp.up_proj._site.source is not None) == fp8_all_gather
+    assert (model.model.layers[0].mlp.up_proj._linear_state.source is not None) == fp8_all_gather
     return end
 
 

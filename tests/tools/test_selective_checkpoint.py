@@ -12,7 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 import distfp8
 from distfp8 import ops
-from distfp8.functional import operands
+from distfp8.linear import operands
 from distfp8.recipe import DelayedScaling
 from recipes import MAIN
 from tool_models import assert_same

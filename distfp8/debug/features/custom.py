@@ -22,7 +22,7 @@ from distfp8.debug.targets import GEMM_KEYS, TENSOR_KEYS, TENSORS, each_gemm, ea
 from distfp8.quantization.plan import GEMM_TENSORS, Cast, Gemm, Transform
 from distfp8.quantization.quantizers import Float8Quantizer, Quantizer, _RecipeQuantizer
 from distfp8.quantization.tensor import Float8Tensor
-from distfp8_kernels import PER_TENSOR, Block, Fp8Matrix
+from distfp8_kernels import PER_TENSOR, Block, QuantizedMatrix
 
 NAMESPACE = "transformer_engine"
 _ACTIONS = ("fp8_gemm_enabled", "modify_tensor", "inspect_tensor")
@@ -70,19 +70,19 @@ def _keywords(function: Callable[..., Any]) -> frozenset[str] | None:
 class _DefaultQuantizer(Quantizer):
     """Casts as the layer would have, with the same scale, recording and reduction."""
 
-    def __init__(self, cast: Cast, columnwise: bool, function: Callable[[Tensor], Fp8Matrix]) -> None:
+    def __init__(self, cast: Cast, columnwise: bool, function: Callable[[Tensor], QuantizedMatrix]) -> None:
         super().__init__(cast.dtype, rowwise=True, columnwise=False)
         self._shape, self._function = cast.block_over_tensor(columnwise), function
-        self._made: list[Fp8Matrix] = []
+        self._made: list[QuantizedMatrix] = []
 
     def _block(self) -> Block:
         return self._shape
 
-    def _cast(self, matrix: Tensor, rowwise: bool, columnwise: bool) -> tuple[Fp8Matrix, None]:
+    def _cast(self, matrix: Tensor, rowwise: bool, columnwise: bool) -> tuple[QuantizedMatrix, None]:
         self._made.append(self._function(matrix))
         return self._made[-1], None
 
-    def original(self, copy: Fp8Matrix) -> Fp8Matrix:
+    def original(self, copy: QuantizedMatrix) -> QuantizedMatrix:
         """The layer gathers in FP8 only the very object that it made."""
         return next((made for made in self._made if made.data is copy.data), copy)
 
@@ -92,7 +92,7 @@ def _quantizer_of(seen: Sighting) -> Quantizer | None:
     copy, slot = (
         (seen.rowwise, seen.slots.rowwise) if seen.rowwise else (seen.columnwise, seen.slots.columnwise)
     )
-    if not isinstance(copy, Fp8Matrix):
+    if not isinstance(copy, QuantizedMatrix):
         return None
     if copy.block == PER_TENSOR:
         return Float8Quantizer(copy.scale_inv.reciprocal(), torch.zeros_like(copy.scale_inv), copy.data.dtype)
@@ -141,8 +141,8 @@ class _Target(NamedTuple):
         context: EditContext,
         default: Cast | None,
         tensor: Tensor,
-        cast: Callable[[Tensor], Fp8Matrix] | None,
-    ) -> Tensor | Fp8Matrix:
+        cast: Callable[[Tensor], QuantizedMatrix] | None,
+    ) -> Tensor | QuantizedMatrix:
         columnwise = (self.gemm, self.tensor) in _COLUMNWISE_SLOTS
         quantizer = None if default is None or cast is None else _DefaultQuantizer(default, columnwise, cast)
         result = self.call("modify_tensor", *context, tensor=tensor.detach(), default_quantizer=quantizer)

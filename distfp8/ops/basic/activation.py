@@ -4,9 +4,9 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from distfp8.functional.chain import Activation
-from distfp8.functional.fused import fused
-from distfp8.functional.steps import ACTIVATIONS
+from distfp8.linear.chain import Activation
+from distfp8.linear.fusion import fused
+from distfp8.linear.steps import ACTIVATIONS
 from distfp8.ops.operation import BasicOperation, check_floating
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from distfp8.functional.fused import fused
-from distfp8.functional.steps import LinearStep
+from distfp8.linear.fusion import fused
+from distfp8.linear.steps import LinearStep
 from distfp8.nn.tensor_parallel import GemmShape, InitMethod, TensorParallelModule
 from distfp8.ops.operation import BasicOperation
 from distfp8.ops.ranks import Ranks
@@ -69,7 +69,7 @@ class BasicLinear(TensorParallelModule, BasicOperation):
         return [_like_torch]
 
     def _linear_step(self, bias: Tensor | None) -> LinearStep:
-        return LinearStep(self._site, [self.weight], bias, None, self.fuse_wgrad_accumulation)
+        return LinearStep(self._linear_state, [self.weight], bias, None, self.fuse_wgrad_accumulation)
 
     def _run(self, x: Tensor) -> Tensor:
         return fused(x, first=self._linear_step(None))

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distfp8.functional.offload import is_cpu_offload_enabled, mark_activation_offload
+from distfp8.memory.offload import is_cpu_offload_enabled, mark_activation_offload
 from distfp8.ops.operation import BasicOperation, check_floating
 from distfp8.quantization.tensor import plain
 

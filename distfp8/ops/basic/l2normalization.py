@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distfp8.functional.offload import is_cpu_offload_enabled, mark_activation_offload
+from distfp8.memory.offload import is_cpu_offload_enabled, mark_activation_offload
 from distfp8.nn.norms import checked_eps
 from distfp8.ops.operation import BasicOperation, check_floating, refuse_second_derivative
 from distfp8.parallel.differentiable import own_result

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from distfp8_kernels.formats import FP8_MAX, PER_ROW, Block, Fp8Matrix, ScaleRule, aligned
+from distfp8_kernels.formats import FP8_MAX, PER_ROW, Block, ScaleRule, aligned
 from distfp8_kernels.gpu import cast_transpose
 from distfp8_kernels.gpu.block_quantize import quantize_and_store
 from distfp8_kernels.gpu.blocks import WHOLE, addressable, cell_amax, cells, extents
@@ -14,6 +14,7 @@ from distfp8_kernels.gpu.sources import Reading, for_rows, measuring_tile, readi
 from distfp8_kernels.gpu.tiles import store_window
 from distfp8_kernels.gpu.transposes import loads_runs
 from distfp8_kernels.gpu.tuning import tunings
+from distfp8_kernels.matrix import QuantizedMatrix
 from distfp8_kernels.producers import Activated, Normalized, Producer, Source
 
 # A row of up to this many tiles is still cast in one read, by as many times the warps.
@@ -189,7 +190,7 @@ def block_amax(
 
 def empty_copy(
     x: Source, shape: tuple[int, int], dtype: torch.dtype, block: Block, rule: ScaleRule
-) -> Fp8Matrix:
+) -> QuantizedMatrix:
     """Its scales lie as cuBLAS reads them: those of one-row blocks column by column, others row by row.
 
     With blocks of 128, cuBLAS takes rows in multiples of 16. There is room for those, so none are copied.
@@ -203,10 +204,10 @@ def empty_copy(
     data = x.new_empty((padded_rows, cols), dtype=dtype)
     if padded_rows != rows:
         data, scale_inv = data[:rows], scale_inv[: grid[0]]
-    return Fp8Matrix(data, scale_inv, block)
+    return QuantizedMatrix(data, scale_inv, block)
 
 
-def _destination(copy: Fp8Matrix | None, amax: Tensor | None) -> tuple[object, ...]:
+def _destination(copy: QuantizedMatrix | None, amax: Tensor | None) -> tuple[object, ...]:
     if copy is None:
         return None, None, None, 0
     amax = None if amax is None else amax.contiguous()
@@ -223,7 +224,7 @@ def cast_blocks(
     transposed: bool,
     row_amax: Tensor | None,
     column_amax: Tensor | None,
-) -> tuple[Fp8Matrix | None, Fp8Matrix | None]:
+) -> tuple[QuantizedMatrix | None, QuantizedMatrix | None]:
     rows, cols = x.shape
     source = None
     if None in block and row_amax is None and column_amax is None:

@@ -10,8 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from distfp8_kernels.formats import Block, Fp8Matrix
+from distfp8_kernels.formats import Block
 from distfp8_kernels.gpu.tiles import finite_or_nan, load_tile
+from distfp8_kernels.matrix import QuantizedMatrix
 
 # The extent of a block that covers a whole axis: a power of two that no index reaches.
 WHOLE = tl.constexpr(2**62)
@@ -27,7 +28,7 @@ def addressable(scale_inv: Tensor) -> Tensor:
     return scale_inv.view(torch.uint8) if scale_inv.dtype == torch.float8_e8m0fnu else scale_inv
 
 
-def scale_grid(matrix: Fp8Matrix) -> Tensor:
+def scale_grid(matrix: QuantizedMatrix) -> Tensor:
     """The scales with the shape of their grid. A misfit raises, before a kernel reads past them."""
     grid, scale_inv = matrix.block.grid(*matrix.data.shape), matrix.scale_inv
     return addressable(scale_inv if scale_inv.shape == grid else scale_inv.expand(grid))

@@ -9,12 +9,13 @@ from torch import Tensor
 from torch.nn.functional import ScalingType, pad
 
 from distfp8_kernels import backend
-from distfp8_kernels.formats import BLOCK_1X128, BLOCK_128X128, PER_ROW, PER_TENSOR, Fp8Matrix, aligned
+from distfp8_kernels.formats import BLOCK_1X128, BLOCK_128X128, PER_ROW, PER_TENSOR, aligned
 from distfp8_kernels.gpu.blocks import scale_grid
 from distfp8_kernels.gpu.operands import fitted, has_room, is_addressable, swizzled_scales
+from distfp8_kernels.matrix import QuantizedMatrix
 
 # Takes both operands, their fitted data and torch's options, and returns the product.
-Route = Callable[[Fp8Matrix, Fp8Matrix, Tensor, Tensor, dict[str, Any]], Tensor]
+Route = Callable[[QuantizedMatrix, QuantizedMatrix, Tensor, Tensor, dict[str, Any]], Tensor]
 
 _SCALING_TYPES = {
     BLOCK_1X128: [ScalingType.BlockWise1x128.value],
@@ -53,11 +54,15 @@ def _aligned_scale(scale: Tensor) -> Tensor:
     return scale.clone() if scale.storage_offset() % 4 else scale
 
 
-def _per_tensor(a: Fp8Matrix, b: Fp8Matrix, left: Tensor, right: Tensor, options: dict[str, Any]) -> Tensor:
+def _per_tensor(
+    a: QuantizedMatrix, b: QuantizedMatrix, left: Tensor, right: Tensor, options: dict[str, Any]
+) -> Tensor:
     return _scaled_mm(left, right.t(), _aligned_scale(a.scale_inv), _aligned_scale(b.scale_inv), **options)
 
 
-def _per_row(a: Fp8Matrix, b: Fp8Matrix, left: Tensor, right: Tensor, options: dict[str, Any]) -> Tensor:
+def _per_row(
+    a: QuantizedMatrix, b: QuantizedMatrix, left: Tensor, right: Tensor, options: dict[str, Any]
+) -> Tensor:
     rows, cols = left.shape[0], right.shape[0]
     a_scales, b_scales = scale_grid(a), scale_grid(b).t()
     if a.block != b.block:
@@ -66,7 +71,7 @@ def _per_row(a: Fp8Matrix, b: Fp8Matrix, left: Tensor, right: Tensor, options: d
     return _scaled_mm(left, right.t(), a_scales, b_scales, **options)
 
 
-def _scales_of_128(matrix: Fp8Matrix, lines: int) -> Tensor:
+def _scales_of_128(matrix: QuantizedMatrix, lines: int) -> Tensor:
     scales = scale_grid(matrix)
     if matrix.block == BLOCK_1X128:
         return _laid_out(scales, (lines, scales.shape[1]), (1, lines))
@@ -77,7 +82,7 @@ def _scales_of_128(matrix: Fp8Matrix, lines: int) -> Tensor:
 
 
 def _blocks_of_128(
-    a: Fp8Matrix, b: Fp8Matrix, left: Tensor, right: Tensor, options: dict[str, Any]
+    a: QuantizedMatrix, b: QuantizedMatrix, left: Tensor, right: Tensor, options: dict[str, Any]
 ) -> Tensor:
     # Only this spelling takes padded scales. It has no fast accumulation.
     arguments: list[Any] = [left, right.t()]
@@ -89,12 +94,14 @@ def _blocks_of_128(
     return torch._scaled_mm_v2(*arguments)
 
 
-def _mx(a: Fp8Matrix, b: Fp8Matrix, left: Tensor, right: Tensor, options: dict[str, Any]) -> Tensor:
+def _mx(
+    a: QuantizedMatrix, b: QuantizedMatrix, left: Tensor, right: Tensor, options: dict[str, Any]
+) -> Tensor:
     options["use_fast_accum"] = False
     return _scaled_mm(left, right.t(), swizzled_scales(a), swizzled_scales(b), **options)
 
 
-def route(a: Fp8Matrix, b: Fp8Matrix, dtype: torch.dtype) -> Route | None:
+def route(a: QuantizedMatrix, b: QuantizedMatrix, dtype: torch.dtype) -> Route | None:
     """How cuBLAS multiplies these operands, if every supported torch offers that on their device.
 
     Shapes have no say, since they are padded.
@@ -123,8 +130,8 @@ def route(a: Fp8Matrix, b: Fp8Matrix, dtype: torch.dtype) -> Route | None:
 
 def gemm(
     multiply: Route,
-    a: Fp8Matrix,
-    b: Fp8Matrix,
+    a: QuantizedMatrix,
+    b: QuantizedMatrix,
     dtype: torch.dtype,
     bias: Tensor | None,
     fast_accum: bool,

@@ -5,16 +5,21 @@ import warnings
 import torch
 from torch import Tensor
 
-from distfp8_kernels.formats import Fp8Matrix
 from distfp8_kernels.gpu import cublas
 from distfp8_kernels.gpu.matmul import job, matmul
 from distfp8_kernels.gpu.tuning import tunings
+from distfp8_kernels.matrix import QuantizedMatrix
 
 _NO_KERNEL = "cuBLAS has no FP8 kernel for one of these shapes, so distfp8's own GEMM takes it"
 
 
 def _by_cublas(
-    a: Fp8Matrix, b: Fp8Matrix, dtype: torch.dtype, bias: Tensor | None, fast_accum: bool, out: Tensor | None
+    a: QuantizedMatrix,
+    b: QuantizedMatrix,
+    dtype: torch.dtype,
+    bias: Tensor | None,
+    fast_accum: bool,
+    out: Tensor | None,
 ) -> Tensor | None:
     """None if cuBLAS cannot do it."""
     route = cublas.route(a, b, dtype)
@@ -30,7 +35,9 @@ def _by_cublas(
     return None
 
 
-def _accumulate(a: Fp8Matrix, b: Fp8Matrix, bias: Tensor | None, fast_accum: bool, out: Tensor) -> Tensor:
+def _accumulate(
+    a: QuantizedMatrix, b: QuantizedMatrix, bias: Tensor | None, fast_accum: bool, out: Tensor
+) -> Tensor:
     # Where cuBLAS has MXFP8, ours would decode both operands first, which costs more than the add.
     if a.is_mx() or a.data.shape[1] > tunings(out.device)[f"{job(a, b)} accumulates up to"]:
         product = _by_cublas(a, b, torch.float32, bias, fast_accum, None)
@@ -40,8 +47,8 @@ def _accumulate(a: Fp8Matrix, b: Fp8Matrix, bias: Tensor | None, fast_accum: boo
 
 
 def gemm(
-    a: Fp8Matrix,
-    b: Fp8Matrix,
+    a: QuantizedMatrix,
+    b: QuantizedMatrix,
     dtype: torch.dtype,
     bias: Tensor | None,
     fast_accum: bool,

@@ -8,13 +8,14 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from distfp8_kernels.formats import PER_TENSOR, Fp8Matrix, aligned
+from distfp8_kernels.formats import PER_TENSOR, aligned
 from distfp8_kernels.gpu.blocks import WHOLE, addressable, extents, scale_grid
 from distfp8_kernels.gpu.gemm_loop import load_scales, tile_sums
 from distfp8_kernels.gpu.launcher import ceil_div, launch
 from distfp8_kernels.gpu.operands import decoded, fitted
 from distfp8_kernels.gpu.tiles import load_line, window
 from distfp8_kernels.gpu.tuning import GemmTile, tunings
+from distfp8_kernels.matrix import QuantizedMatrix
 
 # FP8 tensor cores accumulate in about 14 bits. As in cuBLAS, their sum moves to fp32 after this many terms.
 FP8_DEPTH = 128
@@ -109,7 +110,7 @@ def _gemm_kernel(
         _finish(lower, out, b_grid, bias_ptr, top + BAND, left, rows, cols, B_BLOCK, ACCUMULATE)
 
 
-def _operand_dtype(a: Fp8Matrix, b: Fp8Matrix, shared_depth: int) -> torch.dtype | None:
+def _operand_dtype(a: QuantizedMatrix, b: QuantizedMatrix, shared_depth: int) -> torch.dtype | None:
     """What to decode both operands to first, or None to multiply them in FP8."""
     if a.is_mx() and b.is_mx():
         # An FP8 value times a power of two is a bf16 value, and those tensor cores accumulate in fp32.
@@ -117,19 +118,21 @@ def _operand_dtype(a: Fp8Matrix, b: Fp8Matrix, shared_depth: int) -> torch.dtype
     return torch.float32 if shared_depth < LEAST_FP8_DEPTH else None
 
 
-def job(a: Fp8Matrix, b: Fp8Matrix) -> str:
+def job(a: QuantizedMatrix, b: QuantizedMatrix) -> str:
     """Its name among the tunings. Scales that change along the sum take registers in the loop."""
     return "gemm" if a.block.cols is b.block.cols is None else "block gemm"
 
 
-def _grid(matrix: Fp8Matrix) -> tuple[Tensor, int, int]:
+def _grid(matrix: QuantizedMatrix) -> tuple[Tensor, int, int]:
     if matrix.block == PER_TENSOR and matrix.scale_inv.numel() == 1:
         return addressable(matrix.scale_inv), 0, 0
     scales = scale_grid(matrix)
     return scales, scales.stride(0), scales.stride(1)
 
 
-def matmul(a: Fp8Matrix, b: Fp8Matrix, bias: Tensor | None, out: Tensor, accumulate: bool = False) -> Tensor:
+def matmul(
+    a: QuantizedMatrix, b: QuantizedMatrix, bias: Tensor | None, out: Tensor, accumulate: bool = False
+) -> Tensor:
     """Writes a @ b.T + bias to `out`, or with `accumulate` adds it. `out` has at least one element."""
     (rows, cols), depth = out.shape, aligned(a.data.shape[1])
     # The longest step of the loop that stays within one block of each operand.

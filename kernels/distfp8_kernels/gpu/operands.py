@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from distfp8_kernels.formats import Fp8Matrix
 from distfp8_kernels.gpu.blocks import extents, load_cells, scale_grid, spread
 from distfp8_kernels.gpu.launcher import ceil_div, launch
 from distfp8_kernels.gpu.tiles import load_tile, store_tile, tile_corner
+from distfp8_kernels.matrix import QuantizedMatrix
 
 TILE_ROWS, TILE_COLS, WARPS = 32, 128, 8
 # cuBLAS reads MXFP8 scales in patches of 128 rows by 4 blocks. A program writes a strip of 8 patches.
@@ -67,7 +67,7 @@ def _decode_kernel(
     store_tile(out_ptr, values.to(out_ptr.dtype.element_ty), row, col, rows, padded_cols)
 
 
-def decoded(matrix: Fp8Matrix, dtype: torch.dtype, padded_cols: int) -> Tensor:
+def decoded(matrix: QuantizedMatrix, dtype: torch.dtype, padded_cols: int) -> Tensor:
     """The values of `matrix`, row-major and filled up with zeros."""
     data, scales, (block_rows, block_cols) = matrix.data, scale_grid(matrix), extents(matrix.block)
     rows, cols = data.shape
@@ -107,7 +107,7 @@ def _swizzle_kernel(
     tl.store(out_ptr + offsets, tl.reshape(patches, (STRIP, SIZE)), mask=patch < patches_in_row)
 
 
-def swizzled_scales(matrix: Fp8Matrix) -> Tensor:
+def swizzled_scales(matrix: QuantizedMatrix) -> Tensor:
     """The E8M0 scales of an MX operand, one for each 1x32 run, in the order that Blackwell reads them."""
     scales = scale_grid(matrix)
     down, across = ceil_div(len(matrix.data), PATCH_ROWS.value), ceil_div(scales.shape[1], PATCH_COLS.value)

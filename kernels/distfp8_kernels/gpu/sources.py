@@ -8,13 +8,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from distfp8_kernels.formats import Fp8Matrix
 from distfp8_kernels.gpu.activations import activated_tile, gradient_tiles, half_gradient_tile
 from distfp8_kernels.gpu.blocks import scale_grid
 from distfp8_kernels.gpu.launcher import launch
 from distfp8_kernels.gpu.norms import measure_rows, normalized_tile
 from distfp8_kernels.gpu.tiles import load_window, tile_corner
 from distfp8_kernels.gpu.tuning import Tile, tunings
+from distfp8_kernels.matrix import QuantizedMatrix
 from distfp8_kernels.producers import Activated, ActivationGradient, Normalized, Source
 
 _DTYPES: dict[torch.dtype | None, Any] = {
@@ -216,7 +216,7 @@ def _gradient(source: ActivationGradient, tile: Tile, unit: tuple[int, int]) -> 
     tile = pair or tile
     in_halves = source.gated and pair is None and width % tile.cols == 0
     x, scales, scale_run = source.x, (), 32
-    if isinstance(x, Fp8Matrix):
+    if isinstance(x, QuantizedMatrix):
         grid = scale_grid(x)
         x, scales, scale_run = x.data, (grid, *grid.stride()), 1 if width % 32 else 32  # type: ignore[assignment]
     constants = _constants(

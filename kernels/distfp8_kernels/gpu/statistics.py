@@ -5,10 +5,11 @@ import triton.language as tl
 from torch import Tensor
 
 from distfp8_kernels import tally as fields
-from distfp8_kernels.formats import FP8_MAX, Fp8Matrix
+from distfp8_kernels.formats import FP8_MAX
 from distfp8_kernels.gpu.blocks import cell_count, extents, load_cells, scale_grid, spread
 from distfp8_kernels.gpu.launcher import ceil_div, launch
 from distfp8_kernels.gpu.tiles import RUN, is_finite, load_tile, runs, tile_corner, tile_indices
+from distfp8_kernels.matrix import QuantizedMatrix
 
 # 8 elements a thread: with 16, the float64 sums spill registers on the unaligned path.
 TILE_ROWS, TILE_COLS, WARPS, PROGRAMS = 8, 256, 8, 1024
@@ -172,7 +173,7 @@ def statistics(x: Tensor, tally: Tensor) -> None:
     )
 
 
-def fp8_statistics(x: Tensor, copy: Fp8Matrix, tally: Tensor) -> None:
+def fp8_statistics(x: Tensor, copy: QuantizedMatrix, tally: Tensor) -> None:
     scales, (block_rows, block_cols) = scale_grid(copy), extents(copy.block)
     launch(
         _fp8_statistics_kernel,

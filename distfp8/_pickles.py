@@ -1,0 +1,25 @@
+"""Keeps what `torch.save` wrote with earlier releases loadable: a pickle names the module of each class."""
+
+import sys
+import types
+
+from distfp8.linear.fsdp import shard
+from distfp8.linear.state import LinearState
+from distfp8.ops import lone_cast
+from distfp8.parallel.overlap import Communication
+from distfp8.scaling import scope
+
+_OLD_NAMES: dict[str, dict[str, object]] = {
+    "distfp8.functional": {},
+    "distfp8.functional.site": {"LinearSite": LinearState},
+    "distfp8.nn.fsdp": {},
+    "distfp8.nn.fsdp.shard": {"ShardableWeight": shard.ShardableWeight, "_restored": shard._restored},
+    "distfp8.ops.lone_cast": {"CastSite": lone_cast.CastState},
+    "distfp8.parallel.pipeline": {"Communication": Communication},
+    "distfp8.quantization.scope": {"ConvertedScope": scope.ConvertedScope},
+}
+
+
+def add_old_names() -> None:
+    for path, names in _OLD_NAMES.items():
+        vars(sys.modules.setdefault(path, types.ModuleType(path))).update(names)

@@ -1,0 +1,1 @@
+"""Attention on torch's kernels, with its rotary embedding and dropout."""

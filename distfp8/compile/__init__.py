@@ -1,0 +1,1 @@
+"""What the operators in compiled graphs are built from."""

@@ -1,0 +1,47 @@
+"""What eager code must know of torch.compile, without the second that importing it takes."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+F = TypeVar("F", bound=Callable[..., Any])
+_ATTRIBUTE = "_distfp8_payload"
+
+
+def never_compile_alone(function: F) -> F:
+    """Dynamo may trace `function` as a part of its caller, but a call from eager code stays eager."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def warn(text: str) -> None:
+    """Also while a graph is traced, which a plain warning would break."""
+    if torch.compiler.is_dynamo_compiling():
+        from distfp8.scaling.traced_context import warn_now
+
+        warn_now(text)
+    else:
+        warnings.warn(text, stacklevel=2)
+
+
+def handle_to(
+    payload: object, device: torch.device | str = "cpu", dtype: torch.dtype = torch.uint8
+) -> Tensor:
+    """A tensor that carries a Python object through a graph, and keeps it alive as long as itself.
+
+    On the CPU it stays out of CUDA graphs, which would copy its byte and lose the object. Inductor overlooks
+    `cudagraph_unsafe` on an operator with effects, and goes by the device of its tensors.
+    """
+    handle = torch.empty(1, dtype=dtype, device=device)
+    setattr(handle.untyped_storage(), _ATTRIBUTE, payload)
+    return handle
+
+
+def object_of(handle: Tensor) -> Any:
+    """What `handle_to` was given, or None for any other tensor."""
+    return getattr(handle.untyped_storage(), _ATTRIBUTE, None)

@@ -1,1 +1,0 @@
-"""The autograd function that runs a plan, and what it keeps between calls."""

@@ -1,0 +1,1 @@
+"""The one linear layer that all modules call. Read `function.py`, then `core.py`."""

@@ -1,0 +1,96 @@
+"""What one layer checks about the other ranks, so that a wrong set-up neither hangs nor trains on."""
+
+import weakref
+from typing import TYPE_CHECKING
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from distfp8.checks import agreement, data_parallel, input_shapes, mailbox
+from distfp8.checks.amax_group import ALL_RANKS_RUN_IT
+from distfp8.checks.replicas import Replicas, replicas_of
+from distfp8.linear.call import Call
+from distfp8.parallel.layout import Layout
+from distfp8.scaling.scope import Scope
+
+if TYPE_CHECKING:
+    from distfp8.linear.state import LinearState
+
+_NOT_AVERAGED = (
+    "DistributedDataParallel does not average main_grad. With fuse_wgrad_accumulation, all-reduce it "
+    "yourself."
+)
+
+
+class PeerChecks:
+    def __init__(self) -> None:
+        # What was last compared.
+        self._layout: Layout | None = None
+        self._shape: torch.Size | None = None
+        self._ddp: weakref.ref[DistributedDataParallel] | None = None
+        self._replicas: Replicas | None = None
+        self._number = 0
+        self._was_in_train_mode = False
+
+    def compare_with_tp_ranks(
+        self, state: "LinearState", scope: Scope, call: Call, shape: torch.Size, device: torch.device
+    ) -> None:
+        """All at a layer's first call and the group's first use of a recipe, and later each new shape."""
+        layout = state.identity.layout
+        assert layout.group is not None
+        if layout.mode is None and not (call.training and any(c.may_span_tp for c in scope.plan.casts)):
+            return  # Some ranks may run it alone.
+        if self._layout is not layout or not agreement.has_agreed_on(scope.description, layout.group):
+            self._compare_all(state, scope.description, call.dtype, shape, device)
+        elif shape != self._shape and layout.sends_tokens(call.training):
+            input_shapes.check_shape(shape, layout.mode, _ranks_of(state), layout.group)
+            self._shape = shape
+        if call.training and self._replicas is not None:
+            self._replicas.trained[self._number] = state.module
+
+    def _compare_all(
+        self, state: "LinearState", recipe: str, dtype: torch.dtype, shape: torch.Size, device: torch.device
+    ) -> None:
+        layer, layout = state.identity, state.identity.layout
+        assert layout.group is not None
+        settings = {
+            "recipe": recipe,
+            "features": f"{layer.in_features} to {layer.out_features}",
+            "parallel_mode": f"{layout.mode}{' with sequence_parallel' * layout.sequence_parallel}",
+            "dtype": str(dtype),
+            # A plain layer's ranks may have any number of tokens.
+            "input shape": str(tuple(shape)) if layout.mode else "any",
+            **{name: str(value) for name, value in state.communication._asdict().items()},
+        }
+        agreement.check_same(settings, _ranks_of(state), layout.group, device)
+        agreement.note_agreement(recipe, layout.group)
+        if layout.mode is not None and not agreement.has_no_peers(layout.group, device):
+            mailbox.name_run(layout.group, device)
+            input_shapes.note_shape(shape, layout.mode, layout.group)
+            if self._layout is not layout:
+                self._replicas = replicas_of(layout.group)
+                self._number = self._replicas.new_number()
+        self._layout, self._shape = layout, None
+
+    def check_mode(self, state: "LinearState", scope: Scope, in_train_mode: bool) -> None:
+        """For a pass with gradients on. A layer that was always in eval mode is no sign of validation."""
+        self._was_in_train_mode |= in_train_mode
+        if self._was_in_train_mode and not in_train_mode and scope.reduces_over_group:
+            state.identity.notify(f"a layer runs in eval mode with gradients on. {ALL_RANKS_RUN_IT}")
+
+    def check_ddp(self, state: "LinearState", call: Call) -> None:
+        ddp = data_parallel.active_ddp()
+        if ddp is None or (self._ddp is not None and self._ddp() is ddp):
+            return
+        layer, weight = state.identity, getattr(state.module(), state.weight_name, None)
+        ranks = [] if weight is None else data_parallel.ranks_averaging(ddp, weight)
+        if layer.layout.mode is not None and layer.layout.group is not None:
+            wrapper = "the process_group of DistributedDataParallel"
+            data_parallel.check_apart(layer.name, wrapper, ranks, layer.layout.group)
+        if call.fuses_wgrad and len(ranks) > 1:
+            layer.notify(_NOT_AVERAGED)
+        self._ddp = weakref.ref(ddp)
+
+
+def _ranks_of(state: "LinearState") -> str:
+    return f"{state.identity.name}: the tensor-parallel ranks"

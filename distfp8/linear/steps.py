@@ -1,0 +1,52 @@
+"""The steps of a fused call, as modules and ops describe them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from distfp8.linear.chain import Activation, Norm
+from distfp8.linear.state import LinearState
+
+# Transformer Engine's names.
+ACTIVATIONS = {
+    "gelu": Activation("gelu", False),
+    "geglu": Activation("gelu", True),
+    "qgelu": Activation("qgelu", False),
+    "qgeglu": Activation("qgelu", True),
+    "relu": Activation("relu", False),
+    "reglu": Activation("relu", True),
+    "srelu": Activation("srelu", False),
+    "sreglu": Activation("srelu", True),
+    "silu": Activation("silu", False),
+    "swiglu": Activation("silu", True),
+    "glu": Activation("sigmoid", True),
+}
+
+
+class NormStep(NamedTuple):
+    """Over the last dimension. `weight` and `bias` are 1-D."""
+
+    settings: Norm
+    weight: Tensor
+    bias: Tensor | None
+
+
+class LinearStep(NamedTuple):
+    state: LinearState
+    # The weight's rows. Only a chain's first layer may have several parts.
+    weight: Sequence[Tensor]
+    bias: Tensor | None = None
+    is_first_microbatch: bool | None = None
+    fuse_wgrad: bool = False
+
+
+@dataclass(slots=True)
+class Residual:
+    """The residual stream, where it passes a norm. Neither its sum nor its gradient's costs a pass."""
+
+    # The norm adds this to its input, whose shape and dtype it has.
+    branch: Tensor | None = None
+    # What the norm read, if that is another tensor than its input.
+    stream: Tensor | None = None

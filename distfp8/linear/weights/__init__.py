@@ -1,0 +1,1 @@
+"""What outlives a pass: cached FP8 weights, `main_grad`, and delayed weight gradients."""

@@ -1,0 +1,53 @@
+"""Cross-entropy in a compiled graph: operators that run the passes of eager mode."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.distributed_c10d import _resolve_process_group
+
+from distfp8.compile.effects import TAGS
+from distfp8.loss import passes
+
+
+def _group(name: Any) -> Any:
+    return None if name is None else _resolve_process_group(name)
+
+
+@torch.library.custom_op("distfp8::cross_entropy", mutates_args=(), tags=TAGS)
+def cross_entropy(
+    logits: Tensor, target: Tensor, smoothing: float, ignored: int, group: str | None
+) -> tuple[Tensor, Tensor]:
+    loss, log_sum = passes.forward(logits, target, smoothing, ignored, _group(group))
+    return loss, log_sum.clone()
+
+
+@torch.library.custom_op("distfp8::cross_entropy_backward", mutates_args=(), tags=TAGS)
+def _backward(
+    logits: Tensor,
+    target: Tensor,
+    log_sum: Tensor,
+    dloss: Tensor,
+    smoothing: float,
+    ignored: int,
+    group: str | None,
+) -> Tensor:
+    return passes.backward(logits, target, log_sum, dloss, smoothing, ignored, _group(group))
+
+
+@cross_entropy.register_fake
+def _(logits: Tensor, target: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(target, dtype=torch.float32), torch.empty_like(target, dtype=torch.float32)
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:2], output[1])
+    ctx.options = inputs[2:]
+
+
+def _differentiate(ctx: Any, dloss: Tensor, _: Any) -> tuple[Tensor | None, ...]:
+    return _backward(*ctx.saved_tensors, dloss, *ctx.options), None, None, None, None
+
+
+_backward.register_fake(lambda logits, *_: logits.new_empty(logits.shape))
+cross_entropy.register_autograd(_differentiate, setup_context=_remember)

@@ -1,0 +1,1 @@
+"""Activation recompute and offload."""

@@ -1,0 +1,1 @@
+"""Amax histories, and the scales that come from them."""
