@@ -12,7 +12,7 @@ from distfp8.debug.api import (
     step,
 )
 from distfp8.debug.features.custom import register_feature
-from distfp8.debug.reader import read_log
+from distfp8.debug.output.reader import read_log
 
 __all__ = [
     "end_debug",

@@ -13,15 +13,15 @@ from torch.distributed import ProcessGroup
 
 from distfp8.config_files import did_you_mean
 from distfp8.debug import agreement
-from distfp8.debug.config import ConfigSource, load_config, read_config
+from distfp8.debug.config.targets import TENSORS
 from distfp8.debug.features import custom
-from distfp8.debug.given import with_copies
 from distfp8.debug.layer_rules import Due
-from distfp8.debug.reduction import world
+from distfp8.debug.observed_tensor import Sighting
+from distfp8.debug.sections import ConfigSource, load_config, read_config
 from distfp8.debug.session import Session
-from distfp8.debug.sighting import Sighting
-from distfp8.debug.stat_names import SCALAR, Source, Stat
-from distfp8.debug.targets import TENSORS
+from distfp8.debug.stats.reduction import world
+from distfp8.debug.stats.stat_names import SCALAR, Source, Stat
+from distfp8.debug.user_tensors import with_copies
 from distfp8.linear import hooks
 from distfp8.nn.module import Fp8Module
 from distfp8.parallel.layout import checked_group

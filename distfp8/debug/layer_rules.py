@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from distfp8.debug.config import Section
+from distfp8.debug.observed_tensor import Sighting
 from distfp8.debug.rules import Dump, Edit, EditContext, Watch, check_claims, edited
-from distfp8.debug.sighting import Sighting
-from distfp8.debug.stat_names import Stat
+from distfp8.debug.sections import Section
+from distfp8.debug.stats.stat_names import Stat
 from distfp8.quantization.plan import Plan
 
 # A loop may make a new recipe, and so a new plan, at every step.

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from distfp8.debug.reduction import world
+from distfp8.debug.stats.reduction import world
 
 PATIENCE = timedelta(seconds=60)
 _FAREWELL = timedelta(seconds=5)

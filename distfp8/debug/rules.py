@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from distfp8.config_files import ConfigError
-from distfp8.debug.schedule import Schedule
-from distfp8.debug.sighting import Sighting
-from distfp8.debug.stat_names import Stat
+from distfp8.debug.config.schedule import Schedule
+from distfp8.debug.observed_tensor import Sighting
+from distfp8.debug.stats.stat_names import Stat
 from distfp8.quantization.plan import GEMM_TENSORS, Gemm, Plan, Slot
 
 

@@ -14,20 +14,20 @@ from torch.distributed import ProcessGroup
 
 from distfp8.config_files import printable
 from distfp8.debug.agreement import Description, check_agreement
-from distfp8.debug.collector import Collector
-from distfp8.debug.config import Section
-from distfp8.debug.dumps import DumpWriter
-from distfp8.debug.exchange import Exchange
-from distfp8.debug.fuse import Fuse
 from distfp8.debug.layer_rules import Due, LayerRules
-from distfp8.debug.messages import Messages, global_rank
-from distfp8.debug.part_cast import with_bytes
-from distfp8.debug.reader import Record
-from distfp8.debug.reduction import world
+from distfp8.debug.observed_tensor import LayerPass, Sighting
+from distfp8.debug.output.dumps import DumpWriter
+from distfp8.debug.output.messages import Messages, global_rank
+from distfp8.debug.output.reader import Record
+from distfp8.debug.output.write_guard import Fuse
+from distfp8.debug.output.writer import LogWriter, scalar_name
 from distfp8.debug.rules import Watch, slot_of
-from distfp8.debug.sighting import LayerPass, Sighting
+from distfp8.debug.sections import Section
+from distfp8.debug.stats.collector import Collector
+from distfp8.debug.stats.exchange import Exchange
+from distfp8.debug.stats.reduction import world
+from distfp8.debug.stats.shard_cast import with_bytes
 from distfp8.debug.unmatched import unmatched_sections
-from distfp8.debug.writer import LogWriter, scalar_name
 from distfp8.linear.hooks import Watchers
 from distfp8.quantization.plan import GEMM_TENSORS, Cast, Plan
 from distfp8.scaling.caster import Copies

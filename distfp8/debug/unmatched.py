@@ -1,8 +1,8 @@
 """Finds the sections that select no layer on any rank."""
 
-from distfp8.debug.config import Section
 from distfp8.debug.meetings import Meeting
-from distfp8.debug.reduction import world
+from distfp8.debug.sections import Section
+from distfp8.debug.stats.reduction import world
 
 
 def unmatched_sections(sections: list[Section], names: set[str]) -> list[Section]:

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from distfp8.config_files import ConfigError
-from distfp8.debug.messages import FILE_NAME
-from distfp8.debug.reader import LOG_NAME
+from distfp8.debug.output.messages import FILE_NAME
+from distfp8.debug.output.reader import LOG_NAME
 from distfp8.train.arguments import as_yaml
 from distfp8.train.config import Config
 from distfp8.train.console import complain

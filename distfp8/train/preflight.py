@@ -11,7 +11,7 @@ import torch
 
 import distfp8
 from distfp8.config_files import ConfigError
-from distfp8.debug.config import load_config
+from distfp8.debug.sections import load_config
 from distfp8.train.arguments import parse_config
 from distfp8.train.config import CheckpointConfig, Config, ModelConfig
 from distfp8.train.data import Corpus

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from distfp8 import CheckpointError
 from distfp8.config_files import ConfigError
-from distfp8.debug.reader import LOG_NAME
+from distfp8.debug.output.reader import LOG_NAME
 from distfp8.persistence.manifest import read_manifest
 from distfp8.train.arguments import KEYS, build_config, read_settings, settings_of, spelled
 from distfp8.train.checkpoints import saved_checkpoints, step_folders

@@ -9,8 +9,8 @@ import distfp8
 from debugging import debugging, logged, section
 from distfp8 import debug
 from distfp8.config_files import ConfigError
-from distfp8.debug.config import load_config
 from distfp8.debug.rules import Edit
+from distfp8.debug.sections import load_config
 from distfp8.recipe import DelayedScaling
 from layers import step
 

@@ -9,7 +9,7 @@ import yaml
 
 from distfp8 import config_files
 from distfp8.config_files import ConfigError, load_yaml, locate, read_number
-from distfp8.debug.config import load_config
+from distfp8.debug.sections import load_config
 from distfp8.train.arguments import parse_config
 
 DEBUG = """\

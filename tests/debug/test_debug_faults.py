@@ -19,7 +19,8 @@ import distfp8
 from debugging import debugging, logged, section
 from distfp8 import debug
 from distfp8.config_files import ConfigError
-from distfp8.debug import meetings, messages, session
+from distfp8.debug import meetings, session
+from distfp8.debug.output import messages
 from distfp8.recipe import DelayedScaling
 from layers import step
 

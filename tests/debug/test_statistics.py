@@ -22,7 +22,7 @@ from debugging import (
     statistics,
 )
 from distfp8 import debug
-from distfp8.debug import collector
+from distfp8.debug.stats import collector
 from distfp8.recipe import DelayedScaling, Float8CurrentScaling
 from layers import MODES, Sharding, step, uneven
 from oracle import E4M3, E5M2

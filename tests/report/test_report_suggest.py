@@ -10,8 +10,8 @@ import yaml
 
 import distfp8
 from distfp8 import debug, recipe
-from distfp8.debug.config import load_config
 from distfp8.debug.report.tables import EXAMPLE_CONFIG
+from distfp8.debug.sections import load_config
 from report_logs import healthy, record, run_report, write_log
 
 WHAT_IF = "fp8_current_scaling_underflows%"

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterable
 
+from distfp8.debug.config.settings import Settings
 from distfp8.debug.features import precision, watching
 from distfp8.debug.rules import Rule
-from distfp8.debug.settings import Settings
 
 Feature = Callable[[Settings], Iterable[Rule]]
 

@@ -12,13 +12,20 @@ import torch
 from torch import Tensor
 
 from distfp8.config_files import ConfigError
+from distfp8.debug.config.schedule import parse_schedule
+from distfp8.debug.config.settings import Settings
+from distfp8.debug.config.targets import (
+    GEMM_KEYS,
+    TENSOR_KEYS,
+    TENSORS,
+    each_gemm,
+    each_tensor,
+    tensors_of_gemm,
+)
 from distfp8.debug.features import BUILT_IN
-from distfp8.debug.given import copy_of
+from distfp8.debug.observed_tensor import Sighting
 from distfp8.debug.rules import Edit, EditContext, Rule, Stage, Watch, slot_of, with_slot
-from distfp8.debug.schedule import parse_schedule
-from distfp8.debug.settings import Settings
-from distfp8.debug.sighting import Sighting
-from distfp8.debug.targets import GEMM_KEYS, TENSOR_KEYS, TENSORS, each_gemm, each_tensor, tensors_of_gemm
+from distfp8.debug.user_tensors import copy_of
 from distfp8.quantization.plan import GEMM_TENSORS, Cast, Gemm, Transform
 from distfp8.quantization.quantizers import Float8Quantizer, Quantizer, _RecipeQuantizer
 from distfp8.quantization.tensor import Float8Tensor

@@ -4,9 +4,9 @@ import functools
 import warnings
 from collections.abc import Iterator
 
+from distfp8.debug.config.settings import Settings
+from distfp8.debug.config.targets import GEMM_KEYS, OPERANDS, TENSOR_KEYS, TENSORS, each_gemm, tensors_of_gemm
 from distfp8.debug.rules import Edit, EditContext, Stage, slot_of, with_slot
-from distfp8.debug.settings import Settings
-from distfp8.debug.targets import GEMM_KEYS, OPERANDS, TENSOR_KEYS, TENSORS, each_gemm, tensors_of_gemm
 from distfp8.quantization.plan import E4M3, E5M2, GEMM_TENSORS, Cast, Gemm
 from distfp8_kernels import BLOCK_1X32, MX_RULE, ScaleRule
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-from distfp8.debug import stat_names
+from distfp8.debug.config.schedule import SCHEDULE_KEYS, parse_schedule
+from distfp8.debug.config.settings import Settings
+from distfp8.debug.config.targets import OPERANDS, TENSOR_KEYS, TENSORS, each_gemm, each_tensor
 from distfp8.debug.rules import Dump, Watch
-from distfp8.debug.schedule import SCHEDULE_KEYS, parse_schedule
-from distfp8.debug.settings import Settings
-from distfp8.debug.stat_names import Stat
-from distfp8.debug.targets import OPERANDS, TENSOR_KEYS, TENSORS, each_gemm, each_tensor
+from distfp8.debug.stats import stat_names
+from distfp8.debug.stats.stat_names import Stat
 
 
 def _targets(settings: Settings, tensors: Iterable[str] | None, *keys: str) -> Iterator[tuple[str, Settings]]:

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from distfp8.config_files import MAX_SIZE, printable
-from distfp8.debug.reader import LOG_NAME, Record, iter_records
+from distfp8.debug.output.reader import LOG_NAME, Record, iter_records
 from distfp8.debug.report.findings import Findings
+from distfp8.debug.report.large_logs import sifted
 from distfp8.debug.report.page import render_page
-from distfp8.debug.report.sieve import sifted
 from distfp8.debug.report.suggest import suggested_config
 from distfp8.debug.report.summary import Summary, TooManySeries
 from distfp8.debug.report.terminal import print_report

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from distfp8.debug.reader import Record
+from distfp8.debug.output.reader import Record
 from distfp8.debug.report.names import OVERFLOW, UNDERFLOW
 
 # The ratio between two ranks at which one stands apart, for the statistics that can show it. Sizes come

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from distfp8.debug.reader import Record
+from distfp8.debug.output.reader import Record
 from distfp8.debug.report.names import DELAYED, ERROR, OVERFLOW, UNDERFLOW, limit, model_order, parse_fp8
 from distfp8.debug.report.series import Series
 from distfp8.debug.report.spikes import SpikeFinder

@@ -10,7 +10,7 @@ import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from distfp8.debug.reader import Record
+from distfp8.debug.output.reader import Record
 from distfp8.debug.report.findings import MEASURES, Findings
 from distfp8.debug.report.summary import Summary, TensorLog, TooManySeries, Whole
 

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from distfp8.config_files import printable
-from distfp8.debug.messages import FILE_NAME, timestamp
-from distfp8.debug.reader import LOG_NAME, Record, parse_record
+from distfp8.debug.output.messages import FILE_NAME, timestamp
+from distfp8.debug.output.reader import LOG_NAME, Record, parse_record
 
 _SEPARATOR = " \t\t\t\t "
 _ITERATION = re.compile(rb"\t iteration=(\d+) \t")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from distfp8.debug.settings import Settings
+from distfp8.debug.config.settings import Settings
 from distfp8.quantization.plan import GEMM_TENSORS
 
 OPERANDS = ("activation", "weight", "gradient")

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from distfp8.config_files import printable
-from distfp8.debug.fuse import Fuse
+from distfp8.debug.output.write_guard import Fuse
 
 FILE_NAME = "nvdlfw_inspect_globalrank-0.log"
 MAX_REMEMBERED, MAX_UNSENT = 2**15, 2**10

@@ -10,12 +10,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from distfp8.debug import formulas, ranked
-from distfp8.debug.collector import Observation
-from distfp8.debug.formulas import Totals
-from distfp8.debug.reader import Record
-from distfp8.debug.replicas import Parts
-from distfp8.debug.stat_names import COLUMNS, Source
+from distfp8.debug.output.reader import Record
+from distfp8.debug.stats import formulas, maxloc
+from distfp8.debug.stats.collector import Observation
+from distfp8.debug.stats.formulas import Totals
+from distfp8.debug.stats.replicas import Parts
+from distfp8.debug.stats.stat_names import COLUMNS, Source
 from distfp8_kernels import tally
 
 
@@ -45,7 +45,7 @@ class Reduced(NamedTuple):
     replicas: dict[int, Record]
 
     def used_rows(self) -> list[bool]:
-        return (self.highest != ranked.ABSENT).any(1).tolist()
+        return (self.highest != maxloc.ABSENT).any(1).tolist()
 
 
 def world() -> tuple[int, int]:
@@ -98,8 +98,8 @@ def reduce(
 
     own = formulas.statistics(local)
     unwanted = (wanted_bits[:, None] >> torch.arange(len(COLUMNS), device=device)) & 1 == 0
-    extremes = ranked.pack(torch.cat([-own, own, local.fields[:, tally.MAX :]], dim=1), rank)
-    extremes[:, : 2 * len(COLUMNS)].masked_fill_(unwanted.repeat(1, 2), ranked.ABSENT)
+    extremes = maxloc.pack(torch.cat([-own, own, local.fields[:, tally.MAX :]], dim=1), rank)
+    extremes[:, : 2 * len(COLUMNS)].masked_fill_(unwanted.repeat(1, 2), maxloc.ABSENT)
     non_finite = tallies[searched, tally.NANS : tally.INFS + 1].any().view(1)
     replicas = parts.message(observations, targets, own, rank)
     message = torch.cat([extremes.flatten(), replicas, non_finite, extremes.new_full((1,), has_news)])
@@ -113,8 +113,8 @@ def reduce(
     sums = sums[:, :-1] / copies[:, None]
     total, count = sums[:, -1], sums[:, tally.COUNT]
     deviation = _all_reduce(local.deviation_from(total / count) * weight, dist.ReduceOp.SUM) / copies
-    fields = torch.cat([sums[:, :-1], ranked.unpack_values(extremes[:, 2 * len(COLUMNS) :])], dim=1)
-    values = ranked.pack(formulas.statistics(Totals(fields, total, deviation)), 0)
+    fields = torch.cat([sums[:, :-1], maxloc.unpack_values(extremes[:, 2 * len(COLUMNS) :])], dim=1)
+    values = maxloc.pack(formulas.statistics(Totals(fields, total, deviation)), 0)
 
     table = torch.cat([values, extremes[:, : 2 * len(COLUMNS)]], dim=1)
     table, replicas, shared_flags = (
@@ -134,16 +134,16 @@ def _readable(values: Tensor) -> list[float]:
 
 
 def records(reduced: Reduced, keys: list[Key], step: int) -> Iterator[Record]:
-    present = reduced.highest != ranked.ABSENT
+    present = reduced.highest != maxloc.ABSENT
     replicas = dict(reduced.replicas)
     values, lowest, highest = (packed[present] for packed in reduced[:3])
     for (row, column), value, low, low_rank, high, high_rank in zip(
         present.nonzero().tolist(),
-        _readable(ranked.unpack_values(values)),
-        _readable(-ranked.unpack_values(lowest)),
-        ranked.unpack_ranks(lowest).tolist(),
-        _readable(ranked.unpack_values(highest)),
-        ranked.unpack_ranks(highest).tolist(),
+        _readable(maxloc.unpack_values(values)),
+        _readable(-maxloc.unpack_values(lowest)),
+        maxloc.unpack_ranks(lowest).tolist(),
+        _readable(maxloc.unpack_values(highest)),
+        maxloc.unpack_ranks(highest).tolist(),
         strict=True,
     ):
         key = keys[row]

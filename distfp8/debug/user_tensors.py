@@ -2,7 +2,7 @@
 
 import torch
 
-from distfp8.debug.sighting import Sighting
+from distfp8.debug.observed_tensor import Sighting
 from distfp8.quantization.plan import Cast, Uses
 from distfp8.quantization.quantizers import Float8Quantizer, Quantizer
 from distfp8.quantization.tensor import Float8Tensor

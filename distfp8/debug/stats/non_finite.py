@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from distfp8.debug.collector import Observation
-from distfp8.debug.reduction import world
+from distfp8.debug.stats.collector import Observation
+from distfp8.debug.stats.reduction import world
 from distfp8.parallel.collectives import gather_objects
 from distfp8_kernels import tally
 

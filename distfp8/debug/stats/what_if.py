@@ -1,8 +1,8 @@
 """Which FP8 copy a statistic describes: one that the layer made, or a what-if."""
 
-from distfp8.debug import stat_names
-from distfp8.debug.sighting import Copy, Recast, Sighting
-from distfp8.debug.stat_names import COLUMNWISE, DELAYED_PREFIX, Source
+from distfp8.debug.observed_tensor import Copy, Recast, Sighting
+from distfp8.debug.stats import stat_names
+from distfp8.debug.stats.stat_names import COLUMNWISE, DELAYED_PREFIX, Source
 from distfp8.quantization.plan import Cast, Slot, plan_for
 from distfp8.recipe import Float8BlockScaling, Float8CurrentScaling, Float8RowwiseScaling, MXFP8BlockScaling
 from distfp8_kernels import PER_ROW, PER_TENSOR

@@ -9,11 +9,11 @@ from torch.distributed import ProcessGroup
 
 import distfp8_kernels as kernels
 from distfp8.config_files import printable
-from distfp8.debug.block_range import block_range, block_shapes
-from distfp8.debug.part_cast import PartCast, share_amax
-from distfp8.debug.prefixes import described_copy
-from distfp8.debug.sighting import Recast, Sighting
-from distfp8.debug.stat_names import COLUMNS, Source, Stat
+from distfp8.debug.observed_tensor import Recast, Sighting
+from distfp8.debug.stats.block_range import block_range, block_shapes
+from distfp8.debug.stats.shard_cast import PartCast, share_amax
+from distfp8.debug.stats.stat_names import COLUMNS, Source, Stat
+from distfp8.debug.stats.what_if import described_copy
 from distfp8.quantization.tensor import as_matrix
 from distfp8_kernels import tally
 

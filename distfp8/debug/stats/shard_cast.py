@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 import distfp8_kernels as kernels
-from distfp8.debug.sighting import Recast, Sighting
+from distfp8.debug.observed_tensor import Recast, Sighting
 from distfp8.parallel.collectives import all_reduce_max_each
 from distfp8.quantization.tensor import as_matrix
 from distfp8_kernels import PER_TENSOR, QuantizedMatrix

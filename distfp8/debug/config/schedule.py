@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from distfp8.debug.settings import Settings
+from distfp8.debug.config.settings import Settings
 
 SCHEDULE_KEYS = ("freq", "start_step", "end_step", "start_end_list")
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from distfp8.debug import stat_names
+from distfp8.debug.stats import stat_names
 from distfp8_kernels import tally
 
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from distfp8.config_files import printable
-from distfp8.debug.messages import global_rank
+from distfp8.debug.observed_tensor import Sighting
+from distfp8.debug.output.messages import global_rank
 from distfp8.debug.rules import Dump
-from distfp8.debug.sighting import Sighting
 from distfp8_kernels import QuantizedMatrix
 
 _UNSAFE = re.compile(r'[\s/\\:*?"<>|.]')

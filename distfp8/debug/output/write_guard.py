@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch.distributed as dist
 
 from distfp8.config_files import printable
-from distfp8.debug.reduction import world
+from distfp8.debug.stats.reduction import world
 
 _serials = itertools.count()
 

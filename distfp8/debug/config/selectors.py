@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 
 from distfp8.config_files import did_you_mean
-from distfp8.debug.settings import Settings
+from distfp8.debug.config.settings import Settings
 
 Selector = Callable[[str], bool]
 

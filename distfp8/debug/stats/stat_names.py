@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from distfp8.debug.settings import Settings
+from distfp8.debug.config.settings import Settings
 
 ORDINARY = (
     "min",

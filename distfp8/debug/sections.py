@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from distfp8.config_files import FileMapping, did_you_mean, load_yaml
+from distfp8.debug.config.selectors import Selector, parse_selector
+from distfp8.debug.config.settings import Settings
 from distfp8.debug.features import BUILT_IN, custom, watching
 from distfp8.debug.rules import Edit, Rule, check_claims
-from distfp8.debug.selectors import Selector, parse_selector
-from distfp8.debug.settings import Settings
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
 

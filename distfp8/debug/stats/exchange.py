@@ -8,13 +8,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from distfp8.debug import reduction
-from distfp8.debug.collector import Collector, Observation
-from distfp8.debug.messages import Messages
-from distfp8.debug.non_finite import first_non_finite
-from distfp8.debug.reader import Record
-from distfp8.debug.reduction import Key, Reduced, world
-from distfp8.debug.replicas import Parts
+from distfp8.debug.output.messages import Messages
+from distfp8.debug.output.reader import Record
+from distfp8.debug.stats import reduction
+from distfp8.debug.stats.collector import Collector, Observation
+from distfp8.debug.stats.non_finite import first_non_finite
+from distfp8.debug.stats.reduction import Key, Reduced, world
+from distfp8.debug.stats.replicas import Parts
 from distfp8.parallel.collectives import gather_objects
 
 _WEIGHT_VALUES = "weight", "ordinary"

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distfp8.debug import ranked
-from distfp8.debug.collector import Observation
-from distfp8.debug.stat_names import COLUMNS
+from distfp8.debug.stats import maxloc
+from distfp8.debug.stats.collector import Observation
+from distfp8.debug.stats.stat_names import COLUMNS
 
 _STATS = ("max", "min", "mean")
 _COLUMNS = [COLUMNS.index(stat) for stat in _STATS]
@@ -31,20 +31,20 @@ class Parts:
             part = seen.tp_group.rank() if seen.sharded and seen.tp_group is not None else 0
             if key in self._first and part < _PARTS:
                 held[self._first[key] + part] = key
-        message = torch.full((len(self._keys), 2 * len(_STATS)), ranked.ABSENT, device=own.device)
+        message = torch.full((len(self._keys), 2 * len(_STATS)), maxloc.ABSENT, device=own.device)
         if held:
             parts, keys = torch.tensor([list(held), list(held.values())], device=own.device)
             values = own[keys][:, _COLUMNS]
-            message[parts] = ranked.pack(torch.cat([-values, values], dim=1), rank)
+            message[parts] = maxloc.pack(torch.cat([-values, values], dim=1), rank)
         return message.flatten()
 
     def differences(self, message: Tensor) -> dict[int, dict[str, Any]]:
         """For the keys whose replicas differ, the `replicas` field of a record."""
         packed = message.view(-1, 2, len(_STATS))
-        values, ranks = ranked.unpack_values(packed), ranked.unpack_ranks(packed)
+        values, ranks = maxloc.unpack_values(packed), maxloc.unpack_ranks(packed)
         lowest, highest = -values[:, 0], values[:, 1]
         differs = highest - lowest > _ROUNDING * values.abs().amax((1, 2))[:, None]
-        differs &= (packed != ranked.ABSENT).all(1) & values.isfinite().all(1)
+        differs &= (packed != maxloc.ABSENT).all(1) & values.isfinite().all(1)
         found: dict[int, dict[str, Any]] = {}
         for part, column in differs.nonzero().tolist():
             ends = {

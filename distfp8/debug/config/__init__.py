@@ -1,0 +1,1 @@
+"""Reads the parts of a debug config that features share: values, layers, tensors and steps."""

@@ -1,0 +1,1 @@
+"""The files that the debugger writes: statistics, messages and tensor dumps."""
