@@ -15,8 +15,8 @@ from distfp8.config_files import did_you_mean
 from distfp8.debug import agreement
 from distfp8.debug.config.targets import TENSORS
 from distfp8.debug.features import custom
-from distfp8.debug.layer_rules import Due
-from distfp8.debug.observed_tensor import Sighting
+from distfp8.debug.layer_rules import Actions
+from distfp8.debug.observed_tensor import ObservedTensor
 from distfp8.debug.sections import ConfigSource, load_config, read_config
 from distfp8.debug.session import Session
 from distfp8.debug.stats.reduction import world
@@ -120,8 +120,8 @@ def log_scalar(layer_name: str, tensor_name: str, stat: str, value: float | Tens
     session, number = _active(), torch.as_tensor(value).detach().float()
     if number.numel() != 1:
         raise ValueError(f"log_scalar takes one number, not shape {tuple(number.shape)}")
-    seen = Sighting(layer_name, tensor_name, session.step, number)
-    session.collector.observe(seen, (Stat(Source("ordinary", prefix=stat), SCALAR),))
+    observed = ObservedTensor(layer_name, tensor_name, session.step, number)
+    session.collector.observe(observed, (Stat(Source("ordinary", prefix=stat), SCALAR),))
 
 
 def inspect_tensor(
@@ -147,9 +147,9 @@ def inspect_tensor(
         return
     tensor = plain(tensor.detach())
     at = session.step if iteration is None else _checked_step(iteration)
-    seen = Sighting(layer_name, tensor_name, at, tensor, checked_group(tp_group, "tp_group"))
-    seen = with_copies(seen, quantizer, rowwise_quantized_tensor, columnwise_quantized_tensor)
-    session.see(seen, Due.of(watches), owner=layer_name)
+    observed = ObservedTensor(layer_name, tensor_name, at, tensor, checked_group(tp_group, "tp_group"))
+    observed = with_copies(observed, quantizer, rowwise_quantized_tensor, columnwise_quantized_tensor)
+    session.observe(observed, Actions.of(watches), owner=layer_name)
 
 
 def infer_and_assign_layer_names(model: nn.Module | Iterable[nn.Module]) -> None:

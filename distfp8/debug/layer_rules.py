@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from distfp8.debug.observed_tensor import Sighting
+from distfp8.debug.observed_tensor import ObservedTensor
 from distfp8.debug.rules import Dump, Edit, EditContext, Watch, check_claims, edited
 from distfp8.debug.sections import Section
 from distfp8.debug.stats.stat_names import Stat
@@ -13,15 +13,15 @@ from distfp8.quantization.plan import Plan
 _MAX_PLANS = 16
 
 
-class Due(NamedTuple):
+class Actions(NamedTuple):
     """All that is to be done with one tensor."""
 
     stats: tuple[Stat, ...]
     dump: Dump
-    callbacks: tuple[Callable[[Sighting], None], ...]
+    callbacks: tuple[Callable[[ObservedTensor], None], ...]
 
     @classmethod
-    def of(cls, watches: list[Watch]) -> "Due":
+    def of(cls, watches: list[Watch]) -> "Actions":
         return cls(
             tuple(stat for watch in watches for stat in watch.stats),
             Dump(*map(any, zip(Dump(), *(watch.dump for watch in watches), strict=True))),
@@ -38,24 +38,24 @@ class LayerRules:
         check_claims(self.edits, f"layer {name}")
         self._varies = any(edit.varies_by_step for edit in self.edits)
         self._step: int | None = None
-        self._due: dict[str, Due] = {}
+        self._actions: dict[str, Actions] = {}
         # By id, because hashing a plan is slow. The entry keeps its key alive.
         self._plans: dict[int, tuple[Plan, Plan]] = {}
 
-    def at_step(self, step: int) -> dict[str, Due]:
-        """What is due at `step`, by tensor."""
+    def at_step(self, step: int) -> dict[str, Actions]:
+        """What is to be done at `step`, by tensor."""
         if step != self._step:
             self._step = step
             firing = [watch for watch in self.watches if watch.schedule.fires(step)]
             tensors = {watch.tensor for watch in firing}
-            self._due = {
-                name: Due.of([watch for watch in firing if watch.tensor == name]) for name in tensors
+            self._actions = {
+                name: Actions.of([watch for watch in firing if watch.tensor == name]) for name in tensors
             }
             if self._varies:
                 self._plans.clear()
-        return self._due
+        return self._actions
 
-    def plan(self, recipe_plan: Plan, step: int, announce: Callable[[str, Plan], None]) -> Plan:
+    def plan(self, recipe_plan: Plan, step: int, log_plan: Callable[[str, Plan], None]) -> Plan:
         entry = self._plans.get(id(recipe_plan))
         if entry is None:
             if len(self._plans) == _MAX_PLANS:
@@ -65,5 +65,5 @@ class LayerRules:
             )
             entry = self._plans[id(recipe_plan)] = recipe_plan, plan
             if self.edits or self.watches:
-                announce(self.name, plan)
+                log_plan(self.name, plan)
         return entry[1]

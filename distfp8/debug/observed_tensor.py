@@ -31,7 +31,7 @@ class Recast(NamedTuple):
 Copy = QuantizedMatrix | Recast | None
 
 
-class Sighting(NamedTuple):
+class ObservedTensor(NamedTuple):
     """This rank's part of a tensor in one pass."""
 
     layer: str
@@ -89,7 +89,7 @@ class LayerPass(NamedTuple):
     recipe_plan: Plan
     plan: Plan
 
-    def sighting(self, name: str, matrix: Tensor, copies: Copies | None) -> Sighting:
+    def observed(self, name: str, matrix: Tensor, copies: Copies | None) -> ObservedTensor:
         layout, tensor = self.layer.layout, matrix.detach()
         axis, has_tokens = layout.split_axes.get(name), name not in ("weight", "wgrad")
         if has_tokens and len(self.input_shape) > 2:
@@ -97,7 +97,7 @@ class LayerPass(NamedTuple):
             tensor = tensor.view(
                 self.input_shape if is_input else layout.output_shape(self.input_shape, width)
             )
-        seen = Sighting(
+        observed = ObservedTensor(
             self.layer.name,
             name,
             self.step,
@@ -110,15 +110,15 @@ class LayerPass(NamedTuple):
             in_evaluation=not self.training,
         )
         if copies is None:
-            return seen
+            return observed
         slots = self.plan.uses[name]
         rowwise = _copy(copies.rowwise, slots.rowwise, False)
         columnwise = _copy(copies.columnwise, slots.columnwise, True)
         if rowwise is not None and _are_transposes(slots):
             columnwise = rowwise
-        elif isinstance(columnwise, QuantizedMatrix) and not seen.gathered:
+        elif isinstance(columnwise, QuantizedMatrix) and not observed.gathered:
             columnwise = columnwise.untransposed(len(matrix))
-        return seen._replace(
+        return observed._replace(
             rowwise=rowwise, columnwise=columnwise, slots=slots, recipe_slots=self.recipe_plan.uses[name]
         )
 

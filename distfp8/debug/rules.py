@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from distfp8.config_files import ConfigError
 from distfp8.debug.config.schedule import Schedule
-from distfp8.debug.observed_tensor import Sighting
+from distfp8.debug.observed_tensor import ObservedTensor
 from distfp8.debug.stats.stat_names import Stat
 from distfp8.quantization.plan import GEMM_TENSORS, Gemm, Plan, Slot
 
@@ -52,7 +52,7 @@ class Watch:
     schedule: Schedule
     stats: tuple[Stat, ...] = ()
     dump: Dump = NO_DUMP
-    callback: Callable[[Sighting], None] | None = None
+    callback: Callable[[ObservedTensor], None] | None = None
 
 
 Rule = Edit | Watch

@@ -14,19 +14,19 @@ from torch.distributed import ProcessGroup
 
 from distfp8.config_files import printable
 from distfp8.debug.agreement import Description, check_agreement
-from distfp8.debug.layer_rules import Due, LayerRules
-from distfp8.debug.observed_tensor import LayerPass, Sighting
+from distfp8.debug.layer_rules import Actions, LayerRules
+from distfp8.debug.observed_tensor import LayerPass, ObservedTensor
 from distfp8.debug.output.dumps import DumpWriter
 from distfp8.debug.output.messages import Messages, global_rank
 from distfp8.debug.output.reader import Record
-from distfp8.debug.output.write_guard import Fuse
+from distfp8.debug.output.write_guard import WriteGuard
 from distfp8.debug.output.writer import LogWriter, scalar_name
 from distfp8.debug.rules import Watch, slot_of
 from distfp8.debug.sections import Section
 from distfp8.debug.stats.collector import Collector
 from distfp8.debug.stats.exchange import Exchange
 from distfp8.debug.stats.reduction import world
-from distfp8.debug.stats.shard_cast import with_bytes
+from distfp8.debug.stats.shard_cast import with_materialized_copies
 from distfp8.debug.unmatched import unmatched_sections
 from distfp8.linear.hooks import Watchers
 from distfp8.quantization.plan import GEMM_TENSORS, Cast, Plan
@@ -58,10 +58,10 @@ class Session:
         with_text: bool,
     ) -> None:
         self.sections, self.log_dir, self.step, self.sinks = sections, log_dir, step, sinks
-        self._description, self._fuse = description, Fuse()
+        self._description, self._guard = description, WriteGuard()
         # The TP groups that have compared configs. None once all ranks have.
         self._compared: set[ProcessGroup] | None = set() if world()[1] == 1 else None
-        self.messages, self.writer = Messages(log_dir, self._fuse), LogWriter(log_dir, with_text)
+        self.messages, self.writer = Messages(log_dir, self._guard), LogWriter(log_dir, with_text)
         self.exchange, self.collector = Exchange(self.messages), Collector()
         watches = [rule for section in sections for rule in section.rules if isinstance(rule, Watch)]
         self.watched_tensors = {watch.tensor for watch in watches}
@@ -69,14 +69,14 @@ class Session:
         labels = dict.fromkeys(source.label(column) for watch in watches for source, column in watch.stats)
         self._stat_order = {label: position for position, label in enumerate(labels)}
         self._layers: dict[str, LayerRules] = {}
-        self._weights_seen: set[tuple[LayerIdentity | str, int]] = set()
+        self._observed_weights: set[tuple[LayerIdentity | str, int]] = set()
         self._dumps = DumpWriter(log_dir / "tensor_dumps")
         self._steps_without_exchange = 0
         self._has_trained = False
         # Any other step means a start or a resume.
         self._log_continues_at: int | None = None
         if global_rank() == 0:
-            with self._fuse.writing(log_dir):
+            with self._guard.writing(log_dir):
                 self.writer.create()
             self.messages.write(logging.INFO, f"Debugging with {len(sections)} enabled sections")
 
@@ -91,21 +91,23 @@ class Session:
         if self._compared is not None:
             self._compare_within(layer.layout.group, self._compared)
         rules, step = self.rules_for(layer.name), self.step
-        due = rules.at_step(step)
-        plan = rules.plan(recipe_plan, step, self._announce)
+        actions = rules.at_step(step)
+        plan = rules.plan(recipe_plan, step, self._log_plan)
         if training and not self._has_trained:
             self._has_trained = True
             self.collector.drop_evaluation()
-            self._weights_seen = {key for key in self._weights_seen if not isinstance(key[0], LayerIdentity)}
+            self._observed_weights = {
+                key for key in self._observed_weights if not isinstance(key[0], LayerIdentity)
+            }
         # Evaluation is watched only in a run that does not train, where it is all there is to see.
-        if not due or training != self._has_trained:
+        if not actions or training != self._has_trained:
             return plan, {}
         this_pass = LayerPass(layer, step, training, shape, recipe_plan, plan)
 
         def watch(name: str, matrix: Tensor, copies: Copies | None) -> None:
-            self.see(this_pass.sighting(name, matrix, copies), due[name], owner=layer)
+            self.observe(this_pass.observed(name, matrix, copies), actions[name], owner=layer)
 
-        return plan, {name: functools.partial(watch, name) for name in due}
+        return plan, {name: functools.partial(watch, name) for name in actions}
 
     def _compare_within(self, group: ProcessGroup | None, compared: set[ProcessGroup]) -> None:
         """For a debugger that started before the process group. Other stages cannot be waited for yet."""
@@ -114,22 +116,22 @@ class Session:
             check_agreement(self._description, self.step, "debug.initialize", ranks)
             compared.add(group)
 
-    def see(self, seen: Sighting, due: Due, owner: LayerIdentity | str) -> None:
+    def observe(self, observed: ObservedTensor, actions: Actions, owner: LayerIdentity | str) -> None:
         """The weight of an `owner` counts once a step."""
-        if seen.name == "weight":
-            if (owner, seen.step) in self._weights_seen:
+        if observed.name == "weight":
+            if (owner, observed.step) in self._observed_weights:
                 return
-            self._weights_seen.add((owner, seen.step))
-        if due.dump.quantized or due.callbacks:
-            seen = with_bytes(seen)
-        self.collector.observe(seen, due.stats)
-        if any(due.dump) and self._fuse.intact:
-            with self._fuse.writing(self._dumps.folder):
-                self._dumps.write(seen, due.dump)
-        for callback in due.callbacks:
-            callback(seen)
+            self._observed_weights.add((owner, observed.step))
+        if actions.dump.quantized or actions.callbacks:
+            observed = with_materialized_copies(observed)
+        self.collector.observe(observed, actions.stats)
+        if any(actions.dump) and self._guard.ok:
+            with self._guard.writing(self._dumps.folder):
+                self._dumps.write(observed, actions.dump)
+        for callback in actions.callbacks:
+            callback(observed)
 
-    def _announce(self, layer: str, plan: Plan) -> None:
+    def _log_plan(self, layer: str, plan: Plan) -> None:
         for gemm, tensors in GEMM_TENSORS.items() if global_rank() == 0 else ():
             gemm_plan = getattr(plan, gemm)
             for tensor in tensors[:2]:
@@ -145,14 +147,14 @@ class Session:
         if step != self._log_continues_at:
             self._start_at(step)
         self.step = self._log_continues_at = step + 1
-        self._weights_seen = set()
+        self._observed_weights = set()
         self._dumps.end_step()
         self._steps_without_exchange += 1
         if self._exchanges_at(step):
             self._steps_without_exchange = 0
             collector, self.collector = self.collector, Collector()
             self._publish(self.exchange.run(collector, step, list(self._layers)))
-        elif self.collector.observations and not self._logs_after(step):
+        elif self.collector.measurements and not self._logs_after(step):
             self._drop_unlogged()
 
     def _start_at(self, step: int) -> None:
@@ -160,8 +162,8 @@ class Session:
         self._compared = None
         if self._log_continues_at is None:
             self._warn_of_unmatched_sections()
-        if global_rank() == 0 and self._fuse.intact:
-            with self._fuse.writing(self.log_dir):
+        if global_rank() == 0 and self._guard.ok:
+            with self._guard.writing(self.log_dir):
                 for path in self.writer.start_at(step):
                     text = f"A new run starts at step 0; the old log is now {path}"
                     self.messages.write(logging.WARNING, text)
@@ -171,16 +173,16 @@ class Session:
 
     def _exchanges_at(self, step: int) -> bool:
         if world()[1] == 1:
-            return bool(self.collector.observations)
+            return bool(self.collector.measurements)
         # All ranks must decide alike, so only the config and the step have a say.
         overdue = self._steps_without_exchange >= MAX_STEPS_WITHOUT_EXCHANGE and self._logs_after(step)
         return overdue or any(schedule.fires(step) for schedule in self._schedules)
 
     def _drop_unlogged(self) -> None:
         text = "statistics were dropped: with several ranks they need a step on which the config logs"
-        for seen in self.collector.observations:
-            if seen.step < self.step:
-                self.messages.log(logging.WARNING, text, seen.layer, key=text)
+        for measurement in self.collector.measurements:
+            if measurement.step < self.step:
+                self.messages.log(logging.WARNING, text, measurement.layer, key=text)
         self.collector = Collector()
 
     def _warn_of_unmatched_sections(self) -> None:
@@ -194,7 +196,7 @@ class Session:
             warnings.warn(printable(text), stacklevel=5)
 
     def _publish(self, records: Iterable[Record]) -> None:
-        if not self._fuse.intact or (global_rank() != 0 and not self.sinks):
+        if not self._guard.ok or (global_rank() != 0 and not self.sinks):
             return
         layers: dict[str, int] = {}
         tensors: dict[tuple[str, str], int] = {}
@@ -208,17 +210,17 @@ class Session:
             ),
         )
         if global_rank() == 0:
-            with self._fuse.writing(self.log_dir):
+            with self._guard.writing(self.log_dir):
                 self.writer.write(ordered)
         for name, sink in self.sinks.items():
             # Each library has its own errors for a full disk or a lost connection.
-            with self._fuse.writing(name, Exception):
-                for record in ordered if self._fuse.intact else ():
+            with self._guard.writing(name, Exception):
+                for record in ordered if self._guard.ok else ():
                     sink(scalar_name(record), record["value"], record["step"])
 
     def close(self) -> None:
         # An exception on its way out has a better explanation.
-        if self._log_continues_at is None and self.collector.observations and sys.exception() is None:
+        if self._log_continues_at is None and self.collector.measurements and sys.exception() is None:
             text = f"nothing was logged to {self.log_dir}: call debug.step() after each training step"
             self.messages.log(logging.WARNING, text, None, key=text)
         self._drop_unlogged()

@@ -2,7 +2,7 @@
 
 import torch
 
-from distfp8.debug.observed_tensor import Sighting
+from distfp8.debug.observed_tensor import ObservedTensor
 from distfp8.quantization.plan import Cast, Uses
 from distfp8.quantization.quantizers import Float8Quantizer, Quantizer
 from distfp8.quantization.tensor import Float8Tensor
@@ -31,18 +31,23 @@ def _cast_of(copy: QuantizedMatrix, columnwise: bool, quantizer: Quantizer | Non
 
 
 def with_copies(
-    seen: Sighting, quantizer: Quantizer | None, rowwise: Float8Tensor | None, columnwise: Float8Tensor | None
-) -> Sighting:
+    observed: ObservedTensor,
+    quantizer: Quantizer | None,
+    rowwise: Float8Tensor | None,
+    columnwise: Float8Tensor | None,
+) -> ObservedTensor:
     """Adds the arguments of `inspect_tensor`. A `Float8Tensor` that has both copies serves as both."""
-    for name, given in (("rowwise", rowwise), ("columnwise", columnwise)):
-        if given is None:
+    for name, quantized in (("rowwise", rowwise), ("columnwise", columnwise)):
+        if quantized is None:
             continue
-        if not isinstance(given, Float8Tensor) or given.shape != seen.tensor.shape:
-            raise ValueError(f"a quantized tensor must be a Float8Tensor of shape {tuple(seen.tensor.shape)}")
-        if copy_of(given, name == "columnwise") is None:
+        if not isinstance(quantized, Float8Tensor) or quantized.shape != observed.tensor.shape:
+            raise ValueError(
+                f"a quantized tensor must be a Float8Tensor of shape {tuple(observed.tensor.shape)}"
+            )
+        if copy_of(quantized, name == "columnwise") is None:
             raise ValueError(f"{name}_quantized_tensor has no {name} copy, and its blocks are not square")
     if quantizer is not None and rowwise is None and columnwise is None:
-        rowwise = quantizer(seen.tensor)
+        rowwise = quantizer(observed.tensor)
     first = None if rowwise is None else copy_of(rowwise, False)
     if columnwise is None and first is not None and first.block.rows == first.block.cols:
         second: QuantizedMatrix | None = first
@@ -54,4 +59,4 @@ def with_copies(
         None if second is None else _cast_of(second, True, quantizer),
     )
     recipe_slots = Uses(slots.rowwise or slots.columnwise, slots.columnwise)
-    return seen._replace(rowwise=first, columnwise=second, slots=slots, recipe_slots=recipe_slots)
+    return observed._replace(rowwise=first, columnwise=second, slots=slots, recipe_slots=recipe_slots)

@@ -456,7 +456,7 @@ def _scalars_at_every_step(log_dir):
             with Trace() as trace:
                 debug.step()
             sizes += [call.numel for call in trace.collectives[-1:]]
-        assert not debug.api._session.collector.observations
+        assert not debug.api._session.collector.measurements
     return sizes
 
 

@@ -17,13 +17,13 @@ def analyse(records):
     return Findings(Summary(records))
 
 
-def offences(records):
-    return [(cast.log.layer, cast.log.tensor, cast.stat.name) for cast in analyse(records).offences]
+def violations(records):
+    return [(cast.log.layer, cast.log.tensor, cast.stat.name) for cast in analyse(records).violations]
 
 
 def test_a_healthy_log_has_no_findings():
     findings = analyse(healthy())
-    assert (findings.offences, findings.apart, findings.non_finite) == ([], [], [])
+    assert (findings.violations, findings.apart, findings.non_finite) == ([], [], [])
     assert tables.verdict(findings) == ["No FP8 cast is over a limit."]
 
 
@@ -37,8 +37,8 @@ def test_a_healthy_log_has_no_findings():
     ],
 )
 def test_one_step_over_a_limit_is_an_offence(tensor, stat, under, over, reported):
-    assert offences(healthy(changes={(3, "b", tensor): {stat: under}})) == []
-    assert offences(healthy(changes={(3, "b", tensor): {stat: over}})) == [("b", tensor, reported)]
+    assert violations(healthy(changes={(3, "b", tensor): {stat: under}})) == []
+    assert violations(healthy(changes={(3, "b", tensor): {stat: over}})) == [("b", tensor, reported)]
 
 
 def test_error_is_ranked_relative_to_the_tensor():
@@ -59,7 +59,7 @@ def test_error_says_what_it_is_relative_to(basis):
 
 def test_mse_alone_is_shown_but_not_judged():
     findings = analyse(healthy(stats={"mse": 1e9}))
-    assert not findings.offences and not findings.judged
+    assert not findings.violations and not findings.judged
     assert tables.tables(findings, 1)[0].title.startswith("Absolute mse")
     assert "mean and std" in tables.notes(findings)[0]
 
@@ -68,7 +68,7 @@ def test_ties_go_to_what_a_step_computes_first():
     bad = {"underflows%": 50.0}
     changes = {(3, layer, tensor): bad for layer in "ab" for tensor in ("activation", "gradient")}
     changes[2, "b", "weight"] = {"underflows%": 6.0}
-    assert [found[:2] for found in offences(healthy(changes=changes))] == [
+    assert [found[:2] for found in violations(healthy(changes=changes))] == [
         ("b", "weight"),
         ("a", "activation"),
         ("b", "activation"),
@@ -95,12 +95,12 @@ def test_start_up_is_not_a_culprit(steps, scales, expected):
         records.append(record(step, "a", "gradient", "underflows%", 90.0))
         if scales:
             records.append(record(step, "a", "gradient", "scale_inv_max", scales[index]))
-    assert analyse(records).offences[0].series.steps_over == expected
+    assert analyse(records).violations[0].series.steps_over == expected
 
 
 def test_a_what_if_is_not_blamed_on_the_real_cast():
     what_if = {"fp8_current_scaling_underflows%": 50.0}
-    assert offences(healthy(changes={(None, "a", "weight"): what_if})) == []
+    assert violations(healthy(changes={(None, "a", "weight"): what_if})) == []
     assert tables.tables(analyse(healthy(stats=what_if)), 1)[0].rows[0].cells[1].endswith("current_scaling")
 
 

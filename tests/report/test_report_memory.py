@@ -62,9 +62,9 @@ def test_sifting_changes_no_verdict_and_no_row(tmp_path, monkeypatch, capsys):
             ]
         )
         lower_limits(monkeypatch)
-    complete, (heading, *sifted, note) = outputs
+    complete, (heading, *summarize_on_disk, note) = outputs
     assert heading.startswith("the 20 worst of 180 tensors") and "only the worst are kept" in note
-    assert sifted[:-1] == complete[1:]
+    assert summarize_on_disk[:-1] == complete[1:]
 
 
 def test_a_late_flood_of_layers_merges_the_columns(monkeypatch):

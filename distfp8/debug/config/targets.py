@@ -30,16 +30,16 @@ def _expand(
         for name in dict.fromkeys(checked(settings, plain, value) for value in settings.entries(plain)):
             yield name, settings
         return
-    seen = set()
+    names = set()
     for value in settings.entries(struct):
         entry = settings.child(struct, value)
         if keys is not None:
             entry.allow_only([noun, *keys])
         name = checked(entry, noun, entry.required(noun))
-        if name in seen:
+        if name in names:
             entry.warn(noun, f"{name} is listed twice, and only its first entry counts")
         else:
-            seen.add(name)
+            names.add(name)
             yield name, Settings(settings.path, *settings.layers, *entry.layers)
 
 

@@ -23,7 +23,7 @@ from distfp8.debug.config.targets import (
     tensors_of_gemm,
 )
 from distfp8.debug.features import BUILT_IN
-from distfp8.debug.observed_tensor import Sighting
+from distfp8.debug.observed_tensor import ObservedTensor
 from distfp8.debug.rules import Edit, EditContext, Rule, Stage, Watch, slot_of, with_slot
 from distfp8.debug.user_tensors import copy_of
 from distfp8.quantization.plan import GEMM_TENSORS, Cast, Gemm, Transform
@@ -94,10 +94,12 @@ class _DefaultQuantizer(Quantizer):
         return next((made for made in self._made if made.data is copy.data), copy)
 
 
-def _quantizer_of(seen: Sighting) -> Quantizer | None:
+def _quantizer_of(observed: ObservedTensor) -> Quantizer | None:
     """Casts with the layer's one scale, or in its blocks, and leaves the layer's state alone."""
     copy, slot = (
-        (seen.rowwise, seen.slots.rowwise) if seen.rowwise else (seen.columnwise, seen.slots.columnwise)
+        (observed.rowwise, observed.slots.rowwise)
+        if observed.rowwise
+        else (observed.columnwise, observed.slots.columnwise)
     )
     if not isinstance(copy, QuantizedMatrix):
         return None
@@ -166,18 +168,18 @@ class _Target(NamedTuple):
             return result.dequantize(dtype=torch.float32)
         return copy if quantizer is None else quantizer.original(copy)
 
-    def inspect(self, seen: Sighting) -> None:
-        if self.asks("inspect_tensor_enabled", seen.layer, seen.step):
+    def inspect(self, observed: ObservedTensor) -> None:
+        if self.asks("inspect_tensor_enabled", observed.layer, observed.step):
             self.call(
                 "inspect_tensor",
-                seen.layer,
-                seen.step,
-                tensor=seen.tensor,
-                tp_group=seen.tp_group,
-                tp_size=1 if seen.tp_group is None else seen.tp_group.size(),
-                rowwise_quantized_tensor=seen.quantized(seen.rowwise),
-                columnwise_quantized_tensor=seen.quantized(seen.columnwise),
-                quantizer=_quantizer_of(seen),
+                observed.layer,
+                observed.step,
+                tensor=observed.tensor,
+                tp_group=observed.tp_group,
+                tp_size=1 if observed.tp_group is None else observed.tp_group.size(),
+                rowwise_quantized_tensor=observed.quantized(observed.rowwise),
+                columnwise_quantized_tensor=observed.quantized(observed.columnwise),
+                quantizer=_quantizer_of(observed),
             )
 
 

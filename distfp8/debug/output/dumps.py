@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from distfp8.config_files import printable
-from distfp8.debug.observed_tensor import Sighting
+from distfp8.debug.observed_tensor import ObservedTensor
 from distfp8.debug.output.messages import global_rank
 from distfp8.debug.rules import Dump
 from distfp8_kernels import QuantizedMatrix
@@ -34,15 +34,15 @@ def _plain(copy: QuantizedMatrix, shape: torch.Size) -> dict[str, Any]:
     }
 
 
-def _content(seen: Sighting, dump: Dump) -> dict[str, Any]:
+def _content(observed: ObservedTensor, dump: Dump) -> dict[str, Any]:
     content: dict[str, Any] = {}
     if dump.high_precision:
-        content["high_precision"] = _own_copy(seen.tensor)
-    first, second = seen.copy(columnwise=False), seen.columnwise
+        content["high_precision"] = _own_copy(observed.tensor)
+    first, second = observed.copy(columnwise=False), observed.columnwise
     if dump.quantized and isinstance(first, QuantizedMatrix):
-        content["quantized"] = _plain(first, seen.tensor.shape)
+        content["quantized"] = _plain(first, observed.tensor.shape)
     if dump.quantized and isinstance(second, QuantizedMatrix) and second is not first:
-        content["quantized_columnwise"] = _plain(second, seen.tensor.shape)
+        content["quantized_columnwise"] = _plain(second, observed.tensor.shape)
     return content
 
 
@@ -66,9 +66,9 @@ class DumpWriter:
     def end_step(self) -> None:
         self._written.clear()
 
-    def _stem(self, seen: Sighting) -> str:
+    def _stem(self, observed: ObservedTensor) -> str:
         """A file name that stays in its folder, and that no other tensor has."""
-        owner = seen.layer, seen.name
+        owner = observed.layer, observed.name
         stem = _UNSAFE.sub("_", printable("_".join(owner)))
         # Some file systems ignore case.
         if len(stem.encode()) <= _MAX_STEM_BYTES and self._owners.setdefault(stem.lower(), owner) == owner:
@@ -76,12 +76,12 @@ class DumpWriter:
         digest = hashlib.sha256(ascii(owner).encode()).hexdigest()[:12]
         return f"{stem.encode()[:_MAX_STEM_BYTES].decode(errors='ignore')}-{digest}"
 
-    def write(self, seen: Sighting, dump: Dump) -> None:
-        content = _content(seen, dump)
+    def write(self, observed: ObservedTensor, dump: Dump) -> None:
+        content = _content(observed, dump)
         if not content:
             return
-        stem = self._stem(seen)
-        path = self.folder / f"rank_{global_rank()}" / f"iter_{seen.step:06d}" / f"{stem}.pt"
+        stem = self._stem(observed)
+        path = self.folder / f"rank_{global_rank()}" / f"iter_{observed.step:06d}" / f"{stem}.pt"
         path.parent.mkdir(parents=True, exist_ok=True)
         # The plain name is the last microbatch's. Earlier ones are numbered from 0.
         if earlier := self._written[path]:

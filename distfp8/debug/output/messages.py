@@ -11,7 +11,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from distfp8.config_files import printable
-from distfp8.debug.output.write_guard import Fuse
+from distfp8.debug.output.write_guard import WriteGuard
 
 FILE_NAME = "nvdlfw_inspect_globalrank-0.log"
 MAX_REMEMBERED, MAX_UNSENT = 2**15, 2**10
@@ -47,9 +47,9 @@ class _Recent:
 
 
 class Messages:
-    def __init__(self, log_dir: Path, fuse: Fuse) -> None:
+    def __init__(self, log_dir: Path, guard: WriteGuard) -> None:
         self._path = log_dir / "nvdlfw_inspect_logs" / FILE_NAME
-        self._fuse, self._logged, self._written = fuse, _Recent(), _Recent()
+        self._guard, self._logged, self._written = guard, _Recent(), _Recent()
         self.unsent: list[Message] = []
 
     def log(self, level: int, text: str, layer: str | None, key: object) -> None:
@@ -68,8 +68,8 @@ class Messages:
 
     def write(self, level: int, text: str, show: bool = True) -> None:
         self._written.add(text)
-        if self._fuse.intact:
-            with self._fuse.writing(self._path):
+        if self._guard.ok:
+            with self._guard.writing(self._path):
                 self._path.parent.mkdir(parents=True, exist_ok=True)
                 with self._path.open("a", encoding="utf-8") as file:
                     file.write(f"{timestamp()} - {logging.getLevelName(level)} - {printable(text)}\n")

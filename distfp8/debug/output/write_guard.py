@@ -14,11 +14,11 @@ from distfp8.debug.stats.reduction import world
 _serials = itertools.count()
 
 
-class Fuse:
+class WriteGuard:
     """The first failure stops all of this rank's output. The rank still takes part in every collective."""
 
     def __init__(self) -> None:
-        self.intact = True
+        self.ok = True
         self._serial = next(_serials) if world()[1] > 1 else "early"
 
     @contextlib.contextmanager
@@ -26,7 +26,7 @@ class Fuse:
         try:
             yield
         except failures as error:
-            self.intact = False
+            self.ok = False
             # Rank 0 has the log, and is often the only one whose output is shown.
             if self._is_first_to_fail() or world()[0] == 0:
                 cause = getattr(error, "strerror", None) or repr(error)

@@ -10,7 +10,7 @@ from pathlib import Path
 from distfp8.config_files import MAX_SIZE, printable
 from distfp8.debug.output.reader import LOG_NAME, Record, iter_records
 from distfp8.debug.report.findings import Findings
-from distfp8.debug.report.large_logs import sifted
+from distfp8.debug.report.large_logs import summarize_on_disk
 from distfp8.debug.report.page import render_page
 from distfp8.debug.report.suggest import suggested_config
 from distfp8.debug.report.summary import Summary, TooManySeries
@@ -123,7 +123,7 @@ def _summarize(log: Path, steps: range | None) -> Summary:
         return Summary(records(), MAX_SERIES)
     if not log.is_file():
         raise ValueError(f"{log} has so many tensors that it must be read twice; give a file, not a pipe")
-    return sifted(records(), MAX_SERIES)
+    return summarize_on_disk(records(), MAX_SERIES)
 
 
 def _check_outputs(log: Path, outputs: list[Path]) -> None:

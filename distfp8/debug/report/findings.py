@@ -18,7 +18,7 @@ class Cast(NamedTuple):
     series: Series
 
 
-class Apart(NamedTuple):
+class OutlierRank(NamedTuple):
     log: TensorLog
     stat: str
     series: Series
@@ -41,16 +41,16 @@ def casts_of(log: TensorLog, measure: str) -> list[Cast]:
     return list(real.values()) or logged
 
 
-def apart_in(log: TensorLog) -> Apart | None:
+def outlier_rank(log: TensorLog) -> OutlierRank | None:
     if log.replicas is not None and log.replicas.gap is not None:
-        return Apart(log, log.replicas.measure, log.replicas, log.replicas.gap)
+        return OutlierRank(log, log.replicas.measure, log.replicas, log.replicas.gap)
     # Each rank has other words of the vocabulary, and some are far more common.
     if log.tensor in ("gradient", "wgrad") and is_head(log.layer):
         return None
     # Ranks often differ in what a cast loses by chance, so that counts only where no size was logged.
     stats = [stat for stat in log.series if stat in APART_RATIO and not parse_fp8(stat)]
     stats = stats or [stat for stat in log.series if (fp8 := parse_fp8(stat)) and fp8.real]
-    found = [Apart(log, stat, log.series[stat], gap) for stat in stats if (gap := log.series[stat].gap)]
+    found = [OutlierRank(log, stat, log.series[stat], gap) for stat in stats if (gap := log.series[stat].gap)]
     preference = list(APART_RATIO)
     return min(found, key=lambda apart: preference.index(apart.series.measure), default=None)
 
@@ -63,12 +63,12 @@ class Findings:
         self.logs = sorted(summary.tensors.values(), key=self._time_in_step)
         self.has_fp8 = any(parse_fp8(stat) for log in self.logs for stat in log.freq)
         self.judged = any(casts_of(log, measure) for log in self.logs for measure in MEASURES)
-        self.offences = sorted(
+        self.violations = sorted(
             (c for log in self.logs for m in MEASURES for c in casts_of(log, m) if c.series.steps_over),
             key=lambda cast: cast.series.first_over,
         )
         self.apart = sorted(
-            filter(None, map(apart_in, self.logs)),
+            filter(None, map(outlier_rank, self.logs)),
             key=lambda apart: (parse_fp8(apart.stat) is not None, -apart.gap.ratio),
         )
         self.spikes = sorted(

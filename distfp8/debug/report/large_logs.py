@@ -12,10 +12,10 @@ from typing import Any
 
 from distfp8.debug.output.reader import Record
 from distfp8.debug.report.findings import MEASURES, Findings
-from distfp8.debug.report.summary import Summary, TensorLog, TooManySeries, Whole
+from distfp8.debug.report.summary import FullLog, Summary, TensorLog, TooManySeries
 
 
-def sifted(records: Iterable[Record], max_series: int) -> Summary:
+def summarize_on_disk(records: Iterable[Record], max_series: int) -> Summary:
     # Python can be built without it, and only these logs need it.
     import sqlite3
 
@@ -24,7 +24,7 @@ def sifted(records: Iterable[Record], max_series: int) -> Summary:
         with contextlib.closing(sqlite3.connect("")) as database:
             database.execute("CREATE TABLE log (layer, tensor, record)")
             database.executemany("INSERT INTO log VALUES (?, ?, ?)", map(_row, records))
-            return _sift(database, max_series)
+            return _summarize(database, max_series)
     except sqlite3.OperationalError as error:
         raise OSError(f"cannot sort the log in a temporary file: {error}; TMPDIR says where") from None
 
@@ -34,7 +34,7 @@ def _row(record: Record) -> tuple[str, str, str]:
     return ascii(record["layer"]), ascii(record["tensor"]), json.dumps(record)
 
 
-def _sift(database: Any, max_series: int) -> Summary:
+def _summarize(database: Any, max_series: int) -> Summary:
     rows = database.execute("SELECT layer, tensor, rowid, record FROM log ORDER BY layer, tensor, rowid")
     kept: list[tuple[int, TensorLog]] = []
     tensors = flagged = series = 0
@@ -45,15 +45,15 @@ def _sift(database: Any, max_series: int) -> Summary:
         tensors, series = tensors + 1, series + log.size
         flagged += any(one.steps_over for one in log.series.values())
         if series > max_series:
-            kept = _foremost(kept, max_series // 2)
+            kept = _worst(kept, max_series // 2)
             series = sum(log.size for _, log in kept)
-    chosen = [(ascii(log.layer), ascii(log.tensor)) for _, log in _foremost(kept, max_series // 2)]
+    chosen = [(ascii(log.layer), ascii(log.tensor)) for _, log in _worst(kept, max_series // 2)]
     del kept
     database.execute("CREATE TABLE chosen (layer, tensor, PRIMARY KEY (layer, tensor))")
     database.executemany("INSERT INTO chosen VALUES (?, ?)", chosen)
     rows = database.execute("SELECT record FROM log WHERE (layer, tensor) IN chosen ORDER BY rowid")
     summary = Summary(json.loads(row[0]) for row in rows)
-    summary.whole = Whole(tensors, flagged)
+    summary.whole = FullLog(tensors, flagged)
     return summary
 
 
@@ -71,7 +71,7 @@ def _judged(records: Iterator[Record], max_series: int) -> TensorLog:
 
 def _rankings(findings: Findings) -> list[list[TensorLog]]:
     """Each order in which the report lists tensors."""
-    casts = [findings.offences, sorted(findings.offences, key=lambda cast: -cast.series.steps_over)]
+    casts = [findings.violations, sorted(findings.violations, key=lambda cast: -cast.series.steps_over)]
     casts += [findings.worst(measure) for measure in (*MEASURES, "mse")]
     return [
         [log for log, _ in findings.non_finite],
@@ -83,7 +83,7 @@ def _rankings(findings: Findings) -> list[list[TensorLog]]:
     ]
 
 
-def _foremost(kept: list[tuple[int, TensorLog]], room: int) -> list[tuple[int, TensorLog]]:
+def _worst(kept: list[tuple[int, TensorLog]], room: int) -> list[tuple[int, TensorLog]]:
     """The first of every ranking, then the second, while there is room. Each has its place in the log."""
     summary = Summary(())
     summary.tensors = {(log.layer, log.tensor): log for _, log in sorted(kept, key=operator.itemgetter(0))}

@@ -24,7 +24,7 @@ def render_page(findings: Findings, top: int, title: str) -> str:
     return string.Template(_asset("page.html")).substitute(
         title=escape(printable(title)),
         heading=escape(tables.heading(findings)),
-        mood="bad" if findings.offences or findings.non_finite else "calm",
+        mood="bad" if findings.violations or findings.non_finite else "calm",
         verdict=escape("\n".join(tables.verdict(findings))),
         tables="\n".join(_table(table, layers) for table in tables.tables(findings, top)),
         notes=escape(" ".join(tables.notes(findings))),
@@ -73,9 +73,9 @@ def _data(findings: Findings, layers: dict[str, int]) -> dict[str, Any]:
             }
         )
     start = None
-    if findings.offences:
-        earliest = findings.offences[0].log
-        casts = [cast for cast in findings.offences if cast.log is earliest]
+    if findings.violations:
+        earliest = findings.violations[0].log
+        casts = [cast for cast in findings.violations if cast.log is earliest]
         longest = max(casts, key=lambda cast: cast.series.steps_over)
         start = {"layer": layers[earliest.layer], "stat": longest.stat.name}
     return {

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from distfp8.debug.report.findings import Cast, Findings, apart_in
+from distfp8.debug.report.findings import Cast, Findings, outlier_rank
 from distfp8.debug.report.names import (
     BLOCK_RECIPES,
     CURRENT,
@@ -15,7 +15,7 @@ from distfp8.debug.report.names import (
 )
 from distfp8.debug.report.series import Series
 from distfp8.debug.report.summary import TensorLog
-from distfp8.debug.report.tables import describe_apart, describe_cast, number
+from distfp8.debug.report.tables import describe_cast, describe_outlier, number
 
 # How much better a what-if must be before more than the rounding of a scale is needed to explain it.
 _MUCH_BETTER = {UNDERFLOW: 4.0, ERROR: 2.0}
@@ -32,7 +32,7 @@ class Remedy:
 def remedies(findings: Findings) -> list[Remedy]:
     """One for each offending layer, the earliest offender first."""
     by_tensor: dict[tuple[str, str], list[Cast]] = {}
-    for cast in findings.offences:
+    for cast in findings.violations:
         if cast.log.tensor in GEMMS_OF:
             by_tensor.setdefault((cast.log.layer, cast.log.tensor), []).append(cast)
 
@@ -40,8 +40,8 @@ def remedies(findings: Findings) -> list[Remedy]:
     for (layer, tensor), casts in by_tensor.items():
         remedy, log = result.setdefault(layer, Remedy(layer)), casts[0].log
         remedy.evidence += [f"{tensor}: {describe_cast(cast)}" for cast in casts]
-        if apart := apart_in(log):
-            remedy.evidence.append(f"{tensor}: {describe_apart(apart)}")
+        if apart := outlier_rank(log):
+            remedy.evidence.append(f"{tensor}: {describe_outlier(apart)}")
         gemms = {gemm for cast in casts for gemm in _gemms(cast)}
         if obstacle := _against_current_scaling(log, casts):
             remedy.high_precision |= gemms

@@ -25,7 +25,7 @@ class TooManySeries(Exception):
     pass
 
 
-class Whole(NamedTuple):
+class FullLog(NamedTuple):
     """A log of which a summary has only a part: its tensors, and how many of them are over a limit."""
 
     tensors: int
@@ -70,7 +70,7 @@ class Summary:
         self.tensors: dict[tuple[str, str], TensorLog] = {}
         self.timeline = Timeline()
         self.steps = 0
-        self.whole: Whole | None = None
+        self.whole: FullLog | None = None
         room = max_series
         for step, group in itertools.groupby(records, key=lambda record: record["step"]):
             by_tensor: dict[tuple[str, str], dict[str, Record]] = {}

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from distfp8.config_files import printable
-from distfp8.debug.report.findings import Apart, Cast, Findings, apart_in
+from distfp8.debug.report.findings import Cast, Findings, OutlierRank, outlier_rank
 from distfp8.debug.report.names import ERROR, OVERFLOW, UNDERFLOW, counted
 from distfp8.debug.report.summary import TensorLog
 
@@ -57,7 +57,7 @@ def describe_cast(cast: Cast) -> str:
     )
 
 
-def describe_apart(apart: Apart) -> str:
+def describe_outlier(apart: OutlierRank) -> str:
     gap = apart.gap
     return (
         f"rank {gap.rank} stands apart: {apart.stat} {number(gap.value)} against "
@@ -70,9 +70,9 @@ def _place(log: TensorLog) -> str:
 
 
 def _evidence(findings: Findings, log: TensorLog) -> list[str]:
-    lines = [f"  {describe_cast(cast)}" for cast in findings.offences if cast.log is log]
-    apart = apart_in(log)
-    return [*lines, f"  {describe_apart(apart)}"] if apart else lines
+    lines = [f"  {describe_cast(cast)}" for cast in findings.violations if cast.log is log]
+    apart = outlier_rank(log)
+    return [*lines, f"  {describe_outlier(apart)}"] if apart else lines
 
 
 def verdict(findings: Findings) -> list[str]:
@@ -81,14 +81,14 @@ def verdict(findings: Findings) -> list[str]:
         log, found = findings.non_finite[0]
         rank = "" if found.rank is None else f", on rank {found.rank}"
         lines.append(f"First NaN or inf: {_place(log)}, at step {found.step}{rank}.")
-    if findings.offences:
-        first = findings.offences[0]
+    if findings.violations:
+        first = findings.violations[0]
         whole = findings.summary.whole
-        tensors = whole.flagged if whole else len({id(cast.log) for cast in findings.offences})
+        tensors = whole.flagged if whole else len({id(cast.log) for cast in findings.violations})
         lines.append(f"{counted(tensors, 'tensor')} over a limit. The earliest is {_place(first.log)}:")
         lines += _evidence(findings, first.log)
         # A blip in the warm-up comes early, but is seldom what the reader is looking for.
-        lasting = max(findings.offences, key=lambda cast: cast.series.steps_over)
+        lasting = max(findings.violations, key=lambda cast: cast.series.steps_over)
         if lasting.log is not first.log:
             lines += [f"Most often over is {_place(lasting.log)}:", *_evidence(findings, lasting.log)]
     elif findings.judged:
@@ -126,7 +126,7 @@ def _replicas(findings: Findings) -> list[str]:
     first = min(differing, key=lambda apart: apart.gap.step)
     return [
         f"The replicas of {counted(len(differing), 'weight')} differ. The earliest is {_place(first.log)}:",
-        f"  {printable(describe_apart(first))}",
+        f"  {printable(describe_outlier(first))}",
     ]
 
 

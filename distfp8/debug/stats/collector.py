@@ -1,4 +1,4 @@
-"""Takes this rank's tallies during a step. Nothing here waits for the device."""
+"""Measures this rank's tensors during a step. Nothing here waits for the device."""
 
 import warnings
 from typing import NamedTuple
@@ -9,9 +9,9 @@ from torch.distributed import ProcessGroup
 
 import distfp8_kernels as kernels
 from distfp8.config_files import printable
-from distfp8.debug.observed_tensor import Recast, Sighting
+from distfp8.debug.observed_tensor import ObservedTensor, Recast
 from distfp8.debug.stats.block_range import block_range, block_shapes
-from distfp8.debug.stats.shard_cast import PartCast, share_amax
+from distfp8.debug.stats.shard_cast import ShardCast, share_amax
 from distfp8.debug.stats.stat_names import COLUMNS, Source, Stat
 from distfp8.debug.stats.what_if import described_copy
 from distfp8.quantization.tensor import as_matrix
@@ -26,8 +26,8 @@ _NOMINAL_BYTES = 2**23
 _NO_COPY = "FP8 statistics leave out the tensors that stay in high precision, and copies that no GEMM needs"
 
 
-class Observation(NamedTuple):
-    """One tally, and what to log from it."""
+class Measurement(NamedTuple):
+    """One accumulator, and what to log from it."""
 
     layer: str
     tensor: str
@@ -47,21 +47,21 @@ class Observation(NamedTuple):
 
 
 class _Waiting(NamedTuple):
-    """A matrix, and its casts with the tally of each."""
+    """A matrix, and its casts with the accumulator of each."""
 
     matrix: Tensor
-    casts: list[tuple[PartCast, Tensor]]
+    casts: list[tuple[ShardCast, Tensor]]
 
 
 class Collector:
     def __init__(self) -> None:
-        self.observations: list[Observation] = []
+        self.measurements: list[Measurement] = []
         self._pools: list[Tensor] = []
         self._free: dict[torch.device, list[int]] = {}
         self._waiting: dict[ProcessGroup, list[_Waiting]] = {}
         self._waiting_bytes: dict[ProcessGroup, int] = {}
 
-    def _new_tally(self, device: torch.device) -> tuple[int, Tensor]:
+    def _new_accumulator(self, device: torch.device) -> tuple[int, Tensor]:
         if not self._free.get(device):
             first = len(self._pools) * _POOL_ROWS
             with torch.inference_mode(False):
@@ -70,8 +70,8 @@ class Collector:
         row = self._free[device].pop()
         return row, self._pools[row // _POOL_ROWS][row % _POOL_ROWS]
 
-    def observe(self, seen: Sighting, stats: tuple[Stat, ...]) -> None:
-        matrix = as_matrix(seen.tensor)
+    def observe(self, observed: ObservedTensor, stats: tuple[Stat, ...]) -> None:
+        matrix = as_matrix(observed.tensor)
         if stats and matrix.dtype not in kernels.HIGH_PRECISION_DTYPES:
             matrix = matrix.float()
         wanted: dict[Source, int] = {}
@@ -79,34 +79,37 @@ class Collector:
             wanted[source] = wanted.get(source, 0) | 1 << COLUMNS.index(column)
         # Names that differ only in their prefix or suffix often mean the same bytes.
         fp8_rows: dict[object, int] = {}
-        spanning: list[tuple[PartCast, Tensor]] = []
+        spanning: list[tuple[ShardCast, Tensor]] = []
         for source, columns in wanted.items():
             if source.kind == "fp8":
                 # Also when empty: the other ranks wait for its amax in a what-if cast.
-                row = self._observe_fp8(seen, matrix, source, fp8_rows, spanning)
+                row = self._observe_fp8(observed, matrix, source, fp8_rows, spanning)
             else:
-                row = self._observe_values(seen, matrix, source) if matrix.numel() else None
+                row = self._observe_values(observed, matrix, source) if matrix.numel() else None
             if row is not None and matrix.numel():
-                place = (seen.layer, seen.name, source, seen.step)
-                self.observations.append(
-                    Observation(*place, row, columns, seen.tp_group, seen.sharded, seen.in_evaluation)
+                place = (observed.layer, observed.name, source, observed.step)
+                self.measurements.append(
+                    Measurement(
+                        *place, row, columns, observed.tp_group, observed.sharded, observed.in_evaluation
+                    )
                 )
         if spanning:
-            assert seen.tp_group is not None
-            size = matrix.nbytes if seen.has_equal_parts() else _NOMINAL_BYTES
-            self._wait(_Waiting(matrix.clone(), spanning), size, seen.tp_group)
+            assert observed.tp_group is not None
+            size = matrix.nbytes if observed.has_equal_parts() else _NOMINAL_BYTES
+            self._wait(_Waiting(matrix.clone(), spanning), size, observed.tp_group)
 
-    def _observe_values(self, seen: Sighting, matrix: Tensor, source: Source) -> int:
-        row, counts = self._new_tally(matrix.device)
+    def _observe_values(self, observed: ObservedTensor, matrix: Tensor, source: Source) -> int:
+        row, counts = self._new_accumulator(matrix.device)
         if source.blocks is None:
             kernels.statistics(matrix, counts)
             return row
         shapes = block_shapes(*source.blocks)
-        axis = seen.split_axis
-        if axis is not None and any(seen.run_length(matrix) % shape[axis] for shape in shapes):
+        axis = observed.split_axis
+        if axis is not None and any(observed.run_length(matrix) % shape[axis] for shape in shapes):
             warnings.warn(
-                f"{printable(seen.layer)}: a rank's part of the {seen.name} is not made of whole blocks of "
-                f"{source.blocks[0]}, so its blockwise range depends on the tensor-parallel size",
+                f"{printable(observed.layer)}: a rank's part of the {observed.name} is not made of "
+                f"whole blocks of {source.blocks[0]}, so its blockwise range depends on the "
+                "tensor-parallel size",
                 stacklevel=2,
             )
         counts[tally.COUNT].fill_(matrix.numel())
@@ -115,23 +118,23 @@ class Collector:
 
     def _observe_fp8(
         self,
-        seen: Sighting,
+        observed: ObservedTensor,
         matrix: Tensor,
         source: Source,
         rows: dict[object, int],
-        spanning: list[tuple[PartCast, Tensor]],
+        spanning: list[tuple[ShardCast, Tensor]],
     ) -> int | None:
         """Adds to `spanning` a cast that needs the other ranks' amax."""
-        copy = described_copy(seen, source)
+        copy = described_copy(observed, source)
         if copy is None:
             warnings.warn(_NO_COPY, stacklevel=2)
             return None
         key = copy if isinstance(copy, Recast) else id(copy)
         if key not in rows:
-            rows[key], counts = self._new_tally(matrix.device)
+            rows[key], counts = self._new_accumulator(matrix.device)
             if not isinstance(copy, Recast):
                 kernels.fp8_statistics(matrix, copy, counts)
-            elif (cast := PartCast(seen, matrix, copy)).group is None:
+            elif (cast := ShardCast(observed, matrix, copy)).group is None:
                 kernels.fp8_statistics(matrix, cast.finish(matrix), counts)
             else:
                 spanning.append((cast, counts))
@@ -152,14 +155,14 @@ class Collector:
                 kernels.fp8_statistics(matrix, cast.finish(matrix), counts)
 
     def drop_evaluation(self) -> None:
-        self.observations = [seen for seen in self.observations if not seen.in_evaluation]
+        self.measurements = [each for each in self.measurements if not each.in_evaluation]
 
     @property
     def device(self) -> torch.device:
         return self._pools[0].device if self._pools else torch.device("cpu")
 
-    def tallies(self, device: torch.device) -> Tensor:
-        """All tallies, by row. Collective over the TP groups for which a what-if cast waits."""
+    def accumulators(self, device: torch.device) -> Tensor:
+        """All accumulators, by row. Collective over the TP groups for which a what-if cast waits."""
         for group in list(self._waiting):
             self._measure_waiting(group)
         return torch.cat([pool.to(device) for pool in self._pools] or [tally.blank(0, device)])

@@ -11,7 +11,7 @@ from torch.distributed import ProcessGroup
 from distfp8.debug.output.messages import Messages
 from distfp8.debug.output.reader import Record
 from distfp8.debug.stats import reduction
-from distfp8.debug.stats.collector import Collector, Observation
+from distfp8.debug.stats.collector import Collector, Measurement
 from distfp8.debug.stats.non_finite import first_non_finite
 from distfp8.debug.stats.reduction import Key, Reduced, world
 from distfp8.debug.stats.replicas import Parts
@@ -29,14 +29,16 @@ def _collective_device(own: torch.device) -> torch.device:
     return own if own.type == "cuda" else torch.device("cuda", torch.cuda.current_device())
 
 
-def _tp_ranks(seen: Observation) -> list[int]:
-    return [world()[0]] if seen.tp_group is None else dist.get_process_group_ranks(seen.tp_group)
+def _tp_ranks(measurement: Measurement) -> list[int]:
+    return (
+        [world()[0]] if measurement.tp_group is None else dist.get_process_group_ranks(measurement.tp_group)
+    )
 
 
-def _check_known(layer: str, rank: int, strangers: list[int]) -> None:
-    if strangers:
+def _check_known(layer: str, rank: int, missing: list[int]) -> None:
+    if missing:
         raise RuntimeError(
-            f"layer {layer} of rank {rank} has another name, or did not run, on rank {strangers[0]} of its "
+            f"layer {layer} of rank {rank} has another name, or did not run, on rank {missing[0]} of its "
             "tp_group, so its shards cannot be put together. Name the layers."
         )
 
@@ -54,18 +56,18 @@ class Exchange:
 
     def run(self, collector: Collector, step: int, forward_order: list[str]) -> Iterable[Record]:
         """Collective over all ranks. The records are made only if they are read."""
-        tallies = collector.tallies(_collective_device(collector.device))
-        observed = [(Key.of(seen, step), seen) for seen in collector.observations]
-        news = {key: seen for key, seen in observed if key not in self._rows}
+        accumulators = collector.accumulators(_collective_device(collector.device))
+        keyed = [(Key.of(measurement, step), measurement) for measurement in collector.measurements]
+        new_keys = {key: measurement for key, measurement in keyed if key not in self._rows}
         if world()[1] == 1:
-            self._share(news, forward_order, tallies.device)
-        # Whether anyone has news travels with the statistics, so that a steady step does not ask first.
-        reduced = self._reduce(observed, tallies, world()[1] > 1 and bool(news or self.messages.unsent))
-        if reduced.has_news:
-            self._share(news, forward_order, tallies.device)
-            reduced = self._reduce(observed, tallies, False)
+            self._share(new_keys, forward_order, accumulators.device)
+        # A flag for new keys or messages travels with the statistics, so a steady step does not ask first.
+        reduced = self._reduce(keyed, accumulators, world()[1] > 1 and bool(new_keys or self.messages.unsent))
+        if reduced.has_unshared:
+            self._share(new_keys, forward_order, accumulators.device)
+            reduced = self._reduce(keyed, accumulators, False)
         if reduced.has_non_finite and not self._non_finite_reported:
-            self._report_non_finite(collector.observations, tallies)
+            self._report_non_finite(collector.measurements, accumulators)
         keys = list(self._rows)
         if any(key.age for key in keys):
             # Keys of other steps come and go, and must not pile up in the messages.
@@ -73,13 +75,15 @@ class Exchange:
             self._rows = {key: row for row, key in enumerate(kept)}
         return reduction.records(reduced, keys, step)
 
-    def _share(self, news: dict[Key, Observation], forward_order: list[str], device: torch.device) -> None:
+    def _share(
+        self, new_keys: dict[Key, Measurement], forward_order: list[str], device: torch.device
+    ) -> None:
         # The log lists layers in forward order, even if only their gradients are watched.
         position = {layer: index for index, layer in enumerate(forward_order)}
-        keys = sorted(news, key=lambda key: position.get(key.layer, len(position)))
+        keys = sorted(new_keys, key=lambda key: position.get(key.layer, len(position)))
         own = (
             keys,
-            {key.layer: _tp_ranks(news[key]) for key in keys},
+            {key.layer: _tp_ranks(new_keys[key]) for key in keys},
             self.messages.take_unsent(),
             set(position),
         )
@@ -92,26 +96,28 @@ class Exchange:
                 self._first_holders.setdefault(key.layer, holders[key.layer])
             self.messages.receive(rank, messages)
 
-    def _reduce(self, observed: list[tuple[Key, Observation]], tallies: Tensor, has_news: bool) -> Reduced:
-        known = [(key, seen) for key, seen in observed if key in self._rows]
+    def _reduce(
+        self, keyed: list[tuple[Key, Measurement]], accumulators: Tensor, has_unshared: bool
+    ) -> Reduced:
+        known = [(key, measurement) for key, measurement in keyed if key in self._rows]
         if self.reduction_group is not None:
             members = set(dist.get_process_group_ranks(self.reduction_group))
             # A group that has one of a layer's TP ranks takes in the others, so that tensors stay whole.
             known = [
-                (key, seen)
-                for key, seen in known
+                (key, measurement)
+                for key, measurement in known
                 if key.tensor == "weight" or not members.isdisjoint(self._first_holders[key.layer])
             ]
         targets = [self._rows[key] for key, _ in known]
-        counted = [seen for _, seen in known]
-        watched = [seen.row for _, seen in observed]
+        counted = [measurement for _, measurement in known]
+        watched = [measurement.row for _, measurement in keyed]
         weights = [row for key, row in self._rows.items() if (key.tensor, key.source.kind) == _WEIGHT_VALUES]
         parts = Parts(weights if world()[1] > 1 else [])
-        return reduction.reduce(counted, targets, watched, tallies, len(self._rows), has_news, parts)
+        return reduction.reduce(counted, targets, watched, accumulators, len(self._rows), has_unshared, parts)
 
-    def _report_non_finite(self, observations: list[Observation], tallies: Tensor) -> None:
+    def _report_non_finite(self, measurements: list[Measurement], accumulators: Tensor) -> None:
         self._non_finite_reported = True
-        stage = min((min(self._first_holders[seen.layer]) for seen in observations), default=0)
-        message = first_non_finite(observations, tallies, stage)
+        stage = min((min(self._first_holders[measurement.layer]) for measurement in measurements), default=0)
+        message = first_non_finite(measurements, accumulators, stage)
         if message is not None and world()[0] == 0:
             self.messages.write(logging.WARNING, message)

@@ -1,4 +1,4 @@
-"""From tallies to statistics, for all tensors at once."""
+"""From accumulators to statistics, for all tensors at once."""
 
 import math
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from distfp8_kernels import tally
 
 
 class Totals(NamedTuple):
-    """A row for each tensor. `fields` is laid out as a tally, of which the pivoted sums are unused."""
+    """A row for each tensor. `fields` is laid out as an accumulator, of which the pivoted sums are unused."""
 
     fields: Tensor
     total: Tensor
@@ -31,17 +31,17 @@ class Totals(NamedTuple):
         return torch.where(self.numel > 0, self.deviation + self.numel * (self.mean - mean) ** 2, 0.0)
 
 
-def merge(tallies: Tensor, target: Tensor, rows: int) -> Totals:
-    """Merges tally `i` into row `target[i]`."""
-    count, pivot, shifted, shifted_squares = tallies[:, : tally.ABS_SUM].unbind(1)
-    parts = Totals(tallies, count * pivot + shifted, (shifted_squares - shifted**2 / count).clamp(min=0))
-    fields = tally.blank(rows, tallies.device)
-    fields[:, : tally.MAX].index_add_(0, target, tallies[:, : tally.MAX])
-    maxima = tallies[:, tally.MAX :]
+def merge(accumulators: Tensor, target: Tensor, rows: int) -> Totals:
+    """Merges accumulator `i` into row `target[i]`."""
+    count, pivot, shifted, shifted_squares = accumulators[:, : tally.ABS_SUM].unbind(1)
+    parts = Totals(accumulators, count * pivot + shifted, (shifted_squares - shifted**2 / count).clamp(min=0))
+    fields = tally.blank(rows, accumulators.device)
+    fields[:, : tally.MAX].index_add_(0, target, accumulators[:, : tally.MAX])
+    maxima = accumulators[:, tally.MAX :]
     fields[:, tally.MAX :].scatter_reduce_(0, target[:, None].expand_as(maxima), maxima, "amax")
-    total = tallies.new_zeros(rows).index_add_(0, target, parts.total)
+    total = accumulators.new_zeros(rows).index_add_(0, target, parts.total)
     deviation = parts.deviation_from((total / fields[:, tally.COUNT])[target])
-    return Totals(fields, total, tallies.new_zeros(rows).index_add_(0, target, deviation))
+    return Totals(fields, total, accumulators.new_zeros(rows).index_add_(0, target, deviation))
 
 
 def statistics(totals: Totals) -> Tensor:

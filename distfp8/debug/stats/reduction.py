@@ -1,4 +1,4 @@
-"""Combines all ranks' tallies: three all-reduces whose size depends only on what is logged."""
+"""Combines all ranks' accumulators: three all-reduces whose size depends only on what is logged."""
 
 import itertools
 from collections import Counter
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from distfp8.debug.output.reader import Record
 from distfp8.debug.stats import formulas, maxloc
-from distfp8.debug.stats.collector import Observation
+from distfp8.debug.stats.collector import Measurement
 from distfp8.debug.stats.formulas import Totals
 from distfp8.debug.stats.replicas import Parts
 from distfp8.debug.stats.stat_names import COLUMNS, Source
@@ -20,7 +20,7 @@ from distfp8_kernels import tally
 
 
 class Key(NamedTuple):
-    """A row of the messages. `age` is how many steps ago the tensor was seen, which is mostly 0."""
+    """A row of the messages. `age` is how many steps ago the tensor was observed, which is mostly 0."""
 
     layer: str
     tensor: str
@@ -28,8 +28,8 @@ class Key(NamedTuple):
     age: int
 
     @classmethod
-    def of(cls, observation: Observation, step: int) -> "Key":
-        return cls(observation.layer, observation.tensor, observation.source, step - observation.step)
+    def of(cls, measurement: Measurement, step: int) -> "Key":
+        return cls(measurement.layer, measurement.tensor, measurement.source, step - measurement.step)
 
 
 class Reduced(NamedTuple):
@@ -40,7 +40,7 @@ class Reduced(NamedTuple):
     highest: Tensor
     has_non_finite: bool
     # Some rank has keys or messages that the others do not know, so the rest is incomplete.
-    has_news: bool
+    has_unshared: bool
     # By row, for weights whose replicas differ.
     replicas: dict[int, Record]
 
@@ -61,48 +61,48 @@ def _all_reduce(message: Tensor, op: dist.ReduceOp.RedOpType) -> Tensor:
     return message
 
 
-def _shares(observations: list[Observation], targets: list[int], rows: int) -> np.ndarray:
+def _shares(measurements: list[Measurement], targets: list[int], rows: int) -> np.ndarray:
     """[rows, 2]: the weight of this rank's sums, and how many copies of a weight they then amount to."""
     shares = np.zeros((rows, 2))
-    # Each layer's weight is seen once a step, so more sightings mean that layers share a name.
-    sightings = Counter(targets)
-    for seen, row in zip(observations, targets, strict=True):
-        shares[row, 0] = 1 if seen.sharded else 1 / seen.tp_size
-        if seen.tensor == "weight":
-            shares[row, 1] += 1 / seen.tp_size / sightings[row]
+    # Each layer's weight is measured once a step, so more measurements mean that layers share a name.
+    repeats = Counter(targets)
+    for measurement, row in zip(measurements, targets, strict=True):
+        shares[row, 0] = 1 if measurement.sharded else 1 / measurement.tp_size
+        if measurement.tensor == "weight":
+            shares[row, 1] += 1 / measurement.tp_size / repeats[row]
     return shares
 
 
 def reduce(
-    observations: list[Observation],
+    measurements: list[Measurement],
     targets: list[int],
     watched: list[int],
-    tallies: Tensor,
+    accumulators: Tensor,
     rows: int,
-    has_news: bool,
+    has_unshared: bool,
     parts: Parts,
 ) -> Reduced:
-    """`targets` gives each observation's row among the `rows` keys that all ranks know.
+    """`targets` gives each measurement's row among the `rows` keys that all ranks know.
 
-    The `watched` tallies are searched for NaN and inf, whether they are among the observations or not.
+    The `watched` accumulators are searched for NaN and inf, whether they are among the measurements or not.
     """
-    rank, device = world()[0], tallies.device
+    rank, device = world()[0], accumulators.device
     wanted = [0] * rows
-    for seen, row in zip(observations, targets, strict=True):
-        wanted[row] |= seen.columns
-    lists = [seen.row for seen in observations], targets, wanted, watched
+    for measurement, row in zip(measurements, targets, strict=True):
+        wanted[row] |= measurement.columns
+    lists = [measurement.row for measurement in measurements], targets, wanted, watched
     indices = torch.tensor(list(itertools.chain(*lists)), dtype=torch.int64, device=device)
     sources, target, wanted_bits, searched = indices.split([len(part) for part in lists])
-    weight, copies = torch.from_numpy(_shares(observations, targets, rows)).to(device).unbind(1)
-    local = formulas.merge(tallies[sources], target, rows)
+    weight, copies = torch.from_numpy(_shares(measurements, targets, rows)).to(device).unbind(1)
+    local = formulas.merge(accumulators[sources], target, rows)
 
     own = formulas.statistics(local)
     unwanted = (wanted_bits[:, None] >> torch.arange(len(COLUMNS), device=device)) & 1 == 0
     extremes = maxloc.pack(torch.cat([-own, own, local.fields[:, tally.MAX :]], dim=1), rank)
     extremes[:, : 2 * len(COLUMNS)].masked_fill_(unwanted.repeat(1, 2), maxloc.ABSENT)
-    non_finite = tallies[searched, tally.NANS : tally.INFS + 1].any().view(1)
-    replicas = parts.message(observations, targets, own, rank)
-    message = torch.cat([extremes.flatten(), replicas, non_finite, extremes.new_full((1,), has_news)])
+    non_finite = accumulators[searched, tally.NANS : tally.INFS + 1].any().view(1)
+    replicas = parts.message(measurements, targets, own, rank)
+    message = torch.cat([extremes.flatten(), replicas, non_finite, extremes.new_full((1,), has_unshared)])
     extremes, tail = _all_reduce(message, dist.ReduceOp.MAX).split([extremes.numel(), len(replicas) + 2])
     extremes = extremes.view(rows, 2 * len(COLUMNS) + tally.WIDTH - tally.MAX)
 

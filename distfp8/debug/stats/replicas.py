@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from distfp8.debug.stats import maxloc
-from distfp8.debug.stats.collector import Observation
+from distfp8.debug.stats.collector import Measurement
 from distfp8.debug.stats.stat_names import COLUMNS
 
 _STATS = ("max", "min", "mean")
@@ -24,11 +24,13 @@ class Parts:
         self._keys = [key for key in weights for _ in range(_PARTS)]
         self._first = {key: index * _PARTS for index, key in enumerate(weights)}
 
-    def message(self, observations: list[Observation], targets: list[int], own: Tensor, rank: int) -> Tensor:
+    def message(self, measurements: list[Measurement], targets: list[int], own: Tensor, rank: int) -> Tensor:
         """For a MAX all-reduce. `own` has this rank's statistics for each key."""
         held = {}
-        for seen, key in zip(observations, targets, strict=True):
-            part = seen.tp_group.rank() if seen.sharded and seen.tp_group is not None else 0
+        for measurement, key in zip(measurements, targets, strict=True):
+            part = (
+                measurement.tp_group.rank() if measurement.sharded and measurement.tp_group is not None else 0
+            )
             if key in self._first and part < _PARTS:
                 held[self._first[key] + part] = key
         message = torch.full((len(self._keys), 2 * len(_STATS)), maxloc.ABSENT, device=own.device)

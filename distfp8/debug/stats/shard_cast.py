@@ -8,35 +8,38 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 import distfp8_kernels as kernels
-from distfp8.debug.observed_tensor import Recast, Sighting
+from distfp8.debug.observed_tensor import ObservedTensor, Recast
 from distfp8.parallel.collectives import all_reduce_max_each
 from distfp8.quantization.tensor import as_matrix
 from distfp8_kernels import PER_TENSOR, QuantizedMatrix
 
 
-class PartCast:
+class ShardCast:
     """In two steps: if there is a `group`, `amax` must be reduced over it before `finish`."""
 
-    def __init__(self, seen: Sighting, matrix: Tensor, recast: Recast) -> None:
+    def __init__(self, observed: ObservedTensor, matrix: Tensor, recast: Recast) -> None:
         self._cast, self._block = recast.cast, recast.cast.block_over_tensor(recast.columnwise)
         # For each row of this rank's blocks, the row of the whole tensor's blocks that it lies in.
         self._places: Tensor | None = None
         self.group: ProcessGroup | None = None
         self.amax: Tensor | None = None
-        group = seen.tp_group if seen.sharded else None
+        group = observed.tp_group if observed.sharded else None
         if self._block == PER_TENSOR:
             self.group, self.amax = group, kernels.amax(matrix)
         elif group is None:
             return
-        elif seen.split_axis is None:
-            _warn(seen, "may be split along any axis, so the blocks of a what-if cast stay within each part")
-        elif (extent := self._block[seen.split_axis]) is None:
-            self.group, self.amax = group, kernels.block_amax(matrix, self._block)[0]
-        elif seen.run_length(matrix) % extent and seen.gathered:
-            self.group, self.amax = group, self._amax_in_whole(matrix, group, seen.runs, extent)
-        elif seen.run_length(matrix) % extent:
+        elif observed.split_axis is None:
             _warn(
-                seen, f"is not split into whole blocks of {extent}, so a what-if cast depends on the TP size"
+                observed, "may be split along any axis, so the blocks of a what-if cast stay within each part"
+            )
+        elif (extent := self._block[observed.split_axis]) is None:
+            self.group, self.amax = group, kernels.block_amax(matrix, self._block)[0]
+        elif observed.run_length(matrix) % extent and observed.gathered:
+            self.group, self.amax = group, self._amax_in_whole(matrix, group, observed.runs, extent)
+        elif observed.run_length(matrix) % extent:
+            _warn(
+                observed,
+                f"is not split into whole blocks of {extent}, so a what-if cast depends on the TP size",
             )
 
     def _amax_in_whole(self, matrix: Tensor, group: ProcessGroup, runs: int, extent: int) -> Tensor:
@@ -63,23 +66,25 @@ class PartCast:
         return copy
 
 
-def _warn(seen: Sighting, text: str) -> None:
-    warnings.warn(f"{seen.layer}: the {seen.name} {text}", stacklevel=3)
+def _warn(observed: ObservedTensor, text: str) -> None:
+    warnings.warn(f"{observed.layer}: the {observed.name} {text}", stacklevel=3)
 
 
-def share_amax(casts: list[PartCast], group: ProcessGroup) -> None:
+def share_amax(casts: list[ShardCast], group: ProcessGroup) -> None:
     all_reduce_max_each([cast.amax for cast in casts if cast.amax is not None], group)
 
 
-def with_bytes(seen: Sighting) -> Sighting:
+def with_materialized_copies(observed: ObservedTensor) -> ObservedTensor:
     """Makes the copies that the layer casts only after its gather, which takes a collective."""
-    late = dict.fromkeys(copy for copy in (seen.rowwise, seen.columnwise) if isinstance(copy, Recast))
+    late = dict.fromkeys(copy for copy in (observed.rowwise, observed.columnwise) if isinstance(copy, Recast))
     if not late:
-        return seen
-    assert seen.tp_group is not None
-    matrix = as_matrix(seen.tensor)
-    casts = {recast: PartCast(seen, matrix, recast) for recast in late}
-    share_amax([cast for cast in casts.values() if cast.group is not None], seen.tp_group)
+        return observed
+    assert observed.tp_group is not None
+    matrix = as_matrix(observed.tensor)
+    casts = {recast: ShardCast(observed, matrix, recast) for recast in late}
+    share_amax([cast for cast in casts.values() if cast.group is not None], observed.tp_group)
     made = {recast: cast.finish(matrix) for recast, cast in casts.items()}
-    rowwise, columnwise = (made[c] if isinstance(c, Recast) else c for c in (seen.rowwise, seen.columnwise))
-    return seen._replace(rowwise=rowwise, columnwise=columnwise)
+    rowwise, columnwise = (
+        made[c] if isinstance(c, Recast) else c for c in (observed.rowwise, observed.columnwise)
+    )
+    return observed._replace(rowwise=rowwise, columnwise=columnwise)

@@ -1,6 +1,6 @@
 """Which FP8 copy a statistic describes: one that the layer made, or a what-if."""
 
-from distfp8.debug.observed_tensor import Copy, Recast, Sighting
+from distfp8.debug.observed_tensor import Copy, ObservedTensor, Recast
 from distfp8.debug.stats import stat_names
 from distfp8.debug.stats.stat_names import COLUMNWISE, DELAYED_PREFIX, Source
 from distfp8.quantization.plan import Cast, Slot, plan_for
@@ -26,22 +26,22 @@ def _prefix_of(slot: Slot) -> str | None:
     return stat_names.MX_PREFIX if slot.rule.e8m0 else stat_names.BLOCK_PREFIX
 
 
-def described_copy(seen: Sighting, source: Source) -> Copy:
-    columnwise, running = source.suffix == COLUMNWISE, seen.recipe_slots.rowwise
-    copy, is_running = seen.copy(columnwise), source.prefix == _prefix_of(running)
+def described_copy(observed: ObservedTensor, source: Source) -> Copy:
+    columnwise, running = source.suffix == COLUMNWISE, observed.recipe_slots.rowwise
+    copy, is_running = observed.copy(columnwise), source.prefix == _prefix_of(running)
     if source.prefix == DELAYED_PREFIX and running is not None and not is_running:
         raise RuntimeError(
-            f"{seen.layer}: {DELAYED_PREFIX}* statistics need the DelayedScaling recipe, or MixedScaling "
-            f"with a delayed {seen.name}"
+            f"{observed.layer}: {DELAYED_PREFIX}* statistics need the DelayedScaling recipe, or MixedScaling "
+            f"with a delayed {observed.name}"
         )
     if source.prefix not in _WHAT_IF_PLANS:
         return copy
-    cast = seen.recipe_slots[columnwise] or running
+    cast = observed.recipe_slots[columnwise] or running
     if not is_running:
-        cast = _WHAT_IF_PLANS[source.prefix].uses[seen.name].rowwise
+        cast = _WHAT_IF_PLANS[source.prefix].uses[observed.name].rowwise
     assert isinstance(cast, Cast)
     # A feature may have replaced the recipe's cast, and a pass makes only the copies that it needs.
-    slot = seen.slots.rowwise if copy is seen.rowwise else seen.slots.columnwise
+    slot = observed.slots.rowwise if copy is observed.rowwise else observed.slots.columnwise
     if is_running and copy is not None and slot == cast:
         return copy
     return Recast.of(cast._replace(dtype=running.dtype) if isinstance(running, Cast) else cast, columnwise)
