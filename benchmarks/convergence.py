@@ -51,10 +51,10 @@ def run(out: Path, name: str, seed: int, settings: list[str], rank: int = 0, sto
     """One rank of a run, and its records. The trainer resumes, or finds the run finished."""
     import torch.distributed as dist
 
-    from distfp8.train.arguments import parse_config
-    from distfp8.train.loop import train
+    from distfp8.train.config.arguments import parse_config
+    from distfp8.train.model.world import join_process_group
     from distfp8.train.preflight import preflight
-    from distfp8.train.world import join_process_group
+    from distfp8.train.run.loop import train
 
     folder = out / "-".join([*name.replace(",", "").replace("=", "").split(), f"seed{seed}"])
     words = [*COMMON.split(), *settings, *VARIANTS[name].split(), f"train.seed={seed}", f"out_dir={folder}"]
@@ -152,8 +152,8 @@ def _row(result: Row) -> Row:
 
 def compare(options: argparse.Namespace) -> None:
     from distfp8.config_files import ConfigError
-    from distfp8.train.arguments import parse_config, read_settings
-    from distfp8.train.world import device_type
+    from distfp8.train.config.arguments import parse_config, read_settings
+    from distfp8.train.model.world import device_type
 
     names = list(dict.fromkeys([BASELINE, *options.variants]))
     ours = {"out_dir", "train.seed"}.union(*(read_settings(VARIANTS[name].split()) for name in names))

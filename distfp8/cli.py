@@ -13,7 +13,7 @@ from distfp8.debug.report.command import at_least_one
 
 def _train(options: argparse.Namespace) -> int:
     from distfp8.train.errors import exit_status
-    from distfp8.train.launcher import launch
+    from distfp8.train.launch.launcher import launch
 
     return exit_status(lambda: launch(options.arguments, options.nproc, options.prefer_tp))
 

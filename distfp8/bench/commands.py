@@ -13,9 +13,9 @@ import distfp8_kernels as kernels
 from distfp8.bench import linears, timing, trainer_layers
 from distfp8.bench.tables import cell
 from distfp8.config_files import ConfigError
-from distfp8.train.arguments import parse_config
+from distfp8.train.config.arguments import parse_config
 from distfp8.train.preflight import check_layout
-from distfp8.train.tuning import checked_tuning
+from distfp8.train.run.tuning import checked_tuning
 
 _TOY_NOTE = "Toy sizes under Triton's interpreter: the times mean nothing."
 _COLUMNS = ("main_grad", "bf16 ms", "FP8 ms", "speed-up", "roofline", "of roofline")

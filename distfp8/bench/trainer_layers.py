@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from distfp8.bench.linears import native_recipes
 from distfp8.bench.roofline import Shape
 from distfp8.recipe import Recipe
-from distfp8.train.config import Config
-from distfp8.train.fp8 import build_recipe
+from distfp8.train.config.fp8 import build_recipe
+from distfp8.train.config.schema import Config
 
 _BF16_WGRAD = ", bf16 wgrad"
 # Speed-ups within this factor are a tie.

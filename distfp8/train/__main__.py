@@ -10,13 +10,13 @@ import sys
 import torch.distributed as dist
 
 from distfp8.config_files import ConfigError
-from distfp8.train.arguments import parse_config
+from distfp8.train.config.arguments import parse_config
 from distfp8.train.errors import RunFailed, exit_status, naming_lost_contact
-from distfp8.train.loop import train
 from distfp8.train.meeting import facts_of, meet, refusal
+from distfp8.train.model.world import join_process_group, launched_ranks
 from distfp8.train.preflight import preflight
-from distfp8.train.stop_request import is_orphaned
-from distfp8.train.world import join_process_group, launched_ranks
+from distfp8.train.run.loop import train
+from distfp8.train.run.stop_request import is_orphaned
 
 # Machines can differ by minutes in how long they take to import torch from a shared disk.
 _START_UP_SECONDS = 600

@@ -9,11 +9,11 @@ import torch.distributed as dist
 from distfp8.checks.roll_call import ranks_by_value
 from distfp8.config_files import ConfigError
 from distfp8.debug.meetings import AbsentRanks, Meeting
-from distfp8.train.arguments import settings_of, spelled
-from distfp8.train.config import Config
-from distfp8.train.data import Corpus
+from distfp8.train.config.arguments import settings_of, spelled
+from distfp8.train.config.schema import Config
+from distfp8.train.data.corpus import Corpus
 from distfp8.train.errors import LOST_CONTACT, RunFailed
-from distfp8.train.world import device_type
+from distfp8.train.model.world import device_type
 
 Facts = dict[str, str]
 _REFUSAL = "refusal"

@@ -12,15 +12,15 @@ import torch
 import distfp8
 from distfp8.config_files import ConfigError
 from distfp8.debug.sections import load_config
-from distfp8.train.arguments import parse_config
-from distfp8.train.config import CheckpointConfig, Config, ModelConfig
-from distfp8.train.data import Corpus
+from distfp8.train.config.arguments import parse_config
+from distfp8.train.config.fp8 import build_recipe, debug_source
+from distfp8.train.config.schema import CheckpointConfig, Config, ModelConfig
+from distfp8.train.data.corpus import Corpus
 from distfp8.train.errors import exit_status
-from distfp8.train.fp8 import build_recipe, debug_source
-from distfp8.train.outputs import check_out_dir
-from distfp8.train.resume import starting_point
-from distfp8.train.tuning import checked_tuning, tuning_in_use
-from distfp8.train.world import device_type
+from distfp8.train.model.world import device_type
+from distfp8.train.run.outputs import check_out_dir
+from distfp8.train.run.resume import starting_point
+from distfp8.train.run.tuning import checked_tuning, tuning_in_use
 
 
 def _require_multiple(name: str, value: int, divisor_name: str, divisor: int, advice: str = "") -> None:

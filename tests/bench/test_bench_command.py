@@ -12,8 +12,8 @@ from distfp8 import cli
 from distfp8.bench import linears, sweep, trainer_layers
 from distfp8.bench.roofline import bare_gemms
 from distfp8.quantization.plan import plan_for
-from distfp8.train.arguments import parse_config
-from distfp8.train.model import GPT, Sharding
+from distfp8.train.config.arguments import parse_config
+from distfp8.train.model.gpt import GPT, Sharding
 
 LLAMA = str(Path(__file__).parents[2] / "configs/train/llama3_8b.yaml")
 

@@ -12,8 +12,8 @@ import oracle
 import probes
 from distfp8 import cli
 from distfp8.train import preflight
-from distfp8.train.config import Config
-from distfp8.train.tuning import record_tuning
+from distfp8.train.config.schema import Config
+from distfp8.train.run.tuning import record_tuning
 from distfp8_kernels import backend
 from distfp8_kernels.gpu import tuning, tuning_file
 from distfp8_kernels.gpu.tile_shapes import GemmTile, Tile

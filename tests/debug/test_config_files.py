@@ -10,7 +10,7 @@ import yaml
 from distfp8 import config_files
 from distfp8.config_files import ConfigError, load_yaml, locate, read_number
 from distfp8.debug.sections import load_config
-from distfp8.train.arguments import parse_config
+from distfp8.train.config.arguments import parse_config
 
 DEBUG = """\
 stats:  # café

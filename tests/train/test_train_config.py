@@ -18,14 +18,14 @@ from distfp8.recipe import (
     Format,
     MXFP8BlockScaling,
 )
-from distfp8.train import launcher
-from distfp8.train.arguments import KEYS, parse_config
-from distfp8.train.config import Config, OptimConfig
-from distfp8.train.fp8 import build_recipe
-from distfp8.train.model import GPT, Sharding
-from distfp8.train.optimizer import learning_rate
-from distfp8.train.outputs import start_logs
+from distfp8.train.config.arguments import KEYS, parse_config
+from distfp8.train.config.fp8 import build_recipe
+from distfp8.train.config.schema import Config, OptimConfig
+from distfp8.train.launch import launcher
+from distfp8.train.model.gpt import GPT, Sharding
+from distfp8.train.model.optimizer import learning_rate
 from distfp8.train.preflight import preflight
+from distfp8.train.run.outputs import start_logs
 
 ROOT = Path(__file__).parents[2]
 LLAMA = str(ROOT / "configs/train/llama3_8b.yaml")

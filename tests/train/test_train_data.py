@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from distfp8.config_files import ConfigError
-from distfp8.train import data, text
-from distfp8.train.arguments import parse_config
-from distfp8.train.data import Corpus
+from distfp8.train.config.arguments import parse_config
+from distfp8.train.data import corpus as data
+from distfp8.train.data import text
+from distfp8.train.data.corpus import Corpus
 from training_runs import run
 
 SMALL = ["train.seq_len=8", "train.global_batch_size=4", "model.vocab_size=70000"]

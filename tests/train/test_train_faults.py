@@ -18,12 +18,12 @@ import torch.distributed as dist
 
 from distfp8.config_files import ConfigError
 from distfp8.train import meeting
-from distfp8.train.data import Corpus
+from distfp8.train.data.corpus import Corpus
 from distfp8.train.errors import RunFailed, naming_lost_contact
-from distfp8.train.outputs import claim_out_dir, start_logs
-from distfp8.train.resume import starting_point
-from distfp8.train.trainer import Trainer
-from distfp8.train.world import build_world
+from distfp8.train.model.world import build_world
+from distfp8.train.run.outputs import claim_out_dir, start_logs
+from distfp8.train.run.resume import starting_point
+from distfp8.train.run.trainer import Trainer
 from training_runs import EVERY_STEP, checkpoints, config_of, files, log, run
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from distfp8.train.arguments import parse_config
+from distfp8.train.config.arguments import parse_config
 from training_runs import EVERY_STEP, SMALL, checkpoints, log, run, text_log
 
 ROOT = Path(__file__).parents[2]
@@ -223,7 +223,7 @@ def test_torchrun_restarts_a_killed_rank_and_the_logs_are_those_of_an_unbroken_r
     words = f"parallel.tp=2 train.steps=40 eval.every=0 checkpoint.every=7 debug.config={tmp_path}/debug.yaml"
     # Like the launcher, own the port first: torchrun would listen on every interface.
     program = (
-        "import sys; from distfp8.train.launcher import _loopback_store, torchrun; "
+        "import sys; from distfp8.train.launch.launcher import _loopback_store, torchrun; "
         "store = _loopback_store(); torchrun.main([f'--master-port={store.port}', *sys.argv[1:]])"
     )
     options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", "--max-restarts=1", "-m", "distfp8.train"]

@@ -14,12 +14,12 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from distfp8.train.arguments import parse_config
-from distfp8.train.data import Corpus
+from distfp8.train.config.arguments import parse_config
+from distfp8.train.data.corpus import Corpus
 from distfp8.train.errors import RunFailed
-from distfp8.train.loop import train
-from distfp8.train.trainer import Trainer
-from distfp8.train.world import build_world
+from distfp8.train.model.world import build_world
+from distfp8.train.run.loop import train
+from distfp8.train.run.trainer import Trainer
 
 HIDDEN, HEADS, KV_HEADS, HEAD, INNER, LAYERS = 128, 8, 4, 16, 384, 2
 RECIPES = ["delayed", "current", "rowwise", "blockwise", "mxfp8"]

@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from distfp8.config_files import ConfigError
-from distfp8.train.data import Corpus
+from distfp8.train.data.corpus import Corpus
 from distfp8.train.preflight import preflight
 from training_runs import EVERY_STEP, checkpoints, config_of, files, log, run, text_log
 

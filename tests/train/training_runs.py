@@ -8,11 +8,11 @@ from unittest import mock
 import torch.distributed as dist
 
 from distfp8.config_files import ConfigError
-from distfp8.train.arguments import parse_config
-from distfp8.train.data import Corpus
+from distfp8.train.config.arguments import parse_config
+from distfp8.train.data.corpus import Corpus
 from distfp8.train.errors import RunFailed
-from distfp8.train.loop import train
-from distfp8.train.trainer import Trainer
+from distfp8.train.run.loop import train
+from distfp8.train.run.trainer import Trainer
 
 SMALL = (
     "device=cpu model.num_layers=1 model.hidden_size=32 model.ffn_hidden_size=64 train.seq_len=8 "

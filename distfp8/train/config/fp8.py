@@ -6,7 +6,7 @@ from typing import Any
 
 from distfp8 import recipe
 from distfp8.config_files import ConfigError
-from distfp8.train.config import Config, Fp8Config
+from distfp8.train.config.schema import Config, Fp8Config
 
 _HISTORY = ("margin", "amax_history_len", "amax_compute_algo", "warm_start")
 # Each recipe's class, and the keys that it takes under their own names.

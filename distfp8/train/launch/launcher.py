@@ -15,12 +15,12 @@ from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from distfp8.train.arguments import build_config, read_settings, spelled
+from distfp8.train.config.arguments import build_config, read_settings, spelled
 from distfp8.train.errors import LOST_CONTACT, RunFailed
+from distfp8.train.launch.stopped_ranks import StoppedRankWatch
+from distfp8.train.model.world import device_type
 from distfp8.train.preflight import preflight
-from distfp8.train.stop_request import LAUNCHER_VARIABLE, stop_signals
-from distfp8.train.stopped_ranks import StoppedRankWatch
-from distfp8.train.world import device_type
+from distfp8.train.run.stop_request import LAUNCHER_VARIABLE, stop_signals
 
 _LOOPBACK = "127.0.0.1"
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from distfp8.train.config import Config
+from distfp8.train.config.schema import Config
 
 
 class World(NamedTuple):

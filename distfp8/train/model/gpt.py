@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 import distfp8
-from distfp8.train.config import ModelConfig
-from distfp8.train.vocabulary import VocabParallelEmbedding
+from distfp8.train.config.schema import ModelConfig
+from distfp8.train.model.embedding import VocabParallelEmbedding
 
 
 class Sharding(NamedTuple):

@@ -7,10 +7,10 @@ import torch.distributed as dist
 
 from distfp8 import save_checkpoint
 from distfp8.persistence.manifest import is_complete, is_unfinished, remove
-from distfp8.train.arguments import settings_of
+from distfp8.train.config.arguments import settings_of
 from distfp8.train.console import complain
-from distfp8.train.outputs import sync_logs
-from distfp8.train.trainer import Trainer
+from distfp8.train.run.outputs import sync_logs
+from distfp8.train.run.trainer import Trainer
 
 _NAME = re.compile(r"step_([0-9]+)")
 

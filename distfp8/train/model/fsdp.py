@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 
 import distfp8
-from distfp8.train.gradients import counts_in_norm, squared_norm
-from distfp8.train.model import GPT
-from distfp8.train.world import World
+from distfp8.train.model.gpt import GPT
+from distfp8.train.model.gradients import counts_in_norm, squared_norm
+from distfp8.train.model.world import World
 
 
 def shard_model(model: GPT, world: World) -> None:

@@ -8,14 +8,14 @@ from torch import Tensor
 import distfp8
 from distfp8.parallel.collectives import all_reduce
 from distfp8.recipe import DelayedScaling
-from distfp8.train.config import Config
-from distfp8.train.data import Corpus
-from distfp8.train.fp8 import build_recipe
-from distfp8.train.fsdp import ShardedGradients, shard_model
-from distfp8.train.gradients import GradientBuffer
-from distfp8.train.model import GPT, Sharding
-from distfp8.train.optimizer import build_optimizer
-from distfp8.train.world import World, compute_dtype
+from distfp8.train.config.fp8 import build_recipe
+from distfp8.train.config.schema import Config
+from distfp8.train.data.corpus import Corpus
+from distfp8.train.model.fsdp import ShardedGradients, shard_model
+from distfp8.train.model.gpt import GPT, Sharding
+from distfp8.train.model.gradients import GradientBuffer
+from distfp8.train.model.optimizer import build_optimizer
+from distfp8.train.model.world import World, compute_dtype
 
 
 class Trainer:

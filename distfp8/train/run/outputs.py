@@ -12,10 +12,10 @@ from pathlib import Path
 from distfp8.config_files import ConfigError
 from distfp8.debug.output.messages import FILE_NAME
 from distfp8.debug.output.reader import LOG_NAME
-from distfp8.train.arguments import as_yaml
-from distfp8.train.config import Config
+from distfp8.train.config.arguments import as_yaml
+from distfp8.train.config.schema import Config
 from distfp8.train.console import complain
-from distfp8.train.metrics import METRICS
+from distfp8.train.run.metrics import METRICS
 
 RESOLVED_CONFIG = "resolved_config.yaml"
 _STATISTICS = (LOG_NAME, f"nvdlfw_inspect_statistics_logs/{FILE_NAME}")

@@ -8,13 +8,13 @@ from distfp8 import CheckpointError
 from distfp8.config_files import ConfigError
 from distfp8.debug.output.reader import LOG_NAME
 from distfp8.persistence.manifest import read_manifest
-from distfp8.train.arguments import KEYS, build_config, read_settings, settings_of, spelled
-from distfp8.train.checkpoints import saved_checkpoints, step_folders
-from distfp8.train.config import Config
-from distfp8.train.data import Corpus
-from distfp8.train.metrics import METRICS
-from distfp8.train.optimizer import learning_rate
-from distfp8.train.outputs import RESOLVED_CONFIG
+from distfp8.train.config.arguments import KEYS, build_config, read_settings, settings_of, spelled
+from distfp8.train.config.schema import Config
+from distfp8.train.data.corpus import Corpus
+from distfp8.train.model.optimizer import learning_rate
+from distfp8.train.run.checkpoints import saved_checkpoints, step_folders
+from distfp8.train.run.metrics import METRICS
+from distfp8.train.run.outputs import RESOLVED_CONFIG
 
 # These say how a run is laid out and watched. The corpus is compared by its tokens, not by its path.
 _FREE_SECTIONS = ("out_dir", "device", "parallel", "eval", "checkpoint", "log", "debug")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from distfp8.train.config import OptimConfig
+from distfp8.train.config.schema import OptimConfig
 
 
 class AdamW(torch.optim.AdamW):

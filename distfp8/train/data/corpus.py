@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from distfp8.config_files import ConfigError
-from distfp8.train.config import Config, DataConfig
-from distfp8.train.text import Text
+from distfp8.train.config.schema import Config, DataConfig
+from distfp8.train.data.text import Text
 
 # Scanning a whole corpus could take hours. Ids past this point are checked as batches read them.
 _SCANNED_AT_START = 2**26

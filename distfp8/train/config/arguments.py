@@ -19,7 +19,7 @@ from distfp8.config_files import (
     read_flag,
     read_number,
 )
-from distfp8.train.config import Config
+from distfp8.train.config.schema import Config
 
 _OVERRIDE = re.compile(r"([\w.-]+)=(.*)", re.DOTALL)
 

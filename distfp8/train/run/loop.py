@@ -11,21 +11,21 @@ import torch.distributed as dist
 
 from distfp8 import CheckpointError, debug, load_checkpoint
 from distfp8.checks import amax_group
-from distfp8.train.checkpoints import save_step
-from distfp8.train.config import Config
+from distfp8.train.config.fp8 import debug_source
+from distfp8.train.config.schema import Config
 from distfp8.train.console import complain, say
-from distfp8.train.data import Corpus
+from distfp8.train.data.corpus import Corpus
 from distfp8.train.errors import RunFailed, on_rank_0
-from distfp8.train.fp8 import debug_source
-from distfp8.train.metrics import MetricsLog, Record
-from distfp8.train.optimizer import learning_rate
-from distfp8.train.outputs import claim_out_dir, start_logs
-from distfp8.train.progress import ProgressDisplay, describe, warn_of_records
-from distfp8.train.resume import Start, starting_point, unreadable
-from distfp8.train.stop_request import StopRequest
-from distfp8.train.trainer import Trainer
-from distfp8.train.tuning import record_tuning
-from distfp8.train.world import build_world
+from distfp8.train.model.optimizer import learning_rate
+from distfp8.train.model.world import build_world
+from distfp8.train.run.checkpoints import save_step
+from distfp8.train.run.metrics import MetricsLog, Record
+from distfp8.train.run.outputs import claim_out_dir, start_logs
+from distfp8.train.run.progress import ProgressDisplay, describe, warn_of_records
+from distfp8.train.run.resume import Start, starting_point, unreadable
+from distfp8.train.run.stop_request import StopRequest
+from distfp8.train.run.trainer import Trainer
+from distfp8.train.run.tuning import record_tuning
 
 
 def _take_step(trainer: Trainer, step: int, request: StopRequest) -> tuple[Record, int]:

@@ -10,13 +10,13 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from distfp8.config_files import printable
 from distfp8.persistence.errors import some
-from distfp8.train.config import DataConfig
+from distfp8.train.config.schema import DataConfig
 from distfp8.train.console import complain, say
-from distfp8.train.data import files_of_records
-from distfp8.train.metrics import Record
-from distfp8.train.resume import Start
-from distfp8.train.trainer import Trainer
-from distfp8.train.tuning import tuning_in_use
+from distfp8.train.data.corpus import files_of_records
+from distfp8.train.run.metrics import Record
+from distfp8.train.run.resume import Start
+from distfp8.train.run.trainer import Trainer
+from distfp8.train.run.tuning import tuning_in_use
 
 
 def describe(trainer: Trainer, out_dir: Path, start: Start) -> str:

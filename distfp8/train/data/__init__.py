@@ -1,0 +1,1 @@
+"""Token and text files, and the batches drawn from them."""

@@ -1,0 +1,1 @@
+"""The GPT, its split over the ranks, its gradients and its optimizer."""
