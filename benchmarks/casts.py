@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 import distfp8_kernels as kernels
-from distfp8_kernels import cross_entropy, dropout, partial_exchange, rotary, tally
+from distfp8_kernels import cross_entropy, dropout, partial_exchange, rotary, statistics_buffer
 from timing import Row, race
 
 E4M3 = torch.float8_e4m3fn
@@ -114,7 +114,7 @@ def _around_the_gemms(x: torch.Tensor) -> Work:
 
 def _one_shape(shape: tuple[int, int], device: str, calls: int, rounds: int) -> Iterator[Row]:
     x = torch.randn(shape, dtype=torch.bfloat16, device=device)
-    target, counts = torch.empty_like(x), tally.blank(1, device)[0]
+    target, counts = torch.empty_like(x), statistics_buffer.blank(1, device)[0]
     scale, amax = torch.ones(1, device=device), torch.zeros(1, device=device)
     copy = kernels.cast(x, E4M3, scale=scale)[0]
     assert copy is not None
@@ -157,8 +157,8 @@ def _one_shape(shape: tuple[int, int], device: str, calls: int, rounds: int) -> 
 
 
 def _gemms(shape: tuple[int, int, int], device: str, calls: int, rounds: int) -> Iterator[Row]:
-    from distfp8_kernels.gpu import cublas
-    from distfp8_kernels.gpu.matmul import matmul
+    from distfp8_kernels.gpu.gemms import cublas
+    from distfp8_kernels.gpu.gemms.matmul import matmul
 
     rows, depth, cols = shape
     x, weight = (torch.randn(lines, depth, dtype=torch.bfloat16, device=device) for lines in (rows, cols))

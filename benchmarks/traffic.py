@@ -78,7 +78,6 @@ def _cudnn_attention(
 def on_a_gpu(capability: tuple[int, int], traffic: Traffic) -> Iterator[None]:
     """Meta tensors take that GPU's code path, and `traffic` gets the launches."""
     from distfp8_kernels import backend, gpu
-    from distfp8_kernels.gpu import dropout, rotary  # noqa: F401
 
     patches = [
         mock.patch.object(module, "launch", traffic.launch)

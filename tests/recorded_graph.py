@@ -50,7 +50,7 @@ class RecordedGraph(TorchDispatchMode):
         return result
 
     def _launch(self, run, kernel, *args, **kwargs):
-        from distfp8_kernels.gpu.interpreter import one_launch
+        from distfp8_kernels.gpu.runtime.interpreter import one_launch
 
         with _disable_current_modes():
             self.nodes.append(one_launch()(functools.partial(run, kernel, *_frozen(args), **kwargs)))

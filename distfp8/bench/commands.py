@@ -101,7 +101,7 @@ def _tune(out: Path, toy: bool) -> None:
     # The sweep starts from the built-in tunings, and the variable may well name the file that is to come.
     os.environ.pop("DISTFP8_TUNING", None)
     from distfp8.bench import sweep
-    from distfp8_kernels.gpu.tuning_file import encode
+    from distfp8_kernels.gpu.runtime.tuning_file import encode
 
     if out.is_dir():
         raise ConfigError(f"--out {out} is a folder")

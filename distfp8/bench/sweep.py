@@ -14,7 +14,7 @@ from distfp8.bench import timing
 from distfp8.bench.tables import Row
 from distfp8.bench.timing import race
 from distfp8.bench.trials import CUBLAS, OURS, TOY, Sizes, Trial, gemm_trial, trials
-from distfp8_kernels.gpu.tuning import tunings
+from distfp8_kernels.gpu.runtime.tuning import tunings
 
 # A smaller gain may be noise.
 LEAST_GAIN = 1.02

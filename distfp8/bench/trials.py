@@ -9,8 +9,8 @@ from torch import Tensor
 
 import distfp8_kernels as kernels
 from distfp8_kernels import backend, cross_entropy
-from distfp8_kernels.gpu.matmul import matmul
-from distfp8_kernels.gpu.tile_shapes import GemmTile, Tile
+from distfp8_kernels.gpu.gemms.matmul import matmul
+from distfp8_kernels.gpu.runtime.tile_shapes import GemmTile, Tile
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 POWER_OF_TWO = kernels.ScaleRule(power_of_two=True)

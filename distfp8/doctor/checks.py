@@ -22,7 +22,7 @@ from distfp8_kernels import (
     partial_exchange,
     reference,
     rotary,
-    tally,
+    statistics_buffer,
 )
 from distfp8_kernels.backend import backend_for
 
@@ -148,7 +148,7 @@ def _swizzled_scales(given: Inputs) -> object:
     cast = casts_of(PLANS["MXFP8BlockScaling"].fprop)[0]
     operand = _operand(given.wild(130, 160).float(), cast, given.device)
     if backend_for(operand.data) is not reference:
-        from distfp8_kernels.gpu.operands import swizzled_scales
+        from distfp8_kernels.gpu.gemms.operands import swizzled_scales
 
         return swizzled_scales(operand).view(torch.uint8)
     # Patches of 128 rows by 4 blocks, in which rows 32 apart are neighbours.
@@ -158,7 +158,7 @@ def _swizzled_scales(given: Inputs) -> object:
 
 def _statistics(given: Inputs) -> object:
     x, scale = given.normal(20, 300), torch.tensor([200.0], device=given.device)
-    copy, tallies = kernels.cast(x, E4M3, scale=scale)[0], tally.blank(2, given.device)
+    copy, tallies = kernels.cast(x, E4M3, scale=scale)[0], statistics_buffer.blank(2, given.device)
     assert copy is not None
     kernels.statistics(x, tallies[0])
     kernels.fp8_statistics(x, copy, tallies[1])

@@ -87,7 +87,7 @@ def _print_recipes(device: torch.device) -> bool:
         return False
     _print_table(routes(device, on_triton))
     if on_triton:
-        from distfp8_kernels.gpu.launcher import launch_path
+        from distfp8_kernels.gpu.runtime.launcher import launch_path
 
         print(_ROUTE_NOTE, f"Kernel launches: {launch_path()}.", sep="\n")
     return on_triton
@@ -106,7 +106,7 @@ def _interpreter_obstacle() -> str | None:
 
 def _check(backend: str, device: torch.device) -> int:
     if backend == "triton":
-        from distfp8_kernels.gpu import tuning, tuning_file
+        from distfp8_kernels.gpu.runtime import tuning, tuning_file
 
         try:
             tuning.loaded_file(device)

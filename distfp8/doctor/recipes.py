@@ -34,7 +34,7 @@ def _blank_operand(cast: Cast, device: torch.device) -> QuantizedMatrix:
 
 
 def _gemm_route(gemm: Gemm, device: torch.device) -> str:
-    from distfp8_kernels.gpu import cublas
+    from distfp8_kernels.gpu.gemms import cublas
 
     a, b = (_blank_operand(cast, device) for cast in casts_of(gemm))
     if cublas.route(a, b, torch.bfloat16) is not None:

@@ -9,7 +9,7 @@ import warnings
 import torch
 from torch import Tensor
 
-from distfp8_kernels import reference_producers
+from distfp8_kernels import reference
 from distfp8_kernels.backend import (
     backend_for,
     block_scaling_support,
@@ -73,7 +73,7 @@ def materialize(x: Source) -> Tensor:
 def _readable(x: Source) -> Source:
     """`x` as its back end casts it. Only the Triton kernels compute a producer on the way."""
     _check_input(x)
-    if isinstance(x, Tensor) or (x.value is None and producer_backend(x) is not reference_producers):
+    if isinstance(x, Tensor) or (x.value is None and producer_backend(x) is not reference):
         return x
     return materialize(x)
 
@@ -239,15 +239,15 @@ def gemm(
     return backend_for(a.data).gemm(a, b, dtype, bias, fast_accum, out, accumulate)
 
 
-def statistics(x: Tensor, tally: Tensor) -> None:
-    """Fills a blank tally with the sums and extremes of `x`, in one pass."""
+def statistics(x: Tensor, buffer: Tensor) -> None:
+    """Fills a blank `statistics_buffer` with the sums and extremes of `x`, in one pass."""
     _check_input(x)
     if x.numel():
-        backend_for(x).statistics(x, tally)
+        backend_for(x).statistics(x, buffer)
 
 
-def fp8_statistics(x: Tensor, copy: QuantizedMatrix, tally: Tensor) -> None:
-    """Fills a blank tally with what `copy`, of the same shape, lost of `x`, in one pass."""
+def fp8_statistics(x: Tensor, copy: QuantizedMatrix, buffer: Tensor) -> None:
+    """Fills a blank `statistics_buffer` with what `copy`, of the same shape, lost of `x`, in one pass."""
     _check_input(x)
     if x.numel():
-        backend_for(x).fp8_statistics(x, copy, tally)
+        backend_for(x).fp8_statistics(x, copy, buffer)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from distfp8_kernels import reference, reference_producers
+from distfp8_kernels import reference
 from distfp8_kernels.producers import Producer, Source
 
 
@@ -81,12 +81,12 @@ def producer_backend(producer: Producer, *more: torch.dtype) -> ModuleType:
     """What computes a producer, with operands of `more` dtypes. Only the reference has float64."""
     backend = backend_for(producer)
     if backend is reference:
-        return reference_producers
+        return reference
     if not (producer.has_float64 or torch.float64 in more):
         return backend
     if producer.device.type != "cpu":
         raise TypeError("On a GPU, norms and activations take float32, bfloat16 or float16, not float64")
-    return reference_producers
+    return reference
 
 
 @functools.cache

@@ -40,7 +40,7 @@ def pack_partial(x: Tensor, out: Tensor) -> None:
     if not x.numel():
         return
     if backend_for(x) is not reference:
-        from distfp8_kernels.gpu import partial_exchange
+        from distfp8_kernels.gpu.casts import partial_exchange
 
         partial_exchange.pack_partial(x, out)
         return
@@ -60,7 +60,7 @@ def sum_partials(packed: Tensor, own: Tensor, rank: int, ranks: int) -> Tensor:
     if not own.numel():
         return torch.empty_like(own)
     if backend_for(own) is not reference:
-        from distfp8_kernels.gpu import partial_exchange
+        from distfp8_kernels.gpu.casts import partial_exchange
 
         return partial_exchange.sum_partials(packed, own, rank, ranks)
     total = own.new_zeros(own.shape, dtype=torch.float32)

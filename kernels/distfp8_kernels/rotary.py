@@ -75,7 +75,7 @@ def _reference_pack(
 
 @functools.cache
 def _triton() -> Any:
-    return importlib.import_module("distfp8_kernels.gpu.rotary")
+    return importlib.import_module("distfp8_kernels.gpu.attention.rotary")
 
 
 def _takes_reference(x: Tensor) -> bool:

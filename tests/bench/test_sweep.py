@@ -6,8 +6,8 @@ import torch
 import probes
 from distfp8.bench import sweep, trials
 from distfp8.bench.trials import TOY, Trial
-from distfp8_kernels.gpu import tuning_file
-from distfp8_kernels.gpu.tuning import DEFAULTS, tunings
+from distfp8_kernels.gpu.runtime import tuning_file
+from distfp8_kernels.gpu.runtime.tuning import DEFAULTS, tunings
 
 pytestmark = [pytest.mark.interpreter, pytest.mark.usefixtures("triton_backend")]
 CPU = torch.device("cpu")

@@ -15,8 +15,8 @@ from distfp8.train import preflight
 from distfp8.train.config.schema import Config
 from distfp8.train.run.tuning import record_tuning
 from distfp8_kernels import backend
-from distfp8_kernels.gpu import tuning, tuning_file
-from distfp8_kernels.gpu.tile_shapes import GemmTile, Tile
+from distfp8_kernels.gpu.runtime import tuning, tuning_file
+from distfp8_kernels.gpu.runtime.tile_shapes import GemmTile, Tile
 from recipes import MAIN
 
 SAMPLE = Path(__file__).with_name("tuning_format_1.json")

@@ -18,11 +18,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import distfp8_kernels as kernels
-from distfp8_kernels import AMAX_PARTS, QuantizedMatrix, ScaleRule, backend, gpu, reference, tally
-from distfp8_kernels.gpu import cross_entropy, dropout, partial_exchange, rotary
-from distfp8_kernels.gpu.matmul import matmul
-from distfp8_kernels.gpu.operands import decoded, swizzled_scales
-from distfp8_kernels.gpu.sources import ensure_statistics
+from distfp8_kernels import AMAX_PARTS, QuantizedMatrix, ScaleRule, backend, gpu, reference, statistics_buffer
+from distfp8_kernels.gpu import cross_entropy, dropout
+from distfp8_kernels.gpu.attention import rotary
+from distfp8_kernels.gpu.casts import partial_exchange
+from distfp8_kernels.gpu.gemms.matmul import matmul
+from distfp8_kernels.gpu.gemms.operands import decoded, swizzled_scales
+from distfp8_kernels.gpu.producers.sources import ensure_statistics
 from distfp8_kernels.rotary import Packing
 
 E4M3, E5M2, BF16 = torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16
@@ -47,7 +49,7 @@ SIGMOID = re.compile(r"(?:ex2|rcp)\.approx\.ftz\.f32")
 
 def operand(name, shape=(256, 512), dtype=E4M3):
     block, rule = BLOCKS.get(name, (kernels.PER_TENSOR, ScaleRule()))
-    return gpu.block_cast.empty_copy(torch.empty(0), shape, dtype, block, rule)
+    return gpu.casts.block_cast.empty_copy(torch.empty(0), shape, dtype, block, rule)
 
 
 def empty(cols, dtype=BF16, rows=256):
@@ -55,7 +57,7 @@ def empty(cols, dtype=BF16, rows=256):
 
 
 ALIGNED, RAGGED, STEPPED = empty(512), empty(35, rows=17), torch.empty(34, 105)[::2, ::3]
-ONE, PARTS, COUNTS = torch.ones(1), torch.ones(AMAX_PARTS), tally.blank(1, "cpu")[0]
+ONE, PARTS, COUNTS = torch.ones(1), torch.ones(AMAX_PARTS), statistics_buffer.blank(1, "cpu")[0]
 
 
 def delayed(x, columnwise=True):
@@ -250,8 +252,8 @@ def main(arch):
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(backend, "platform", lambda device: backend.Platform(divmod(arch, 10), (13, 0))),
-        mock.patch.object(gpu.cast_transpose, "converts_via_fp16", lambda device: arch < 90),
-        mock.patch.object(gpu.norm_gradients, "add_up_into"),
+        mock.patch.object(gpu.casts.cast_transpose, "converts_via_fp16", lambda device: arch < 90),
+        mock.patch.object(gpu.producers.norm_gradients, "add_up_into"),
     ):
         for name, launcher, args in launches(arch):
             launcher(*args)

@@ -21,7 +21,7 @@ from triton.backends.nvidia import driver as nvidia
 
 from distfp8_kernels import Normalized, QuantizedMatrix, backend
 from distfp8_kernels.gpu import dropout, materialize
-from distfp8_kernels.gpu.matmul import matmul
+from distfp8_kernels.gpu.gemms.matmul import matmul
 
 STREAM = 2**40 + 8
 ON_LAUNCH = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.POINTER(ctypes.c_void_p))

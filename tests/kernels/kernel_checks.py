@@ -8,7 +8,7 @@ import torch
 
 import distfp8_kernels as kernels
 import oracle
-from distfp8_kernels import reference, tally
+from distfp8_kernels import reference, statistics_buffer
 
 FP8 = [oracle.E4M3, oracle.E5M2]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -114,7 +114,7 @@ def check_statistics(x):
     """Counts and extremes are exact. Sums differ from the reference's by their order alone."""
     scale = torch.tensor([3.3], device=x.device)
     copy = kernels.cast(x, oracle.E4M3, scale=scale, rowwise=False, columnwise=True)[1].untransposed(len(x))
-    actual, expected = tally.blank(2, x.device), tally.blank(2, "cpu")
+    actual, expected = statistics_buffer.blank(2, x.device), statistics_buffer.blank(2, "cpu")
     kernels.statistics(x, actual[0])
     kernels.fp8_statistics(x, copy, actual[1])
     if x.numel():
@@ -125,7 +125,7 @@ def check_statistics(x):
 
 
 def check_fp8_statistics(x, copy):
-    actual, expected = tally.blank(1, x.device)[0], tally.blank(1, "cpu")[0]
+    actual, expected = statistics_buffer.blank(1, x.device)[0], statistics_buffer.blank(1, "cpu")[0]
     kernels.fp8_statistics(x, copy, actual)
     if x.numel():
         reference.fp8_statistics(

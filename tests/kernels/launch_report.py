@@ -11,8 +11,8 @@ import torch
 import triton
 
 import distfp8_kernels as kernels
-from distfp8_kernels import backend, tally
-from distfp8_kernels.gpu import launcher
+from distfp8_kernels import backend, statistics_buffer
+from distfp8_kernels.gpu.runtime import launcher
 from kernel_checks import BLOCKS
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
@@ -42,13 +42,13 @@ def exercise(x):
     _, norm, activated, gradient = sources()
     kernels.norm_backward(kernels.materialize(activated), norm)
     kernels.column_sums(gradient, None)
-    kernels.statistics(x, tally.blank(1, "cpu")[0])
+    kernels.statistics(x, statistics_buffer.blank(1, "cpu")[0])
     pairs = [kernels.cast(x, E4M3, columnwise=True)]
     for block, rule in (BLOCKS[name] for name in ("row", "1x128", "1x32")):
         pairs.append(kernels.cast_blocks(x, E4M3, block, rule=rule, columnwise=True))
     for rows, columns in pairs:
         kernels.transpose(rows)
-        kernels.fp8_statistics(x, rows, tally.blank(1, "cpu")[0])
+        kernels.fp8_statistics(x, rows, statistics_buffer.blank(1, "cpu")[0])
         weight = kernels.cast_blocks(main_grad, E4M3, rows.block, rule=kernels.ScaleRule(e8m0=rows.is_mx()))[
             0
         ]

@@ -168,7 +168,7 @@ def test_accumulation_with_hoppers_tiles(triton_backend, pair):
     ids=str,
 )
 def test_the_tunings_choose_who_accumulates(triton_backend, monkeypatch, capability, name, up_to, work):
-    from distfp8_kernels.gpu.tuning import tunings
+    from distfp8_kernels.gpu.runtime.tuning import tunings
 
     a, out = operand(name, 32, 256, E4M3, "cpu")[0], torch.zeros(32, 32)
     with probes.gemms_of(capability):
@@ -197,9 +197,9 @@ def test_the_tunings_choose_who_accumulates(triton_backend, monkeypatch, capabil
     ids=str,
 )
 def test_cublas_gets_the_layouts_it_reads(triton_backend, monkeypatch, capability, pair, shape, dtype):
-    from distfp8_kernels.gpu import gemm_routes
+    from distfp8_kernels.gpu.gemms import routes
 
-    monkeypatch.delattr(gemm_routes, "matmul")
+    monkeypatch.delattr(routes, "matmul")
     with probes.gemms_of(capability):
         left = E4M3 if "1x128" in pair else E5M2
         check_pair(pair, shape, dtype, "cpu", (left, E4M3), transposed=True)
@@ -223,7 +223,7 @@ def test_blocks_of_128_in_e5m2_take_our_gemm(triton_backend):
 
 @pytest.mark.interpreter
 def test_our_gemm_takes_a_shape_that_cublas_turns_down(triton_backend, monkeypatch):
-    from distfp8_kernels.gpu.tuning import tunings
+    from distfp8_kernels.gpu.runtime.tuning import tunings
 
     def answer(status):
         text = f"CUDA error: CUBLAS_STATUS_{status} when calling `cublasLtMatmulAlgoGetHeuristic(...)`"

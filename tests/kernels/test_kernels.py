@@ -37,7 +37,7 @@ def test_fp32_is_rounded_once(device, fp8):
 def test_rounding_survives_the_step_through_fp16_on_sm_89(triton_backend, monkeypatch, fp8):
     from triton.runtime import interpreter
 
-    from distfp8_kernels.gpu import cast_transpose
+    from distfp8_kernels.gpu.casts import cast_transpose
 
     convert = interpreter._convert_float
 

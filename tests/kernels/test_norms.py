@@ -153,7 +153,7 @@ def test_non_finite_values_stay_in_their_rows(device, rms):
 
 @pytest.mark.parametrize("shape", [(150, 100), (5, 8200)])
 def test_gradients_of_more_bands_than_programs(device, monkeypatch, shape):
-    from distfp8_kernels.gpu.tuning import tunings
+    from distfp8_kernels.gpu.runtime.tuning import tunings
 
     monkeypatch.setitem(tunings(torch.device(device)), "norm backward programs", 4)
     norm, dy = make((*shape, "contiguous", FP32, FP32, FP32), False, device), random(*shape, FP32, device)

@@ -14,7 +14,7 @@ from triton.backends.nvidia.compiler import CUDABackend
 import distfp8
 from distfp8 import recipe as recipes
 from distfp8_kernels import backend, gpu
-from distfp8_kernels.gpu import dropout, launcher, rotary  # noqa: F401
+from distfp8_kernels.gpu.runtime import launcher
 
 RECIPES = {
     "delayed": recipes.DelayedScaling(warm_start=True),
@@ -66,7 +66,7 @@ def test_every_argument_of_a_launch_is_on_the_layers_device(monkeypatch, recipe)
         if name.startswith("distfp8_kernels.gpu.") and hasattr(module, "launch"):
             monkeypatch.setattr(module, "launch", note)
     # cuBLAS checks the devices itself, and "meta" has no version with `out`.
-    monkeypatch.setattr(gpu.cublas, "route", lambda *_: None)
+    monkeypatch.setattr(gpu.gemms.cublas, "route", lambda *_: None)
     monkeypatch.setattr(backend, "_backend", lambda choice, device: gpu)
     assert all(result.is_meta for result in _steps(recipe, "meta")) and devices == {"meta"}
 

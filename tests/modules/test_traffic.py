@@ -25,7 +25,7 @@ def traffic(monkeypatch):
 @pytest.fixture
 def our_epilogue(monkeypatch):
     """Our GEMM adds into `main_grad` at any number of tokens."""
-    from distfp8_kernels.gpu.tuning import tunings
+    from distfp8_kernels.gpu.runtime.tuning import tunings
 
     with gemms_of((9, 0)):
         for job in ("gemm", "block gemm"):

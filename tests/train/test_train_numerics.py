@@ -233,8 +233,8 @@ def test_validation_and_statistics_leave_training_alone(metrics):
 
 
 def check_triton_against_reference(recipe):
-    from distfp8_kernels import cross_entropy, gpu, reference_producers, rotary
-    from distfp8_kernels.gpu import gemm_routes
+    from distfp8_kernels import cross_entropy, gpu, reference, rotary
+    from distfp8_kernels.gpu.gemms import routes
 
     def scale_after_summing(a, b, a_scale, b_scale, *, out=None, **options):
         # The reference's order of rounding, which torch's CPU version does not follow.
@@ -249,13 +249,11 @@ def check_triton_against_reference(recipe):
             mock.patch.dict(os.environ, DISTFP8_BACKEND=backend),
             mock.patch.object(torch, "_scaled_mm", scale_after_summing),
             # Our accumulating GEMM rounds in another order, so take the route of cuBLAS and an add.
-            mock.patch.object(gemm_routes, "tunings", lambda _device: {"gemm accumulates up to": 0}),
+            mock.patch.object(routes, "tunings", lambda _device: {"gemm accumulates up to": 0}),
             # Norms, activations, RoPE and the loss agree only to rounding, so both runs take the kernels.
             mock.patch.object(rotary, "_takes_reference", lambda _x: False),
             mock.patch.object(cross_entropy, "backend_for", lambda _x: gpu),
-            mock.patch.multiple(
-                reference_producers, materialize=gpu.materialize, norm_backward=gpu.norm_backward
-            ),
+            mock.patch.multiple(reference, materialize=gpu.materialize, norm_backward=gpu.norm_backward),
         ):
             trainer = new_trainer(["parallel.tp=2", f"fp8.recipe={recipe}", *shape])
             results.append(([trainer.step(step, 0.01) for step in range(2)], whole(trainer, lambda p: p)))

@@ -15,7 +15,7 @@ from distfp8.debug.stats.shard_cast import ShardCast, share_amax
 from distfp8.debug.stats.stat_names import COLUMNS, Source, Stat
 from distfp8.debug.stats.what_if import described_copy
 from distfp8.quantization.tensor import as_matrix
-from distfp8_kernels import tally
+from distfp8_kernels import statistics_buffer
 
 _POOL_ROWS = 1024
 # A what-if cast whose scales span ranks needs the amax of all shards. Copies wait, up to this many bytes,
@@ -65,7 +65,7 @@ class Collector:
         if not self._free.get(device):
             first = len(self._pools) * _POOL_ROWS
             with torch.inference_mode(False):
-                self._pools.append(tally.blank(_POOL_ROWS, device))
+                self._pools.append(statistics_buffer.blank(_POOL_ROWS, device))
             self._free[device] = list(reversed(range(first, first + _POOL_ROWS)))
         row = self._free[device].pop()
         return row, self._pools[row // _POOL_ROWS][row % _POOL_ROWS]
@@ -112,8 +112,8 @@ class Collector:
                 "tensor-parallel size",
                 stacklevel=2,
             )
-        counts[tally.COUNT].fill_(matrix.numel())
-        counts[tally.BLOCK_RANGE] = block_range(matrix, shapes)
+        counts[statistics_buffer.COUNT].fill_(matrix.numel())
+        counts[statistics_buffer.BLOCK_RANGE] = block_range(matrix, shapes)
         return row
 
     def _observe_fp8(
@@ -165,4 +165,4 @@ class Collector:
         """All accumulators, by row. Collective over the TP groups for which a what-if cast waits."""
         for group in list(self._waiting):
             self._measure_waiting(group)
-        return torch.cat([pool.to(device) for pool in self._pools] or [tally.blank(0, device)])
+        return torch.cat([pool.to(device) for pool in self._pools] or [statistics_buffer.blank(0, device)])

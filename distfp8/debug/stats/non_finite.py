@@ -8,7 +8,7 @@ from torch import Tensor
 from distfp8.debug.stats.collector import Measurement
 from distfp8.debug.stats.reduction import world
 from distfp8.parallel.collectives import gather_objects
-from distfp8_kernels import tally
+from distfp8_kernels import statistics_buffer
 
 _BACKWARD = ("gradient", "dgrad", "wgrad")
 
@@ -27,7 +27,7 @@ class _Occurrence(NamedTuple):
 
 def _own_first(measurements: list[Measurement], accumulators: Tensor, stage: int) -> _Occurrence | None:
     rank = world()[0]
-    counts = accumulators[:, tally.NANS : tally.INFS + 1].tolist()
+    counts = accumulators[:, statistics_buffer.NANS : statistics_buffer.INFS + 1].tolist()
     repeats: Counter[object] = Counter()
     for position, measurement in enumerate(measurements):
         microbatch = repeats[measurement[:4]]

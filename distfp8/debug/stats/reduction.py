@@ -16,7 +16,7 @@ from distfp8.debug.stats.collector import Measurement
 from distfp8.debug.stats.formulas import Totals
 from distfp8.debug.stats.replicas import Parts
 from distfp8.debug.stats.stat_names import COLUMNS, Source
-from distfp8_kernels import tally
+from distfp8_kernels import statistics_buffer
 
 
 class Key(NamedTuple):
@@ -98,20 +98,22 @@ def reduce(
 
     own = formulas.statistics(local)
     unwanted = (wanted_bits[:, None] >> torch.arange(len(COLUMNS), device=device)) & 1 == 0
-    extremes = maxloc.pack(torch.cat([-own, own, local.fields[:, tally.MAX :]], dim=1), rank)
+    extremes = maxloc.pack(torch.cat([-own, own, local.fields[:, statistics_buffer.MAX :]], dim=1), rank)
     extremes[:, : 2 * len(COLUMNS)].masked_fill_(unwanted.repeat(1, 2), maxloc.ABSENT)
-    non_finite = accumulators[searched, tally.NANS : tally.INFS + 1].any().view(1)
+    non_finite = accumulators[searched, statistics_buffer.NANS : statistics_buffer.INFS + 1].any().view(1)
     replicas = parts.message(measurements, targets, own, rank)
     message = torch.cat([extremes.flatten(), replicas, non_finite, extremes.new_full((1,), has_unshared)])
     extremes, tail = _all_reduce(message, dist.ReduceOp.MAX).split([extremes.numel(), len(replicas) + 2])
-    extremes = extremes.view(rows, 2 * len(COLUMNS) + tally.WIDTH - tally.MAX)
+    extremes = extremes.view(rows, 2 * len(COLUMNS) + statistics_buffer.WIDTH - statistics_buffer.MAX)
 
-    sums = torch.cat([local.fields[:, : tally.MAX], local.total[:, None]], dim=1) * weight[:, None]
+    sums = (
+        torch.cat([local.fields[:, : statistics_buffer.MAX], local.total[:, None]], dim=1) * weight[:, None]
+    )
     sums = _all_reduce(torch.cat([sums, copies[:, None]], dim=1), dist.ReduceOp.SUM)
     # Data-parallel ranks hold the same weight, and any of them may have skipped its layer.
     copies = sums[:, -1].clamp(min=1)
     sums = sums[:, :-1] / copies[:, None]
-    total, count = sums[:, -1], sums[:, tally.COUNT]
+    total, count = sums[:, -1], sums[:, statistics_buffer.COUNT]
     deviation = _all_reduce(local.deviation_from(total / count) * weight, dist.ReduceOp.SUM) / copies
     fields = torch.cat([sums[:, :-1], maxloc.unpack_values(extremes[:, 2 * len(COLUMNS) :])], dim=1)
     values = maxloc.pack(formulas.statistics(Totals(fields, total, deviation)), 0)

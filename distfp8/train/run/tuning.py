@@ -10,7 +10,7 @@ from distfp8.train.console import complain
 from distfp8_kernels import backend, reference
 
 if TYPE_CHECKING:
-    from distfp8_kernels.gpu.tuning_file import TuningFile
+    from distfp8_kernels.gpu.runtime.tuning_file import TuningFile
 
 RESOLVED_TUNING = "resolved_tuning.json"
 
@@ -18,7 +18,7 @@ RESOLVED_TUNING = "resolved_tuning.json"
 def checked_tuning(device: torch.device) -> "TuningFile | None":
     if not backend.tuning_variable():
         return None
-    from distfp8_kernels.gpu import tuning, tuning_file
+    from distfp8_kernels.gpu.runtime import tuning, tuning_file
 
     try:
         return tuning.loaded_file(device)

@@ -7,8 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from distfp8_kernels.gpu.launcher import ceil_div, launch
-from distfp8_kernels.gpu.sources import for_rows
+from distfp8_kernels.gpu.producers.sources import for_rows
+from distfp8_kernels.gpu.runtime.launcher import ceil_div, launch
+from distfp8_kernels.gpu.runtime.tuning import tunings
 from distfp8_kernels.gpu.tiles import (
     FP32_MAX,
     RUN,
@@ -20,7 +21,6 @@ from distfp8_kernels.gpu.tiles import (
     tile_corner,
     window,
 )
-from distfp8_kernels.gpu.tuning import tunings
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 

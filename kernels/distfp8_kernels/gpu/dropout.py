@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from distfp8_kernels.gpu.launcher import ceil_div, launch
+from distfp8_kernels.gpu.runtime.launcher import ceil_div, launch
 
 TILE, WARPS = tl.constexpr(2048), 4
 

@@ -4,10 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from distfp8_kernels import tally as fields
+from distfp8_kernels import statistics_buffer as fields
 from distfp8_kernels.formats import FP8_MAX
 from distfp8_kernels.gpu.blocks import cell_count, extents, load_cells, scale_grid, spread
-from distfp8_kernels.gpu.launcher import ceil_div, launch
+from distfp8_kernels.gpu.runtime.launcher import ceil_div, launch
 from distfp8_kernels.gpu.tiles import RUN, is_finite, load_tile, runs, tile_corner, tile_indices
 from distfp8_kernels.matrix import QuantizedMatrix
 
@@ -41,10 +41,10 @@ def _count(field_ptr: tl.tensor, rows: tl.tensor, cols: tl.tensor) -> None:
     tl.store(field_ptr, tl.full((), 1, tl.float64) * rows * cols)
 
 
-@triton.jit(do_not_specialize=["tiles", "rows"], do_not_specialize_on_alignment=["tally_ptr"])
+@triton.jit(do_not_specialize=["tiles", "rows"], do_not_specialize_on_alignment=["buffer_ptr"])
 def _statistics_kernel(
     x_ptr: tl.tensor,
-    tally_ptr: tl.tensor,
+    buffer_ptr: tl.tensor,
     tiles: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
@@ -78,28 +78,28 @@ def _statistics_kernel(
         neg_min = tl.maximum(neg_min, _run_maxima(-x, inside & (x == x)))
         neg_smallest = tl.maximum(neg_smallest, _run_maxima(-tl.abs(x), tl.abs(x) > 0))
         tile += tl.num_programs(0)
-    _add(tally_ptr + fields.SHIFTED_SUM, shifted_sum)
-    _add(tally_ptr + fields.SHIFTED_SQUARES, shifted_squares)
-    _add(tally_ptr + fields.ABS_SUM, abs_sum)
-    _add(tally_ptr + fields.SQUARES, squares)
-    _add(tally_ptr + fields.NANS, nans)
-    _add(tally_ptr + fields.INFS, infs)
-    _raise_to(tally_ptr + fields.MAX, largest)
-    _raise_to(tally_ptr + fields.NEG_MIN, neg_min)
-    _raise_to(tally_ptr + fields.NEG_SMALLEST, neg_smallest)
+    _add(buffer_ptr + fields.SHIFTED_SUM, shifted_sum)
+    _add(buffer_ptr + fields.SHIFTED_SQUARES, shifted_squares)
+    _add(buffer_ptr + fields.ABS_SUM, abs_sum)
+    _add(buffer_ptr + fields.SQUARES, squares)
+    _add(buffer_ptr + fields.NANS, nans)
+    _add(buffer_ptr + fields.INFS, infs)
+    _raise_to(buffer_ptr + fields.MAX, largest)
+    _raise_to(buffer_ptr + fields.NEG_MIN, neg_min)
+    _raise_to(buffer_ptr + fields.NEG_SMALLEST, neg_smallest)
     if tl.program_id(0) == 0:
-        _count(tally_ptr + fields.COUNT, rows, cols)
-        tl.store(tally_ptr + fields.PIVOT, pivot)
+        _count(buffer_ptr + fields.COUNT, rows, cols)
+        tl.store(buffer_ptr + fields.PIVOT, pivot)
 
 
 @triton.jit(
-    do_not_specialize=["tiles", "rows", "scale_col_stride"], do_not_specialize_on_alignment=["tally_ptr"]
+    do_not_specialize=["tiles", "rows", "scale_col_stride"], do_not_specialize_on_alignment=["buffer_ptr"]
 )
 def _fp8_statistics_kernel(
     x_ptr: tl.tensor,
     data_ptr: tl.tensor,
     scale_inv_ptr: tl.tensor,
-    tally_ptr: tl.tensor,
+    buffer_ptr: tl.tensor,
     tiles: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
@@ -142,15 +142,15 @@ def _fp8_statistics_kernel(
         nans += _run_sums((x != x).to(tl.int32))
         infs += _run_sums((tl.abs(x) == INF).to(tl.int32))
         tile += tl.num_programs(0)
-    _add(tally_ptr + fields.SQUARED_ERROR, squared_error)
-    _add(tally_ptr + fields.UNDERFLOWS, underflows)
-    _add(tally_ptr + fields.OVERFLOWS, overflows)
-    _add(tally_ptr + fields.NANS, nans)
-    _add(tally_ptr + fields.INFS, infs)
-    _raise_to(tally_ptr + fields.SCALE_INV_MAX, largest)
-    _raise_to(tally_ptr + fields.NEG_SCALE_INV_MIN, neg_min)
+    _add(buffer_ptr + fields.SQUARED_ERROR, squared_error)
+    _add(buffer_ptr + fields.UNDERFLOWS, underflows)
+    _add(buffer_ptr + fields.OVERFLOWS, overflows)
+    _add(buffer_ptr + fields.NANS, nans)
+    _add(buffer_ptr + fields.INFS, infs)
+    _raise_to(buffer_ptr + fields.SCALE_INV_MAX, largest)
+    _raise_to(buffer_ptr + fields.NEG_SCALE_INV_MIN, neg_min)
     if tl.program_id(0) == 0:
-        _count(tally_ptr + fields.COUNT, rows, cols)
+        _count(buffer_ptr + fields.COUNT, rows, cols)
 
 
 def _tiles(x: Tensor) -> int:
@@ -158,22 +158,22 @@ def _tiles(x: Tensor) -> int:
 
 
 def _programs(x: Tensor) -> int:
-    # Each program ends in atomics on one tally, so it should have several tiles to show for them.
+    # Each program ends in atomics on one buffer, so it should have several tiles to show for them.
     return min(ceil_div(_tiles(x), 8), PROGRAMS)
 
 
-def statistics(x: Tensor, tally: Tensor) -> None:
+def statistics(x: Tensor, buffer: Tensor) -> None:
     launch(
         _statistics_kernel,
         _programs(x),
-        (x, tally, _tiles(x), *x.shape, *x.stride()),
+        (x, buffer, _tiles(x), *x.shape, *x.stride()),
         TILE_ROWS=TILE_ROWS,
         TILE_COLS=TILE_COLS,
         num_warps=WARPS,
     )
 
 
-def fp8_statistics(x: Tensor, copy: QuantizedMatrix, tally: Tensor) -> None:
+def fp8_statistics(x: Tensor, copy: QuantizedMatrix, buffer: Tensor) -> None:
     scales, (block_rows, block_cols) = scale_grid(copy), extents(copy.block)
     launch(
         _fp8_statistics_kernel,
@@ -182,7 +182,7 @@ def fp8_statistics(x: Tensor, copy: QuantizedMatrix, tally: Tensor) -> None:
             x,
             copy.data,
             scales,
-            tally,
+            buffer,
             _tiles(x),
             *x.shape,
             *x.stride(),

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from distfp8_kernels import formats
-from distfp8_kernels.gpu.launcher import INTERPRETED
+from distfp8_kernels.gpu.runtime.launcher import INTERPRETED
 
 FP32_MAX = tl.constexpr(formats.FP32_MAX)
 ONE_BITS, EXPONENT_BITS = tl.constexpr(0x3F800000), tl.constexpr(0x7F800000)

@@ -10,11 +10,11 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from distfp8_kernels.formats import PER_TENSOR, aligned
 from distfp8_kernels.gpu.blocks import WHOLE, addressable, extents, scale_grid
-from distfp8_kernels.gpu.gemm_loop import load_scales, tile_sums
-from distfp8_kernels.gpu.launcher import ceil_div, launch
-from distfp8_kernels.gpu.operands import decoded, fitted
+from distfp8_kernels.gpu.gemms.main_loop import load_scales, tile_sums
+from distfp8_kernels.gpu.gemms.operands import decoded, fitted
+from distfp8_kernels.gpu.runtime.launcher import ceil_div, launch
+from distfp8_kernels.gpu.runtime.tuning import GemmTile, tunings
 from distfp8_kernels.gpu.tiles import load_line, window
-from distfp8_kernels.gpu.tuning import GemmTile, tunings
 from distfp8_kernels.matrix import QuantizedMatrix
 
 # FP8 tensor cores accumulate in about 14 bits. As in cuBLAS, their sum moves to fp32 after this many terms.

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from distfp8_kernels.formats import ScaleRule
-from distfp8_kernels.gpu.launcher import ceil_div, launch
+from distfp8_kernels.gpu.runtime.launcher import ceil_div, launch
 from distfp8_kernels.gpu.tiles import scale_from_amax
 
 TILE_ROWS, TILE_COLS, WARPS = 256, 16, 8

@@ -8,12 +8,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from distfp8_kernels.gpu.activations import activated_tile, gradient_tiles, half_gradient_tile
 from distfp8_kernels.gpu.blocks import scale_grid
-from distfp8_kernels.gpu.launcher import launch
-from distfp8_kernels.gpu.norms import measure_rows, normalized_tile
+from distfp8_kernels.gpu.producers.activations import activated_tile, gradient_tiles, half_gradient_tile
+from distfp8_kernels.gpu.producers.norms import measure_rows, normalized_tile
+from distfp8_kernels.gpu.runtime.launcher import launch
+from distfp8_kernels.gpu.runtime.tuning import Tile, tunings
 from distfp8_kernels.gpu.tiles import load_window, tile_corner
-from distfp8_kernels.gpu.tuning import Tile, tunings
 from distfp8_kernels.matrix import QuantizedMatrix
 from distfp8_kernels.producers import Activated, ActivationGradient, Normalized, Source
 

@@ -7,12 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from distfp8_kernels.gpu.launcher import ceil_div, launch
-from distfp8_kernels.gpu.norms import load_gain, standardized
-from distfp8_kernels.gpu.partial_sums import add_up_into
-from distfp8_kernels.gpu.sources import Form, ensure_statistics, norm_args, row_tile
+from distfp8_kernels.gpu.producers.norms import load_gain, standardized
+from distfp8_kernels.gpu.producers.partial_sums import add_up_into
+from distfp8_kernels.gpu.producers.sources import Form, ensure_statistics, norm_args, row_tile
+from distfp8_kernels.gpu.runtime.launcher import ceil_div, launch
+from distfp8_kernels.gpu.runtime.tuning import tunings
 from distfp8_kernels.gpu.tiles import load_line, load_window, store_line, store_window, window_mask
-from distfp8_kernels.gpu.tuning import tunings
 from distfp8_kernels.producers import Normalized
 
 # 16 elements a thread, each with a gain and two sums. A tile of WIDEST takes all the registers of an SM.

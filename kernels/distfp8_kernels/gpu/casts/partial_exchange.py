@@ -5,8 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from distfp8_kernels.formats import aligned
-from distfp8_kernels.gpu.cast_transpose import converts_via_fp16
-from distfp8_kernels.gpu.launcher import ceil_div, launch
+from distfp8_kernels.gpu.casts.cast_transpose import converts_via_fp16
+from distfp8_kernels.gpu.runtime.launcher import ceil_div, launch
 from distfp8_kernels.gpu.tiles import (
     inverse,
     largest_finite,

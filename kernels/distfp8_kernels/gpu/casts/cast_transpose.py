@@ -8,9 +8,11 @@ import triton.language as tl
 from torch import Tensor
 
 from distfp8_kernels.formats import AMAX_PARTS, FP8_MAX, ScaleRule, aligned
-from distfp8_kernels.gpu import absolute_max
-from distfp8_kernels.gpu.launcher import ceil_div, launch
-from distfp8_kernels.gpu.sources import reading, source_tiles, tile_for
+from distfp8_kernels.gpu.casts import absolute_max
+from distfp8_kernels.gpu.casts.transposes import loads_runs, store_transposed
+from distfp8_kernels.gpu.producers.sources import reading, source_tiles, tile_for
+from distfp8_kernels.gpu.runtime.launcher import ceil_div, launch
+from distfp8_kernels.gpu.runtime.tuning import tunings
 from distfp8_kernels.gpu.tiles import (
     largest_finite,
     load_window,
@@ -19,8 +21,6 @@ from distfp8_kernels.gpu.tiles import (
     tile_corner,
     to_fp8,
 )
-from distfp8_kernels.gpu.transposes import loads_runs, store_transposed
-from distfp8_kernels.gpu.tuning import tunings
 from distfp8_kernels.producers import Source
 
 

@@ -16,7 +16,7 @@ CHECKED_RELEASES = ("3.6", "3.7", "3.8", "3.9")
 DIRECT = not INTERPRETED and ".".join(triton.__version__.split(".")[:2]) in CHECKED_RELEASES
 
 if INTERPRETED:
-    from distfp8_kernels.gpu.interpreter import (
+    from distfp8_kernels.gpu.runtime.interpreter import (
         fix_bfloat16_dot,
         fix_float_conversion,
         fix_scalar_masks,

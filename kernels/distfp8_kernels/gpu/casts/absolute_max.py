@@ -5,8 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from distfp8_kernels.formats import AMAX_PARTS
-from distfp8_kernels.gpu.launcher import launch
-from distfp8_kernels.gpu.sources import reading, source_tiles, tile_for
+from distfp8_kernels.gpu.producers.sources import reading, source_tiles, tile_for
+from distfp8_kernels.gpu.runtime.launcher import launch
 from distfp8_kernels.gpu.tiles import RUN, largest_finite, runs
 from distfp8_kernels.producers import Source
 

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from distfp8_kernels.gpu.blocks import WHOLE, cell_amax, cells, load_grid, spread
+from distfp8_kernels.gpu.casts.transposes import store_transposed
 from distfp8_kernels.gpu.tiles import inverse, scale_from_amax, store_window, to_fp8
-from distfp8_kernels.gpu.transposes import store_transposed
 
 
 @triton.jit

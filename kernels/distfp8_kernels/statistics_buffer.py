@@ -1,4 +1,4 @@
-"""A tally: the float64 row that a statistics pass fills, and from which every statistic follows."""
+"""The float64 row that a statistics pass fills, and from which every statistic follows."""
 
 import math
 
@@ -17,6 +17,6 @@ OVERFLOW_SLACK = 1 + 2**-21
 
 
 def blank(rows: int, device: torch.device | str) -> Tensor:
-    tallies = torch.zeros(rows, WIDTH, dtype=torch.float64, device=device)
-    tallies[:, MAX:] = -math.inf
-    return tallies
+    buffers = torch.zeros(rows, WIDTH, dtype=torch.float64, device=device)
+    buffers[:, MAX:] = -math.inf
+    return buffers

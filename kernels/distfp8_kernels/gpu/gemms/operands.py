@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from distfp8_kernels.gpu.blocks import extents, load_cells, scale_grid, spread
-from distfp8_kernels.gpu.launcher import ceil_div, launch
+from distfp8_kernels.gpu.runtime.launcher import ceil_div, launch
 from distfp8_kernels.gpu.tiles import load_tile, store_tile, tile_corner
 from distfp8_kernels.matrix import QuantizedMatrix
 

@@ -5,9 +5,9 @@ import warnings
 import torch
 from torch import Tensor
 
-from distfp8_kernels.gpu import cublas
-from distfp8_kernels.gpu.matmul import job, matmul
-from distfp8_kernels.gpu.tuning import tunings
+from distfp8_kernels.gpu.gemms import cublas
+from distfp8_kernels.gpu.gemms.matmul import job, matmul
+from distfp8_kernels.gpu.runtime.tuning import tunings
 from distfp8_kernels.matrix import QuantizedMatrix
 
 _NO_KERNEL = "cuBLAS has no FP8 kernel for one of these shapes, so distfp8's own GEMM takes it"

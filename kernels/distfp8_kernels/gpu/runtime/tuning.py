@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from distfp8_kernels import backend
-from distfp8_kernels.gpu import tuning_file
-from distfp8_kernels.gpu.tile_shapes import GemmTile, Tile
+from distfp8_kernels.gpu.runtime import tuning_file
+from distfp8_kernels.gpu.runtime.tile_shapes import GemmTile, Tile
 
 # What a cast reads: a tensor, or a producer that it computes on the way.
 SOURCES = ("tensor", "norm", "activation", "gradient")

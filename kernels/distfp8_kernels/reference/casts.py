@@ -1,18 +1,16 @@
-"""What each kernel computes, in plain PyTorch. CPU ranks run this, and small layers pay for each op."""
+"""Amax, scales, casts and transposes."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from distfp8_kernels import tally as fields
-from distfp8_kernels.formats import FP8_MAX, FP32_MAX, PER_ROW, PER_TENSOR, Block, ScaleRule, aligned
+from distfp8_kernels.formats import FP8_MAX, FP32_MAX, PER_ROW, Block, ScaleRule, aligned
 from distfp8_kernels.matrix import QuantizedMatrix
 
 _EXPONENT_BITS = 0x7F800000
 # These go with tensors on any device.
 _LIMITS = {limit: torch.tensor(limit, dtype=torch.float32, device="cpu") for limit in FP8_MAX.values()}
-_E4M3_VALUES = torch.arange(256, dtype=torch.uint8, device="cpu").view(torch.float8_e4m3fn).float()
 _LINES = PER_ROW, PER_ROW.transposed()
 
 
@@ -121,7 +119,7 @@ def block_amax(
     )
 
 
-def _per_element(scales: Tensor, like: Tensor, block: Block) -> Tensor:
+def per_element(scales: Tensor, like: Tensor, block: Block) -> Tensor:
     if block in _LINES and scales.dtype is torch.float32:
         return scales
     return QuantizedMatrix(like, scales, block).element_scale_inv()
@@ -133,7 +131,7 @@ def cast_in_blocks(
     amax = _amax_of_blocks(_finite_sizes(x), block) if amax is None else amax
     scale = scale_from_amax(amax, FP8_MAX[dtype], rule)
     scale_inv = scale_inv_from_amax(amax, FP8_MAX[dtype], rule) if rule.e8m0 else scale.reciprocal()
-    return QuantizedMatrix(_to_fp8(x, _per_element(scale, x, block), dtype), scale_inv, block)
+    return QuantizedMatrix(_to_fp8(x, per_element(scale, x, block), dtype), scale_inv, block)
 
 
 def cast_blocks(
@@ -177,74 +175,3 @@ def update_scales(history: Tensor, scale: Tensor, fp8_max: float, rule: ScaleRul
     amax = history[0] if most_recent else history.amax(0)
     scale.copy_(torch.where(used, scale_from_amax(amax, fp8_max, rule), scale))
     history.copy_(torch.where(used, rolled(history), history))
-
-
-def _decoded(data: Tensor) -> Tensor:
-    if (
-        type(data) is not Tensor
-        or data.numel() < 4096
-        or data.dtype is not torch.float8_e4m3fn
-        or not data.is_cpu
-    ):
-        return data.float()
-    # Four times as fast as torch's conversion of this format.
-    return _E4M3_VALUES.index_select(0, data.view(torch.uint8).flatten().int()).view(data.shape)
-
-
-def gemm(
-    a: QuantizedMatrix,
-    b: QuantizedMatrix,
-    dtype: torch.dtype,
-    bias: Tensor | None,
-    fast_accum: bool,
-    out: Tensor | None,
-    accumulate: bool = False,
-) -> Tensor:
-    per_tensor = a.block == b.block == PER_TENSOR
-    left, right = _decoded(a.data), _decoded(b.data)
-    if not per_tensor:
-        left.mul_(_per_element(a.scale_inv, left, a.block))
-        right.mul_(_per_element(b.scale_inv, right, b.block))
-    (rows, depth), (cols, other_depth) = left.shape, right.shape
-    if depth != other_depth:
-        left, right = left[:, :other_depth], right[:, :depth]  # One of them is padded.
-    if left.is_cpu and not torch.is_autocast_enabled("cpu"):
-        product = torch.nn.functional.linear(left, right)
-    else:
-        # With `out=`, torch.autocast leaves the product in fp32.
-        product = torch.mm(left, right.t(), out=left.new_empty(rows, cols))
-    if per_tensor:
-        product.mul_(a.scale_inv).mul_(b.scale_inv)
-    if bias is not None:
-        product.add_(bias)
-    if out is None:
-        return product if dtype is torch.float32 else product.to(dtype=dtype)
-    return out.add_(product) if accumulate else out.copy_(product)
-
-
-def _count_elements(x: Tensor, tally: Tensor) -> None:
-    tally[fields.COUNT].fill_(x.numel())
-    tally[fields.NANS], tally[fields.INFS] = x.isnan().sum(), x.isinf().sum()
-
-
-def statistics(x: Tensor, tally: Tensor) -> None:
-    wide = x.double()
-    pivot, size = wide[0, 0].nan_to_num(0.0, 0.0, 0.0), wide.abs()
-    shifted = wide - pivot
-    _count_elements(x, tally)
-    tally[fields.PIVOT] = pivot
-    tally[fields.SHIFTED_SUM], tally[fields.SHIFTED_SQUARES] = shifted.sum(), shifted.square_().sum()
-    tally[fields.ABS_SUM], tally[fields.SQUARES] = size.sum(), wide.square().sum()
-    tally[fields.MAX] = wide.nan_to_num(-math.inf, math.inf, -math.inf).max()
-    tally[fields.NEG_MIN] = -wide.nan_to_num(math.inf, math.inf, -math.inf).min()
-    tally[fields.NEG_SMALLEST] = -torch.where(size > 0, size, math.inf).min()
-
-
-def fp8_statistics(x: Tensor, copy: QuantizedMatrix, tally: Tensor) -> None:
-    x, data, scale_inv = x.float(), copy.data.float(), copy.element_scale_inv()
-    _count_elements(x, tally)
-    tally[fields.SQUARED_ERROR] = (x.double() - data.double() * scale_inv.double()).square_().sum()
-    tally[fields.UNDERFLOWS] = ((x != 0) & (data == 0)).sum()
-    limit = FP8_MAX[copy.data.dtype] * fields.OVERFLOW_SLACK
-    tally[fields.OVERFLOWS] = (x.abs() > limit * scale_inv).sum()
-    tally[fields.SCALE_INV_MAX], tally[fields.NEG_SCALE_INV_MIN] = scale_inv.max(), -scale_inv.min()

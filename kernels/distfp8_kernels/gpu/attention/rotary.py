@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from distfp8_kernels.gpu.launcher import ceil_div, launch
+from distfp8_kernels.gpu.runtime.launcher import ceil_div, launch
 from distfp8_kernels.rotary import Packing
 
 # Elements in a tile of whole heads: a thread has 8 of each half, and finds their sines once for all heads.

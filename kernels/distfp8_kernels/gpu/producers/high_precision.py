@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from distfp8_kernels.gpu.launcher import launch
-from distfp8_kernels.gpu.sources import reading, source_tiles, tile_for
+from distfp8_kernels.gpu.producers.sources import reading, source_tiles, tile_for
+from distfp8_kernels.gpu.runtime.launcher import launch
 from distfp8_kernels.gpu.tiles import store_window
 from distfp8_kernels.producers import Producer
 

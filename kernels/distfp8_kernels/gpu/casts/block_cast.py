@@ -6,14 +6,21 @@ import triton.language as tl
 from torch import Tensor
 
 from distfp8_kernels.formats import FP8_MAX, PER_ROW, Block, ScaleRule, aligned
-from distfp8_kernels.gpu import cast_transpose
-from distfp8_kernels.gpu.block_quantize import quantize_and_store
 from distfp8_kernels.gpu.blocks import WHOLE, addressable, cell_amax, cells, extents
-from distfp8_kernels.gpu.launcher import launch
-from distfp8_kernels.gpu.sources import Reading, for_rows, measuring_tile, reading, source_tiles, tile_for
+from distfp8_kernels.gpu.casts import cast_transpose
+from distfp8_kernels.gpu.casts.block_quantize import quantize_and_store
+from distfp8_kernels.gpu.casts.transposes import loads_runs
+from distfp8_kernels.gpu.producers.sources import (
+    Reading,
+    for_rows,
+    measuring_tile,
+    reading,
+    source_tiles,
+    tile_for,
+)
+from distfp8_kernels.gpu.runtime.launcher import launch
+from distfp8_kernels.gpu.runtime.tuning import tunings
 from distfp8_kernels.gpu.tiles import store_window
-from distfp8_kernels.gpu.transposes import loads_runs
-from distfp8_kernels.gpu.tuning import tunings
 from distfp8_kernels.matrix import QuantizedMatrix
 from distfp8_kernels.producers import Activated, Normalized, Producer, Source
 

@@ -11,7 +11,7 @@ from torch.nn.functional import ScalingType, pad
 from distfp8_kernels import backend
 from distfp8_kernels.formats import BLOCK_1X128, BLOCK_128X128, PER_ROW, PER_TENSOR, aligned
 from distfp8_kernels.gpu.blocks import scale_grid
-from distfp8_kernels.gpu.operands import fitted, has_room, is_addressable, swizzled_scales
+from distfp8_kernels.gpu.gemms.operands import fitted, has_room, is_addressable, swizzled_scales
 from distfp8_kernels.matrix import QuantizedMatrix
 
 # Takes both operands, their fitted data and torch's options, and returns the product.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from distfp8_kernels.gpu.tile_shapes import GemmTile, Tile
+from distfp8_kernels.gpu.runtime.tile_shapes import GemmTile, Tile
 
 FORMAT, VERSION = "distfp8 tuning", 1
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from distfp8_kernels.gpu.launcher import ceil_div, launch
+from distfp8_kernels.gpu.runtime.launcher import ceil_div, launch
 from distfp8_kernels.gpu.tiles import load_window, store_line
 
 # Narrow tiles, so that a few thousand columns are enough to occupy every SM.

@@ -1,0 +1,1 @@
+"""From high precision to FP8: amax, scales, casts and transposes."""

@@ -1,0 +1,1 @@
+"""FP8 GEMMs, by cuBLAS or by our own kernel."""

@@ -1,0 +1,1 @@
+"""How kernels are launched, tuned and interpreted."""
