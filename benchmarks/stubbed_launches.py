@@ -18,9 +18,9 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.driver import CudaLauncher
 from triton.compiler import ASTSource, CompiledKernel
 
-from distfp8_kernels import backend
+from distfp8_kernels import backend, devices
 
-H100 = backend.Platform((9, 0), (13, 0))
+H100 = devices.Platform((9, 0), (13, 0))
 # What `Tensor.get_device` returns on a CPU.
 CPU = -1
 
@@ -90,7 +90,7 @@ def stubbed_launches(on_launch: Callable[..., None] = _ignore) -> Iterator[list[
     with (
         mock.patch.dict(os.environ, DISTFP8_BACKEND="triton"),
         mock.patch.object(gpu, "INTERPRETED", True),
-        mock.patch.object(backend, "platform", defaultdict(lambda: H100).__getitem__),
+        mock.patch.object(devices, "platform", defaultdict(lambda: H100).__getitem__),
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(triton.JITFunction, "_do_compile", compile_nothing),
         mock.patch.dict(gpu.runtime.launcher.READY, clear=True),

@@ -77,7 +77,7 @@ def _cudnn_attention(
 @contextlib.contextmanager
 def on_a_gpu(capability: tuple[int, int], traffic: Traffic) -> Iterator[None]:
     """Meta tensors take that GPU's code path, and `traffic` gets the launches."""
-    from distfp8_kernels import backend, gpu
+    from distfp8_kernels import backend, devices, gpu
 
     patches = [
         mock.patch.object(module, "launch", traffic.launch)
@@ -86,7 +86,7 @@ def on_a_gpu(capability: tuple[int, int], traffic: Traffic) -> Iterator[None]:
     ]
     patches += [
         mock.patch.object(backend, "_backend", lambda *_: gpu),
-        mock.patch.object(backend, "platform", lambda _: backend.Platform(capability, (13, 0))),
+        mock.patch.object(devices, "platform", lambda _: devices.Platform(capability, (13, 0))),
         mock.patch.object(Tensor, "is_cuda", True),
         mock.patch("torch.nn.functional.scaled_dot_product_attention", _cudnn_attention),
     ]

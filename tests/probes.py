@@ -10,7 +10,7 @@ from torch.nn.functional import ScalingType
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from distfp8_kernels import backend
+from distfp8_kernels import devices
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _scaled_mm, _scaled_mm_v2 = torch._scaled_mm, torch._scaled_mm_v2
@@ -62,7 +62,7 @@ def _block_product(a, b, scales, scalings, bias, out_dtype, out):
 
 
 def _scaling_of(scale_a, scale_b, rows, cols, b_dtype, out_dtype):
-    capability, cuda = backend.platform(scale_a.device)
+    capability, cuda = devices.platform(scale_a.device)
     assert scale_a.dtype == scale_b.dtype and scale_a.is_contiguous() and scale_b.is_contiguous()
     if scale_a.dtype == torch.float8_e8m0fnu:
         assert capability >= (10, 0) and cuda >= (12, 8)
@@ -102,7 +102,7 @@ def _checked_scaled_mm_v2(
     """The same for blocks of 128."""
     scales, scalings = (*scales_a, *scales_b), [ScalingType(kind) for kind in (*kinds_a, *kinds_b)]
     _check_operands(a, b, scales, bias, dtype, out)
-    capability, cuda = backend.platform(a.device)
+    capability, cuda = devices.platform(a.device)
     assert capability == (9, 0) and cuda >= (12, 9) and len(a) % 8 == 0
     assert a.dtype == b.dtype == torch.float8_e4m3fn, "torch calls this an invalid scaling configuration"
     # On a GPU, torch counts the blocks that are cut short. Its check of fake tensors leaves them out.
@@ -124,7 +124,7 @@ def _checked_scaled_mm_v2(
 def gemms_of(capability, cuda=(13, 0)):
     """Under the interpreter, GEMMs take the routes that they would on this GPU and CUDA version."""
     with (
-        mock.patch.object(backend, "platform", lambda device: backend.Platform(capability, cuda)),
+        mock.patch.object(devices, "platform", lambda device: devices.Platform(capability, cuda)),
         mock.patch.object(torch, "_scaled_mm_v2", _checked_scaled_mm_v2),
     ):
         yield

@@ -18,7 +18,7 @@ from distfp8.doctor import command, comparison
 from distfp8.doctor.checks import CHECKS
 from distfp8.doctor.comparison import Inputs
 from distfp8.doctor.recipes import RECIPES, routes
-from distfp8_kernels import backend
+from distfp8_kernels import backend, devices
 from probes import gemms_of, launches
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda:0")
@@ -146,7 +146,7 @@ def a100(monkeypatch):
     with FakeTensorMode(allow_non_fake_inputs=True):
         yield
     backend._backend.cache_clear()
-    backend.platform.cache_clear()
+    devices.platform.cache_clear()
 
 
 def test_a_gpu_without_fp8_units_is_told_how_to_emulate(a100, monkeypatch, capsys):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import distfp8_kernels as kernels
-from distfp8_kernels import backend, cross_entropy
+from distfp8_kernels import cross_entropy, devices
 from distfp8_kernels.gpu.gemms.matmul import matmul
 from distfp8_kernels.gpu.runtime.tile_shapes import GemmTile, Tile
 
@@ -72,7 +72,7 @@ def gemm_trial(job: str, device: str, sizes: Sizes, tokens: int, routes: bool) -
             return kernels.gemm(a, b, out.dtype, out=out, accumulate=True)
         return matmul(a, b, None, out, accumulate=True)
 
-    has_tma = backend.platform(out.device).capability >= (9, 0)
+    has_tma = devices.platform(out.device).capability >= (9, 0)
     tiles = ADA_GEMMS if not has_tma else GEMMS if job == "gemm" else BLOCK_GEMMS
     tuning, candidates = (f"{job} accumulates up to", (CUBLAS, OURS)) if routes else (job, tiles)
     return Trial(tuning, candidates, partial(add, out), GEMM_ERROR, lambda: add(torch.ones_like(out)))

@@ -10,13 +10,8 @@ import torch
 from torch import Tensor
 
 from distfp8_kernels import reference
-from distfp8_kernels.backend import (
-    backend_for,
-    block_scaling_support,
-    fp8_support,
-    mxfp8_support,
-    producer_backend,
-)
+from distfp8_kernels.backend import backend_for, producer_backend
+from distfp8_kernels.devices import block_scaling_support, fp8_support, mxfp8_support
 from distfp8_kernels.formats import (
     AMAX_PARTS,
     BLOCK_1X32,

@@ -18,7 +18,15 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import distfp8_kernels as kernels
-from distfp8_kernels import AMAX_PARTS, QuantizedMatrix, ScaleRule, backend, gpu, reference, statistics_buffer
+from distfp8_kernels import (
+    AMAX_PARTS,
+    QuantizedMatrix,
+    ScaleRule,
+    devices,
+    gpu,
+    reference,
+    statistics_buffer,
+)
 from distfp8_kernels.gpu import cross_entropy, dropout
 from distfp8_kernels.gpu.attention import rotary
 from distfp8_kernels.gpu.casts import partial_exchange
@@ -251,7 +259,7 @@ def main(arch):
     report = {}
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch.object(backend, "platform", lambda device: backend.Platform(divmod(arch, 10), (13, 0))),
+        mock.patch.object(devices, "platform", lambda device: devices.Platform(divmod(arch, 10), (13, 0))),
         mock.patch.object(gpu.casts.cast_transpose, "converts_via_fp16", lambda device: arch < 90),
         mock.patch.object(gpu.producers.norm_gradients, "add_up_into"),
     ):

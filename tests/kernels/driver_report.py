@@ -19,7 +19,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import driver as nvidia
 
-from distfp8_kernels import Normalized, QuantizedMatrix, backend
+from distfp8_kernels import Normalized, QuantizedMatrix, devices
 from distfp8_kernels.gpu import dropout, materialize
 from distfp8_kernels.gpu.gemms.matmul import matmul
 
@@ -114,7 +114,7 @@ def main(folder):
 
     with (
         mock.patch.object(triton.JITFunction, "run", compile_first),
-        mock.patch.object(backend, "platform", lambda device: backend.Platform((9, 0), (13, 0))),
+        mock.patch.object(devices, "platform", lambda device: devices.Platform((9, 0), (13, 0))),
     ):
         for name, call in cases():
             call()

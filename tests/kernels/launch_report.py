@@ -11,7 +11,7 @@ import torch
 import triton
 
 import distfp8_kernels as kernels
-from distfp8_kernels import backend, statistics_buffer
+from distfp8_kernels import devices, statistics_buffer
 from distfp8_kernels.gpu.runtime import launcher
 from kernel_checks import BLOCKS
 
@@ -58,8 +58,8 @@ def exercise(x):
 
 def compiled_after_the_first_token_count():
     # With CUDA 12.8, our GEMM takes the block scales at every token count.
-    older = backend.Platform((9, 0), (12, 8))
-    with stubbed_launches() as compiled, mock.patch.object(backend, "platform", lambda device: older):
+    older = devices.Platform((9, 0), (12, 8))
+    with stubbed_launches() as compiled, mock.patch.object(devices, "platform", lambda device: older):
         exercise(torch.empty(TOKENS[0], 256, dtype=BF16))
         first = len(compiled)
         for tokens in TOKENS:

@@ -7,7 +7,7 @@ import torch
 
 from distfp8.config_files import ConfigError
 from distfp8.train.console import complain
-from distfp8_kernels import backend, reference
+from distfp8_kernels import backend, environment, reference
 
 if TYPE_CHECKING:
     from distfp8_kernels.gpu.runtime.tuning_file import TuningFile
@@ -16,7 +16,7 @@ RESOLVED_TUNING = "resolved_tuning.json"
 
 
 def checked_tuning(device: torch.device) -> "TuningFile | None":
-    if not backend.tuning_variable():
+    if not environment.tuning_variable():
         return None
     from distfp8_kernels.gpu.runtime import tuning, tuning_file
 

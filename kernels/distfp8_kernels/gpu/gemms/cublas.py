@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import ScalingType, pad
 
-from distfp8_kernels import backend
+from distfp8_kernels import devices
 from distfp8_kernels.formats import BLOCK_1X128, BLOCK_128X128, PER_ROW, PER_TENSOR, aligned
 from distfp8_kernels.gpu.blocks import scale_grid
 from distfp8_kernels.gpu.gemms.operands import fitted, has_room, is_addressable, swizzled_scales
@@ -109,13 +109,13 @@ def route(a: QuantizedMatrix, b: QuantizedMatrix, dtype: torch.dtype) -> Route |
     if a.data.dtype == b.data.dtype == torch.float8_e5m2:
         return None
     if a.block.cols == 32 and a.is_mx() and b.is_mx():
-        return _mx if backend.mxfp8_support(a.data.device)[0] else None
+        return _mx if devices.mxfp8_support(a.data.device)[0] else None
     if not a.scale_inv.dtype == b.scale_inv.dtype == torch.float32:
         return None
     if a.block == b.block == PER_TENSOR:
         return _per_tensor
     blocks = {a.block, b.block}
-    capability, cuda = backend.platform(a.data.device)
+    capability, cuda = devices.platform(a.data.device)
     hopper = capability == (9, 0) and cuda >= (12, 9)
     if blocks <= {PER_ROW, PER_TENSOR}:
         # Elsewhere torch runs a CUTLASS kernel, which is built for fewer types.

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from distfp8_kernels import backend
+from distfp8_kernels import devices, environment
 from distfp8_kernels.gpu.runtime import tuning_file
 from distfp8_kernels.gpu.runtime.tile_shapes import GemmTile, Tile
 
@@ -71,7 +71,7 @@ _TABLES = {capability: DEFAULTS | changes for capability, changes in BY_CAPABILI
 
 
 def _built_in(device: torch.device) -> dict[str, Any]:
-    return _TABLES.get(backend.platform(device).capability, DEFAULTS)
+    return _TABLES.get(devices.platform(device).capability, DEFAULTS)
 
 
 @functools.cache
@@ -81,10 +81,10 @@ def _loaded(variable: bytes, device: torch.device) -> tuning_file.TuningFile:
 
 def loaded_file(device: torch.device) -> tuning_file.TuningFile | None:
     """A process reads it once, so that an edit cannot change a run midway."""
-    variable = backend.tuning_variable()
+    variable = environment.tuning_variable()
     return _loaded(variable, device) if variable else None
 
 
 def tunings(device: torch.device) -> dict[str, Any]:
-    variable = backend.tuning_variable()
+    variable = environment.tuning_variable()
     return _loaded(variable, device).tunings if variable else _built_in(device)
