@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from distfp8.checks.agreement import has_no_peers
-from distfp8.checks.mailbox import Mailbox, name_run, run_name
-from distfp8.checks.roll_call import ranks_by_value
+from distfp8.checks.compare import has_no_peers
+from distfp8.checks.layer_matching import ranks_by_value
+from distfp8.checks.store import Mailbox, name_run, run_name
 
 ALL_RANKS_RUN_IT = (
     "Every rank of an amax_reduction_group must run each pass that has gradients on, so validate under "

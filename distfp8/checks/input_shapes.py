@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from distfp8.checks.agreement import check_equal, check_same, has_no_peers
-from distfp8.checks.mailbox import Mailbox, name_run, run_name
+from distfp8.checks.compare import check_equal, check_same, has_no_peers
+from distfp8.checks.store import Mailbox, name_run, run_name
 
 # One store serves the whole job, so batches of ever new lengths must not go on loading it.
 _MOST_COMPARISONS = 256

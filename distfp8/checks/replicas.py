@@ -18,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from distfp8.capture import is_capturing
 from distfp8.checks.data_parallel import check_fsdp
-from distfp8.checks.mailbox import Mailbox, run_name
+from distfp8.checks.store import Mailbox, run_name
 from distfp8.parallel.distributed_tensors import is_dtensor
 
 # Each look makes the host wait. The later ones come after a warm-up of the learning rate.

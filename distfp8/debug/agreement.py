@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from distfp8.checks.roll_call import ranks_by_value
+from distfp8.checks.layer_matching import ranks_by_value
 from distfp8.config_files import ConfigError, read_flag, read_number
 from distfp8.debug.meetings import Meeting
 

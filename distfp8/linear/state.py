@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from distfp8.capture import refuse_capture
-from distfp8.checks import agreement
+from distfp8.checks import compare
 from distfp8.compile.compiler_state import handle_to
 from distfp8.linear import hooks
 from distfp8.linear.call import Call, WeightSource
-from distfp8.linear.peers import PeerChecks
+from distfp8.linear.checks import LayerChecks
 from distfp8.linear.weights import main_grad
 from distfp8.linear.weights.cache import WeightCache
 from distfp8.memory import autograd_state, replay
@@ -55,7 +55,7 @@ class LinearState:
         self.own_scope: Scope | None = None
         self.fp8_all_gather = False
         self.communication = Communication()
-        self.peers = PeerChecks()
+        self.checks = LayerChecks()
         # Whether a first microbatch replaces `main_grad`. Not if someone else zeroes it.
         self.overwrites_main_grad = True
         self.source: WeightSource | None = None
@@ -124,16 +124,16 @@ class LinearState:
             call = Call(scope.plan.measuring, None, dtype, False, False, runs, _UNWATCHED)
             call.recasts_weight = "_is_fsdp_managed_module" in attributes
             if self.identity.layout.split_axes and not dry_runs.has_fake_tensors():
-                self.peers.compare_with_tp_ranks(self, scope, call, shape, device)
+                self.checks.compare_with_tp_ranks(self, scope, call, shape, device)
         else:
-            if block.group is not None and call.training and agreement.is_new_amax_group(block.group):
-                agreement.check_amax_group(block.description, scope.reduces_over_group, block.group, device)
+            if block.group is not None and call.training and compare.is_new_amax_group(block.group):
+                compare.check_amax_group(block.description, scope.reduces_over_group, block.group, device)
             if scope.group is not None and call.training:
-                self.peers.check_mode(self, scope, attributes.get("training", True))
+                self.checks.check_mode(self, scope, attributes.get("training", True))
             if self.identity.layout.split_axes:
-                self.peers.compare_with_tp_ranks(self, scope, call, shape, device)
+                self.checks.compare_with_tp_ranks(self, scope, call, shape, device)
             if fuse_wgrad or self.identity.layout.mode is not None:
-                self.peers.check_ddp(self, call)
+                self.checks.check_ddp(self, call)
             if scope.recipe is not None and (call.training or self.recipe is None):
                 self.recipe, self.amax_group = scope.recipe, scope.group
             if call.plan.is_delayed and not call.training:

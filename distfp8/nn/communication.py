@@ -4,7 +4,7 @@ import warnings
 
 from torch import nn
 
-from distfp8.linear.peers import PeerChecks
+from distfp8.linear.checks import LayerChecks
 from distfp8.linear.state import named_linear_states
 from distfp8.parallel.overlap import Communication
 
@@ -32,7 +32,7 @@ def set_tp_communication(
     if not states:
         raise ValueError(f"{type(model).__name__} has no distfp8 layers: call distfp8.convert first")
     for state in states:
-        state.communication, state.peers = options, PeerChecks()
+        state.communication, state.checks = options, LayerChecks()
     if (pipelined or fp8_reduce_scatter) and not any(state.identity.layout.gathered for state in states):
         warnings.warn(
             "set_tp_communication has no effect yet: the model has no sequence-parallel column or row layer "

@@ -12,9 +12,9 @@ import torch.distributed as dist
 from distfp8.config_files import ConfigError
 from distfp8.train.config.arguments import parse_config
 from distfp8.train.errors import RunFailed, exit_status, naming_lost_contact
-from distfp8.train.meeting import facts_of, meet, refusal
 from distfp8.train.model.world import join_process_group, launched_ranks
 from distfp8.train.preflight import preflight
+from distfp8.train.rendezvous import facts_of, meet, refusal
 from distfp8.train.run.loop import train
 from distfp8.train.run.stop_request import is_orphaned
 

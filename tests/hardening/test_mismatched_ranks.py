@@ -11,8 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 import distfp8
-from distfp8.checks import mailbox
-from distfp8.checks.mailbox import Mailbox
+from distfp8.checks.store import Mailbox
 from distfp8.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Float8RowwiseScaling
 from probes import Trace
 from recipes import MAIN
@@ -128,7 +127,7 @@ def _one_rank_changes():
     usual = store.timeout
     store.set_timeout(datetime.timedelta(seconds=0.2))
     try:
-        with mock.patch("distfp8.checks.mailbox.PATIENCE", 0.0), pytest.warns(match="Waiting") as caught:
+        with mock.patch("distfp8.checks.store.PATIENCE", 0.0), pytest.warns(match="Waiting") as caught:
             return _error(_run, layer, None, 5), str(caught[0].message)
     finally:
         store.set_timeout(usual)
@@ -193,7 +192,7 @@ def test_the_recipe_of_a_ranks_predecessor_is_no_mismatch(ranks):
 
 def _pipeline_stages(recipes):
     layer, group, signal = distfp8.Linear(16, 16), dist.new_group(), torch.zeros(1)
-    with mock.patch("distfp8.checks.mailbox.PATIENCE", 0.0):
+    with mock.patch("distfp8.checks.store.PATIENCE", 0.0):
         if dist.get_rank() == 1:
             dist.recv(signal, 0)
         try:
@@ -247,7 +246,7 @@ def _validation_on_rank_0(name, others_go_on):
         group.get_group_store().set_timeout(datetime.timedelta(seconds=0.2))
         layer.eval()
         with (
-            mock.patch.object(mailbox, "PATIENCE", 0.1),
+            mock.patch("distfp8.checks.store.PATIENCE", 0.1),
             pytest.warns(UserWarning, match="eval mode with gradients on"),
             pytest.warns(UserWarning, match="waits for"),
             pytest.raises(RuntimeError, match=r"waits for the amax of ranks \[1\].*no_grad"),

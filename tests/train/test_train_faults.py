@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from distfp8.config_files import ConfigError
-from distfp8.train import meeting
+from distfp8.train import rendezvous
 from distfp8.train.data.corpus import Corpus
 from distfp8.train.errors import RunFailed, naming_lost_contact
 from distfp8.train.model.world import build_world
@@ -197,11 +197,11 @@ def meet_with(folder, words, words_of_last_rank):
     store = dist.FileStore(str(folder / "store"))
     try:
         config = config_of("run", f"{words} {words_of_last_rank if is_last_rank() else ''}")
-        facts = meeting.facts_of(config, Corpus(config))
+        facts = rendezvous.facts_of(config, Corpus(config))
     except ConfigError as error:
-        facts = meeting.refusal(error)
+        facts = rendezvous.refusal(error)
     try:
-        fresh = meeting.meet_in(store, dist.get_rank(), dist.get_world_size(), facts, 60)
+        fresh = rendezvous.meet_in(store, dist.get_rank(), dist.get_world_size(), facts, 60)
     except ConfigError as error:
         return str(error)
     return fresh.add("arrived", 1)
@@ -234,7 +234,7 @@ def test_ranks_that_differ_are_told_how_and_a_restart_finds_nothing_stale(ranks,
 
 def test_a_rank_that_never_starts_is_named():
     with pytest.raises(RunFailed, match=r"ranks \[1, 2\] have not come to the start of training"):
-        meeting.meet_in(dist.HashStore(), 0, 3, {}, 0.05)
+        rendezvous.meet_in(dist.HashStore(), 0, 3, {}, 0.05)
 
 
 def miss_the_last_rank():

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 import distfp8_kernels as kernels
-from distfp8.checks.agreement import check_same
-from distfp8.checks.roll_call import ranks_by_value
+from distfp8.checks.compare import check_same
+from distfp8.checks.layer_matching import ranks_by_value
 from distfp8.compile.compiler_state import handle_to
 from distfp8.linear.call import Call
 from distfp8.linear.fsdp import writes

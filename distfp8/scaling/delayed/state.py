@@ -11,7 +11,7 @@ from torch.distributed import ProcessGroup
 
 from distfp8.capture import is_capturing, refuse_capture
 from distfp8.checks.amax_group import check_in_step
-from distfp8.checks.roll_call import Entry, roll_call
+from distfp8.checks.layer_matching import Entry, match_layers
 from distfp8.parallel.collectives import all_reduce_max
 from distfp8.recipe import Stateful, describe
 from distfp8.scaling import optimizer_steps
@@ -338,7 +338,7 @@ class ScaleTable:
             for layer in layers
         ]
         shared = []
-        for position, has_run in roll_call(entries, self.description, group, self.device):
+        for position, has_run in match_layers(entries, self.description, group, self.device):
             layer = layers[position]
             row = layer.row_in(self)
             if has_run:

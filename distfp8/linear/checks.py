@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from distfp8.checks import agreement, data_parallel, input_shapes, mailbox
+from distfp8.checks import compare, data_parallel, input_shapes, store
 from distfp8.checks.amax_group import ALL_RANKS_RUN_IT
 from distfp8.checks.replicas import Replicas, replicas_of
 from distfp8.linear.call import Call
@@ -22,7 +22,7 @@ _NOT_AVERAGED = (
 )
 
 
-class PeerChecks:
+class LayerChecks:
     def __init__(self) -> None:
         # What was last compared.
         self._layout: Layout | None = None
@@ -40,7 +40,7 @@ class PeerChecks:
         assert layout.group is not None
         if layout.mode is None and not (call.training and any(c.may_span_tp for c in scope.plan.casts)):
             return  # Some ranks may run it alone.
-        if self._layout is not layout or not agreement.has_agreed_on(scope.description, layout.group):
+        if self._layout is not layout or not compare.has_agreed_on(scope.description, layout.group):
             self._compare_all(state, scope.description, call.dtype, shape, device)
         elif shape != self._shape and layout.sends_tokens(call.training):
             input_shapes.check_shape(shape, layout.mode, _ranks_of(state), layout.group)
@@ -62,10 +62,10 @@ class PeerChecks:
             "input shape": str(tuple(shape)) if layout.mode else "any",
             **{name: str(value) for name, value in state.communication._asdict().items()},
         }
-        agreement.check_same(settings, _ranks_of(state), layout.group, device)
-        agreement.note_agreement(recipe, layout.group)
-        if layout.mode is not None and not agreement.has_no_peers(layout.group, device):
-            mailbox.name_run(layout.group, device)
+        compare.check_same(settings, _ranks_of(state), layout.group, device)
+        compare.note_agreement(recipe, layout.group)
+        if layout.mode is not None and not compare.has_no_peers(layout.group, device):
+            store.name_run(layout.group, device)
             input_shapes.note_shape(shape, layout.mode, layout.group)
             if self._layout is not layout:
                 self._replicas = replicas_of(layout.group)

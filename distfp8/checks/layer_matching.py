@@ -55,7 +55,7 @@ def _paired(description: str, built: _Alike, ranks: list[int]) -> _Alike:
     return ran
 
 
-def roll_call(
+def match_layers(
     entries: list[Entry], recipe: str, group: ProcessGroup, device: torch.device
 ) -> list[tuple[int, bool]]:
     """The layers that all ranks have, in one order: (index into `entries`, whether any rank ran it).

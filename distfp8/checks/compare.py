@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from distfp8.checks.mailbox import Mailbox, holds_soon
-from distfp8.checks.roll_call import ranks_by_value
+from distfp8.checks.layer_matching import ranks_by_value
+from distfp8.checks.store import Mailbox, holds_soon
 from distfp8.parallel.collectives import gather_objects
 
 Settings = dict[str, str]

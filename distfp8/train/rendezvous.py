@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from distfp8.checks.roll_call import ranks_by_value
+from distfp8.checks.layer_matching import ranks_by_value
 from distfp8.config_files import ConfigError
 from distfp8.debug.meetings import AbsentRanks, Meeting
 from distfp8.train.config.arguments import settings_of, spelled
