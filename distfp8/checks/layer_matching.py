@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
+from distfp8.checks.compare import ranks_by_value
 from distfp8.parallel.collectives import gather_objects
 
 
@@ -17,14 +18,6 @@ class Entry(NamedTuple):
     description: str
     has_run: bool
     is_copy: bool
-
-
-def ranks_by_value(ranks: list[int], values: list[str]) -> str:
-    """For messages: who has what."""
-    holders = defaultdict(list)
-    for rank, value in zip(ranks, values, strict=True):
-        holders[value].append(rank)
-    return "; ".join(f"ranks {group}: {value}" for value, group in holders.items())
 
 
 # For each rank, its layers of one description, with their places in its list.

@@ -5,9 +5,7 @@ the store and are read a step later, so no rank waits for another.
 """
 
 import functools
-import json
 import warnings
-import weakref
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,8 +16,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from distfp8.capture import is_capturing
 from distfp8.checks.data_parallel import check_fsdp
-from distfp8.checks.store import Mailbox, run_name
+from distfp8.checks.store import StoreGather
 from distfp8.parallel.distributed_tensors import is_dtensor
+from distfp8.parallel.group_state import GROUP_STATES, group_state
 
 # Each look makes the host wait. The later ones come after a warm-up of the learning rate.
 _STEPS = (2, 20, 200)
@@ -40,27 +39,28 @@ class Replicas:
         self.trained: dict[int, Callable[[], Any]] = {}
         self.steps = 0
         self._numbers = self._first_step = 0
-        self._mailbox: Mailbox | None = None
+        self._gather: StoreGather | None = None
 
     def new_number(self) -> int:
         """For a new module, whose training is then watched from its start. All ranks ask alike."""
-        self._numbers, self._first_step, self._mailbox = self._numbers + 1, self.steps, None
+        self._numbers, self._first_step, self._gather = self._numbers + 1, self.steps, None
         return self._numbers
 
     def before_step(self, group: ProcessGroup) -> None:
         if not self.trained:
             return  # Another optimizer of the same step.
         self.steps += 1
-        step, posted, trained = self.steps - self._first_step, self._mailbox, self.trained
-        self._mailbox, self.trained = None, {}
+        step, pending, trained = self.steps - self._first_step, self._gather, self.trained
+        self._gather, self.trained = None, {}
         if step == 1:
             for _, name, parameter in _parameters(trained):
                 check_fsdp(name, parameter, group)
         elif step in _STEPS and not is_capturing():
-            self._mailbox = Mailbox(group, f"{run_name(group)}/replicas/{self._numbers}/{step}")
-            self._mailbox.post(json.dumps({key: _checksum(tensor) for key, _, tensor in _shared(trained)}))
-        elif posted is not None and not posted.silent():
-            checksums = [json.loads(note) for note in posted.read()]
+            name = f"{group_state(group).run_id}/replicas/{self._numbers}/{step}"
+            self._gather = StoreGather.in_group(group, name)
+            self._gather.put({key: _checksum(tensor) for key, _, tensor in _shared(trained)})
+        elif pending is not None and pending.is_complete():
+            checksums = pending.values()
             for key, name, _ in _shared(trained):
                 if len({theirs[key] for theirs in checksums if key in theirs}) > 1:
                     warnings.warn(f"{name} {_DRIFT}", stacklevel=1)
@@ -91,12 +91,10 @@ def _checksum(tensor: torch.Tensor) -> int:
     return zlib.crc32(tensor.detach().cpu().double().numpy().tobytes())
 
 
-_replicas: "weakref.WeakKeyDictionary[ProcessGroup, Replicas]" = weakref.WeakKeyDictionary()
-
-
 def _before_step(*_: object) -> None:
-    for group, replicas in list(_replicas.items()):
-        replicas.before_step(group)
+    for group, state in list(GROUP_STATES.items()):
+        if state.replicas is not None:
+            state.replicas.before_step(group)
 
 
 @functools.cache
@@ -106,4 +104,6 @@ def _watch_optimizers() -> None:
 
 def replicas_of(group: ProcessGroup) -> Replicas:
     _watch_optimizers()
-    return _replicas.setdefault(group, Replicas())
+    state = group_state(group)
+    state.replicas = state.replicas or Replicas()
+    return state.replicas

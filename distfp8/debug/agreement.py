@@ -1,10 +1,11 @@
 """Checks that ranks run the same config at the same step. Else their collectives would not match."""
 
+import functools
 from collections.abc import Iterator, Mapping
 
-from distfp8.checks.layer_matching import ranks_by_value
+from distfp8.checks.compare import differences
+from distfp8.checks.store import store_all_reduce
 from distfp8.config_files import ConfigError, read_flag, read_number
-from distfp8.debug.meetings import Meeting
 
 # Settings by their dotted paths, spelled in one way.
 Description = dict[str, str]
@@ -46,36 +47,28 @@ def describe(document: Mapping[str, object]) -> Description:
     return leaves | {"the order of sections": ", ".join(str(name) for name in sections if sections[name])}
 
 
-def _differences(ranks: list[int], descriptions: list[Description]) -> str:
+def _problem(ranks: list[int], descriptions: list[Description]) -> str:
     for rank, description in zip(ranks, descriptions, strict=True):
         if _FAILURE in description:
             return f"rank {rank} could not start the debugger: {description[_FAILURE]}"
-    found = []
-    for path in dict.fromkeys(path for description in descriptions for path in description):
-        values = [description.get(path, "not set") for description in descriptions]
-        if len(set(values)) > 1:
-            found.append(f"{path} ({ranks_by_value(ranks, values)})")
+    found = differences(ranks, descriptions, absent="not set")
     hidden = len(found) - _SHOWN_DIFFERENCES
     shown = ", ".join(found[:_SHOWN_DIFFERENCES]) + (f", and {hidden} more" if hidden > 0 else "")
     return shown and f"all ranks need the same debug config and step, but they differ in {shown}"
 
 
-def _meet(description: Description, occasion: str, ranks: list[int]) -> str:
+def _compare(description: Description, where: str, ranks: list[int]) -> str:
     if len(ranks) == 1:
         return ""
-    meeting = Meeting(occasion, ranks)
-    problem = meeting.decide(description, lambda descriptions: _differences(ranks, descriptions))
-    if problem:
-        meeting.part()
-    return problem
+    return store_all_reduce(description, functools.partial(_problem, ranks), where, ranks)
 
 
-def check_agreement(description: Description, step: int, occasion: str, ranks: list[int]) -> None:
+def check_agreement(description: Description, step: int, where: str, ranks: list[int]) -> None:
     """All of `ranks` call this, and all raise if any differs."""
-    if problem := _meet({"the training step": str(step), **description}, occasion, ranks):
+    if problem := _compare({"the training step": str(step), **description}, where, ranks):
         raise ConfigError(problem)
 
 
-def report_failure(error: Exception, occasion: str, ranks: list[int]) -> None:
+def report_failure(error: Exception, where: str, ranks: list[int]) -> None:
     """In place of `check_agreement`, on a rank that is about to raise `error`."""
-    _meet({_FAILURE: str(error)}, occasion, ranks)
+    _compare({_FAILURE: str(error)}, where, ranks)

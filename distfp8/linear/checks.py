@@ -1,25 +1,36 @@
 """What one layer checks about the other ranks, so that a wrong set-up neither hangs nor trains on."""
 
 import weakref
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import Protocol
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from distfp8.checks import compare, data_parallel, input_shapes, store
+from distfp8.checks import data_parallel, input_shapes
 from distfp8.checks.amax_group import ALL_RANKS_RUN_IT
+from distfp8.checks.compare import check_same, is_simulated
 from distfp8.checks.replicas import Replicas, replicas_of
 from distfp8.linear.call import Call
+from distfp8.parallel.group_state import group_state
 from distfp8.parallel.layout import Layout
+from distfp8.parallel.overlap import Communication
+from distfp8.scaling.identity import LayerIdentity
 from distfp8.scaling.scope import Scope
 
-if TYPE_CHECKING:
-    from distfp8.linear.state import LinearState
-
+# A schedule of static scales has no end of recipes. All ranks forget at the same time.
+_RECIPES_REMEMBERED = 64
 _NOT_AVERAGED = (
     "DistributedDataParallel does not average main_grad. With fuse_wgrad_accumulation, all-reduce it "
     "yourself."
 )
+
+
+class Layer(Protocol):
+    identity: LayerIdentity
+    communication: Communication
+    module: Callable[[], torch.nn.Module | None]
+    weight_name: str
 
 
 class LayerChecks:
@@ -27,20 +38,21 @@ class LayerChecks:
         # What was last compared.
         self._layout: Layout | None = None
         self._shape: torch.Size | None = None
+        self._recipes: set[str] = set()  # Shared by the layers of a group.
         self._ddp: weakref.ref[DistributedDataParallel] | None = None
         self._replicas: Replicas | None = None
         self._number = 0
         self._was_in_train_mode = False
 
     def compare_with_tp_ranks(
-        self, state: "LinearState", scope: Scope, call: Call, shape: torch.Size, device: torch.device
+        self, state: Layer, scope: Scope, call: Call, shape: torch.Size, device: torch.device
     ) -> None:
         """All at a layer's first call and the group's first use of a recipe, and later each new shape."""
         layout = state.identity.layout
         assert layout.group is not None
-        if layout.mode is None and not (call.training and any(c.may_span_tp for c in scope.plan.casts)):
+        if layout.mode is None and not (call.training and any(c.may_span_tp for c in call.plan.casts)):
             return  # Some ranks may run it alone.
-        if self._layout is not layout or not compare.has_agreed_on(scope.description, layout.group):
+        if self._layout is not layout or scope.description not in self._recipes:
             self._compare_all(state, scope.description, call.dtype, shape, device)
         elif shape != self._shape and layout.sends_tokens(call.training):
             input_shapes.check_shape(shape, layout.mode, _ranks_of(state), layout.group)
@@ -49,7 +61,7 @@ class LayerChecks:
             self._replicas.trained[self._number] = state.module
 
     def _compare_all(
-        self, state: "LinearState", recipe: str, dtype: torch.dtype, shape: torch.Size, device: torch.device
+        self, state: Layer, recipe: str, dtype: torch.dtype, shape: torch.Size, device: torch.device
     ) -> None:
         layer, layout = state.identity, state.identity.layout
         assert layout.group is not None
@@ -62,23 +74,25 @@ class LayerChecks:
             "input shape": str(tuple(shape)) if layout.mode else "any",
             **{name: str(value) for name, value in state.communication._asdict().items()},
         }
-        compare.check_same(settings, _ranks_of(state), layout.group, device)
-        compare.note_agreement(recipe, layout.group)
-        if layout.mode is not None and not compare.has_no_peers(layout.group, device):
-            store.name_run(layout.group, device)
-            input_shapes.note_shape(shape, layout.mode, layout.group)
+        check_same(settings, _ranks_of(state), layout.group, device)
+        self._recipes = group_state(layout.group).recipes
+        if len(self._recipes) == _RECIPES_REMEMBERED:
+            self._recipes.clear()
+        self._recipes.add(recipe)
+        if layout.mode is not None and not is_simulated(layout.group, device):
+            input_shapes.add_known_shape(shape, layout.mode, layout.group, device)
             if self._layout is not layout:
                 self._replicas = replicas_of(layout.group)
                 self._number = self._replicas.new_number()
         self._layout, self._shape = layout, None
 
-    def check_mode(self, state: "LinearState", scope: Scope, in_train_mode: bool) -> None:
+    def check_mode(self, state: Layer, scope: Scope, in_train_mode: bool) -> None:
         """For a pass with gradients on. A layer that was always in eval mode is no sign of validation."""
         self._was_in_train_mode |= in_train_mode
         if self._was_in_train_mode and not in_train_mode and scope.reduces_over_group:
             state.identity.notify(f"a layer runs in eval mode with gradients on. {ALL_RANKS_RUN_IT}")
 
-    def check_ddp(self, state: "LinearState", call: Call) -> None:
+    def check_ddp(self, state: Layer, call: Call) -> None:
         ddp = data_parallel.active_ddp()
         if ddp is None or (self._ddp is not None and self._ddp() is ddp):
             return
@@ -92,5 +106,5 @@ class LayerChecks:
         self._ddp = weakref.ref(ddp)
 
 
-def _ranks_of(state: "LinearState") -> str:
+def _ranks_of(state: Layer) -> str:
     return f"{state.identity.name}: the tensor-parallel ranks"

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from distfp8.capture import refuse_capture
-from distfp8.checks import compare
+from distfp8.checks.amax_group import check_amax_group
 from distfp8.compile.compiler_state import handle_to
 from distfp8.linear import hooks
 from distfp8.linear.call import Call, WeightSource
@@ -18,6 +18,7 @@ from distfp8.linear.weights import main_grad
 from distfp8.linear.weights.cache import WeightCache
 from distfp8.memory import autograd_state, replay
 from distfp8.parallel.distributed_tensors import is_dtensor, layout_of_weight
+from distfp8.parallel.group_state import group_state
 from distfp8.parallel.layout import Layout
 from distfp8.parallel.overlap import Communication
 from distfp8.recipe import Recipe
@@ -126,8 +127,8 @@ class LinearState:
             if self.identity.layout.split_axes and not dry_runs.has_fake_tensors():
                 self.checks.compare_with_tp_ranks(self, scope, call, shape, device)
         else:
-            if block.group is not None and call.training and compare.is_new_amax_group(block.group):
-                compare.check_amax_group(block.description, scope.reduces_over_group, block.group, device)
+            if block.group is not None and call.training and not group_state(block.group).amax_recipe_checked:
+                check_amax_group(block.description, scope.reduces_over_group, block.group, device)
             if scope.group is not None and call.training:
                 self.checks.check_mode(self, scope, attributes.get("training", True))
             if self.identity.layout.split_axes:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from distfp8.parallel.collectives import gather_objects
+from distfp8.parallel.group_state import group_state
 
 
 class Communication(NamedTuple):
@@ -20,9 +21,6 @@ class Communication(NamedTuple):
     pipelined: bool = False
     fp8_reduce_scatter: bool = False
     symmetric_memory: bool | None = None
-
-
-_obstacles: dict[tuple[ProcessGroup, torch.device], str] = {}
 
 
 def _nvlinks(device: torch.device) -> list[int]:
@@ -58,9 +56,10 @@ def _obstacle(group: ProcessGroup, device: torch.device) -> str:
 def _uses_symmetric_memory(wanted: bool | None, group: ProcessGroup, device: torch.device) -> bool:
     if wanted is False:
         return False
-    if (group, device) not in _obstacles:
-        _obstacles[group, device] = _obstacle(group, device)
-    obstacle = _obstacles[group, device]
+    obstacles = group_state(group).obstacles
+    if device not in obstacles:
+        obstacles[device] = _obstacle(group, device)
+    obstacle = obstacles[device]
     if obstacle and wanted:
         raise RuntimeError(f"symmetric_memory=True does not apply here: {obstacle}")
     if obstacle and device.type == "cuda":

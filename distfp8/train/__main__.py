@@ -14,7 +14,7 @@ from distfp8.train.config.arguments import parse_config
 from distfp8.train.errors import RunFailed, exit_status, naming_lost_contact
 from distfp8.train.model.world import join_process_group, launched_ranks
 from distfp8.train.preflight import preflight
-from distfp8.train.rendezvous import facts_of, meet, refusal
+from distfp8.train.rendezvous import refusal, rendezvous, shared_settings
 from distfp8.train.run.loop import train
 from distfp8.train.run.stop_request import is_orphaned
 
@@ -28,17 +28,17 @@ def _run_rank(arguments: list[str]) -> None:
     try:
         config = parse_config(arguments)
         corpus = preflight(config, ranks, local_ranks)
-        facts = facts_of(config, corpus)
+        settings = shared_settings(config, corpus)
     except ConfigError as error:
         # torchrun ends the ranks of this machine only.
         if ranks > local_ranks:
             with contextlib.suppress(ValueError, RunFailed, dist.DistError):
-                meet(refusal(error), _REFUSAL_SECONDS)
+                rendezvous(refusal(error), _REFUSAL_SECONDS)
         raise
     if is_orphaned():
         raise RunFailed("the launcher ended before training started")
     with naming_lost_contact(config.parallel.timeout):
-        store = meet(facts, max(_START_UP_SECONDS, config.parallel.timeout)) if ranks > 1 else None
+        store = rendezvous(settings, max(_START_UP_SECONDS, config.parallel.timeout)) if ranks > 1 else None
         join_process_group(config, store)
         train(config, corpus)
     # Only after success: with a peer gone, NCCL can wait here for good.

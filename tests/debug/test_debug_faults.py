@@ -1,12 +1,9 @@
 """Ranks that disagree, output that cannot be written, hostile names, and long runs."""
 
-import datetime
 import gc
 import re
 import resource
-import runpy
 import threading
-import time
 import types
 import warnings
 from unittest import mock
@@ -19,7 +16,7 @@ import distfp8
 from debugging import debugging, logged, section
 from distfp8 import debug
 from distfp8.config_files import ConfigError
-from distfp8.debug import meetings, session
+from distfp8.debug import session
 from distfp8.debug.output import messages
 from distfp8.recipe import DelayedScaling
 from layers import step
@@ -81,31 +78,6 @@ def test_ranks_that_disagree_all_get_the_difference(ranks, tmp_path):
     assert first["start"].endswith("the training step (ranks [0]: 0; ranks [1]: 5)")
     assert first["resume"] == first["start"]
     assert first["spelling"] == "agreed"
-
-
-def _meet_as_a_new_process(folder, start, late):
-    """torchrun gives restarted ranks the store that the dead ones wrote to."""
-    module = runpy.run_path(meetings.__file__)
-    store = dist.FileStore(str(folder / "store"))
-    with mock.patch.object(dist.distributed_c10d, "_get_default_store", lambda: store):
-        time.sleep(0.1 * (dist.get_rank() == late))
-        return module["Meeting"]("debug.initialize", [0, 1]).decide(start + dist.get_rank(), list)
-
-
-def test_restarted_ranks_do_not_hear_the_dead_ones(ranks, tmp_path):
-    for start, late in ((0, 0), (100, 1), (200, 0)):
-        assert ranks(2).run(_meet_as_a_new_process, tmp_path, start, late) == [[start, start + 1]] * 2
-
-
-def test_a_rank_that_never_comes_is_named(monkeypatch, capsys):
-    store = dist.HashStore()
-    store.set_timeout(datetime.timedelta(milliseconds=20))
-    monkeypatch.setattr(dist.distributed_c10d, "_get_default_store", lambda: store)
-    monkeypatch.setattr(meetings, "PATIENCE", datetime.timedelta(milliseconds=10))
-    absence = "ranks [1, 2] have not come to debug.initialize"
-    with pytest.raises(RuntimeError, match=re.escape(absence)):
-        meetings.Meeting("debug.initialize", [0, 1, 2]).decide(None, len)
-    assert absence in capsys.readouterr().err
 
 
 def fill_disk_under(path):

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 import distfp8
-from distfp8.checks.store import Mailbox
+from distfp8.checks.store import StoreGather
 from distfp8.recipe import DelayedScaling, Float8BlockScaling, Float8CurrentScaling, Float8RowwiseScaling
 from probes import Trace
 from recipes import MAIN
@@ -140,12 +140,12 @@ def test_a_rank_whose_shape_alone_is_new_says_so_and_sends_nothing(ranks):
 
 def _many_shapes():
     layer, _ = _own_layer()
-    with mock.patch.object(Mailbox, "post", autospec=True, side_effect=Mailbox.post) as post:
+    with mock.patch.object(StoreGather, "put", autospec=True, side_effect=StoreGather.put) as put:
         counts = []
         for tokens in ([4, 4], [5, 6], [4, 5, 6], range(300)):
             for count in tokens:
                 assert len(_run(layer, None, count)) == 2 * count
-            counts.append(post.call_count)
+            counts.append(put.call_count)
     return counts
 
 
@@ -179,7 +179,7 @@ def test_ranks_of_an_amax_group(ranks, other):
 
 def _after_a_restart():
     group = dist.new_group()
-    Mailbox(group, "recipe").post("the recipe before the restart")
+    StoreGather.in_group(group, "recipe").put({"recipe": "that before the restart"})
     dist.barrier()
     time.sleep(0.3 * dist.get_rank())
     with mock.patch.dict("os.environ", TORCHELASTIC_MAX_RESTARTS="3"):

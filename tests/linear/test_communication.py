@@ -16,6 +16,7 @@ import distfp8
 import distfp8_kernels
 import oracle
 from distfp8.parallel import overlap
+from distfp8.parallel.group_state import group_state
 from distfp8_kernels.partial_exchange import pack_partial, packed_width, sum_partials
 from layers import Sharding, step, tolerance, uneven
 from probes import Trace
@@ -266,7 +267,7 @@ def _through_symmetric_memory():
         _pipelined(2, "delayed", size=16, symmetric_memory=True)
     with (
         mock.patch.multiple(_symmetric_memory, **stand_ins),
-        mock.patch.dict(overlap._obstacles, {(grid(2)[0], torch.device("cpu")): ""}),
+        mock.patch.dict(group_state(grid(2)[0]).obstacles, {torch.device("cpu"): ""}),
     ):
         _pipelined(2, "rowwise", size=16, symmetric_memory=True)
         _in_fp8(2, True)

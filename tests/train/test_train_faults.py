@@ -192,16 +192,21 @@ def test_of_two_runs_that_start_at_once_one_gets_the_folder(has_locks, ranks, tm
     assert f"seed: {winner}\n" in files(tmp_path)[tmp_path / "run/resolved_config.yaml"].decode()
 
 
-def meet_with(folder, words, words_of_last_rank):
-    """What the meeting objects to, or else how many ranks have ever counted in the store that it gives."""
+def rendezvous_in(store, rank, size, settings, seconds):
+    with mock.patch.object(dist, "rendezvous", return_value=iter([(store, rank, size)])):
+        return rendezvous.rendezvous(settings, seconds)
+
+
+def start_with(folder, words, words_of_last_rank):
+    """What the rendezvous objects to, or else how many ranks have ever counted in the store that it gives."""
     store = dist.FileStore(str(folder / "store"))
     try:
         config = config_of("run", f"{words} {words_of_last_rank if is_last_rank() else ''}")
-        facts = rendezvous.facts_of(config, Corpus(config))
+        settings = rendezvous.shared_settings(config, Corpus(config))
     except ConfigError as error:
-        facts = rendezvous.refusal(error)
+        settings = rendezvous.refusal(error)
     try:
-        fresh = rendezvous.meet_in(store, dist.get_rank(), dist.get_world_size(), facts, 60)
+        fresh = rendezvous_in(store, dist.get_rank(), dist.get_world_size(), settings, 60)
     except ConfigError as error:
         return str(error)
     return fresh.add("arrived", 1)
@@ -226,15 +231,15 @@ def test_ranks_that_differ_are_told_how_and_a_restart_finds_nothing_stale(ranks,
     }
     # All in one store, as under torchrun's restarts.
     for changed, message in differences.items():
-        (told,) = set(ranks(4).run(meet_with, tmp_path, words, changed))
+        (told,) = set(ranks(4).run(start_with, tmp_path, words, changed))
         assert message in told
     for harmless in (f"data.path={tmp_path}/copy.npy", "optim.lr=0.0030"):
-        assert sorted(ranks(4).run(meet_with, tmp_path, words, harmless)) == [1, 2, 3, 4]
+        assert sorted(ranks(4).run(start_with, tmp_path, words, harmless)) == [1, 2, 3, 4]
 
 
 def test_a_rank_that_never_starts_is_named():
     with pytest.raises(RunFailed, match=r"ranks \[1, 2\] have not come to the start of training"):
-        rendezvous.meet_in(dist.HashStore(), 0, 3, {}, 0.05)
+        rendezvous_in(dist.HashStore(), 0, 3, {}, 0.05)
 
 
 def miss_the_last_rank():

@@ -4,7 +4,6 @@ FSDP2 gathers before the layer runs, so what it will ask for is a forecast. If t
 the weight by a gather of its own, and the next forecast is better. The numbers never depend on it.
 """
 
-import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -13,8 +12,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 import distfp8_kernels as kernels
-from distfp8.checks.compare import check_same
-from distfp8.checks.layer_matching import ranks_by_value
+from distfp8.checks.compare import check_same, ranks_by_value
 from distfp8.compile.compiler_state import handle_to
 from distfp8.linear.call import Call
 from distfp8.linear.fsdp import writes
@@ -25,6 +23,7 @@ from distfp8.linear.fsdp.scaling import WeightScaling
 from distfp8.linear.state import LinearState
 from distfp8.memory import autograd_state
 from distfp8.parallel.collectives import all_gather, gather_objects
+from distfp8.parallel.group_state import group_state
 from distfp8.quantization.plan import Cast, Uses
 from distfp8.scaling import optimizer_steps
 from distfp8.scaling.caster import Caster, Operand
@@ -39,9 +38,6 @@ _NEW_SCALE = "stays gathered while its delayed scale changes"
 _TWO_COPIES = "is needed in two FP8 copies after one gather (reshard_after_forward=False, or recompute)"
 
 
-_gathered_so_far: "weakref.WeakKeyDictionary[ProcessGroup, int]" = weakref.WeakKeyDictionary()
-
-
 class _Forecast(NamedTuple):
     backward: bool
     uses: Uses
@@ -51,8 +47,9 @@ class WeightGather:
     def __init__(self, state: LinearState, group: ProcessGroup, shape: torch.Size) -> None:
         self.state, self.group, self.shape = state, group, shape
         self._scaling = WeightScaling(state, group, self._shard, self._stamp)
+        group_state(group).gathered_weights += 1
         # The same on all ranks, which gather their weights in one order.
-        self._number = _gathered_so_far[group] = _gathered_so_far.get(group, 0) + 1
+        self._number = group_state(group).gathered_weights
         self._sharded: Any = None
         self._dtype, self._device = torch.float32, torch.device("cpu")
         self._loads, self._last_stamp = 0, object()

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from distfp8.parallel.collectives import all_reduce_max
+from distfp8.parallel.group_state import group_state
 from distfp8.quantization.plan import Cast
 
 # A weight that was not gathered in this many rounds leaves the message.
@@ -145,8 +146,5 @@ class Cohort:
             all_reduce_max(flat[:spanning], tp_group)
 
 
-_cohorts: "weakref.WeakKeyDictionary[ProcessGroup, dict[object, Cohort]]" = weakref.WeakKeyDictionary()
-
-
 def cohort_for(group: ProcessGroup, tp_group: ProcessGroup | None, device: torch.device) -> Cohort:
-    return _cohorts.setdefault(group, {}).setdefault((tp_group, device), Cohort(group, tp_group, device))
+    return group_state(group).cohorts.setdefault((tp_group, device), Cohort(group, tp_group, device))
