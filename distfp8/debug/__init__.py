@@ -11,7 +11,7 @@ from distfp8.debug.api import (
     set_tensor_reduction_group,
     step,
 )
-from distfp8.debug.features.custom import register_feature
+from distfp8.debug.features.registry import register_feature
 from distfp8.debug.output.reader import read_log
 
 __all__ = [

@@ -14,8 +14,7 @@ from torch.distributed import ProcessGroup
 from distfp8.config_files import did_you_mean
 from distfp8.debug import agreement
 from distfp8.debug.config.targets import TENSORS
-from distfp8.debug.features import custom
-from distfp8.debug.layer_rules import Actions
+from distfp8.debug.features import registry
 from distfp8.debug.observed_tensor import ObservedTensor
 from distfp8.debug.sections import ConfigSource, load_config, read_config
 from distfp8.debug.session import Session
@@ -64,7 +63,7 @@ def initialize(
         raise ValueError("the debugger is already running: call distfp8.debug.end_debug first")
     ranks = list(range(world()[1]))
     try:
-        custom.load_directories(
+        registry.load_directories(
             [feature_dirs] if isinstance(feature_dirs, str | os.PathLike) else feature_dirs or []
         )
         document = read_config(config_file)
@@ -121,7 +120,7 @@ def log_scalar(layer_name: str, tensor_name: str, stat: str, value: float | Tens
     if number.numel() != 1:
         raise ValueError(f"log_scalar takes one number, not shape {tuple(number.shape)}")
     observed = ObservedTensor(layer_name, tensor_name, session.step, number)
-    session.collector.observe(observed, (Stat(Source("ordinary", prefix=stat), SCALAR),))
+    session.collector.observe(observed, [Stat(Source("ordinary", prefix=stat), SCALAR)])
 
 
 def inspect_tensor(
@@ -149,7 +148,7 @@ def inspect_tensor(
     at = session.step if iteration is None else _checked_step(iteration)
     observed = ObservedTensor(layer_name, tensor_name, at, tensor, checked_group(tp_group, "tp_group"))
     observed = with_copies(observed, quantizer, rowwise_quantized_tensor, columnwise_quantized_tensor)
-    session.observe(observed, Actions.of(watches), owner=layer_name)
+    session.observe(observed, watches, owner=layer_name)
 
 
 def infer_and_assign_layer_names(model: nn.Module | Iterable[nn.Module]) -> None:

@@ -1,4 +1,4 @@
-"""Loads a debug config and validates all of it."""
+"""Turns a debug config into sections: which layers each selects, and the rules of its features."""
 
 import os
 import warnings
@@ -9,8 +9,9 @@ from typing import Any
 from distfp8.config_files import FileMapping, did_you_mean, load_yaml
 from distfp8.debug.config.selectors import Selector, parse_selector
 from distfp8.debug.config.settings import Settings
-from distfp8.debug.features import BUILT_IN, custom, watching
-from distfp8.debug.rules import Edit, Rule, check_claims
+from distfp8.debug.features.registry import BUILT_IN, NAMESPACE, Feature, available_features
+from distfp8.debug.features.watching import log_any_tensor_stats
+from distfp8.debug.rules import Rule, check_conflicts
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | None
 
@@ -22,43 +23,29 @@ class Section:
     rules: tuple[Rule, ...]
 
 
-def _body(holder: Settings, name: str) -> Settings | None:
-    """A feature's settings, or None if it is off."""
+def _feature_rules(holder: Settings, name: str, feature: Feature) -> Iterable[Rule]:
     if holder.values[name] in (None, {}):
         holder.warn(name, f"{name} has no settings and is off; it needs at least `enabled: true`")
-        return None
-    body = holder.child(name)
-    return body if body.flag("enabled") else None
+        return ()
+    settings = holder.child(name)
+    return feature(settings) if settings.flag("enabled") else ()
 
 
-def _namespace_rules(namespace: str, features: Settings, instances: dict[type, Any]) -> Iterator[Rule]:
-    built_in = BUILT_IN if namespace == custom.NAMESPACE else {}
-    classes = {name: feature for (space, name), feature in custom.registered.items() if space == namespace}
-    for name in features.values:
-        if name not in built_in and name not in classes:
-            features.fail(name, f"unknown feature {name!r}; {did_you_mean(name, [*built_in, *classes])}")
-        body = _body(features, name)
-        if body is None:
-            continue
-        if name in built_in:
-            yield from built_in[name](body)
-        else:
-            if classes[name] not in instances:
-                instances[classes[name]] = classes[name]()
-            yield from custom.rules_of(instances[classes[name]], body)
-
-
-def _section_rules(section: Settings, instances: dict[type, Any]) -> Iterable[Rule]:
-    namespaces = dict.fromkeys([custom.NAMESPACE, *(space for space, _ in custom.registered)])
+def _section_rules(section: Settings, namespaces: dict[str, dict[str, Feature]]) -> Iterator[Rule]:
     for key in section.values:
         if key in BUILT_IN and key != "LogTensorStats":
-            section.fail(key, f"{key} belongs under `{custom.NAMESPACE}:`")
+            section.fail(key, f"{key} belongs under `{NAMESPACE}:`")
     section.allow_only(["enabled", "layers", "LogTensorStats", *namespaces])
-    for namespace in namespaces:
-        if section.values.get(namespace) is not None:
-            yield from _namespace_rules(namespace, section.child(namespace), instances)
-    if "LogTensorStats" in section and (body := _body(section, "LogTensorStats")) is not None:
-        yield from watching.log_any_tensor_stats(body)
+    for namespace, features in namespaces.items():
+        if section.values.get(namespace) is None:
+            continue
+        holder = section.child(namespace)
+        for name in holder.values:
+            if name not in features:
+                holder.fail(name, f"unknown feature {name!r}; {did_you_mean(name, features)}")
+            yield from _feature_rules(holder, name, features[name])
+    if "LogTensorStats" in section:
+        yield from _feature_rules(section, "LogTensorStats", log_any_tensor_stats)
 
 
 def read_config(source: ConfigSource) -> Mapping[str, Any]:
@@ -73,7 +60,7 @@ def read_config(source: ConfigSource) -> Mapping[str, Any]:
 def load_config(source: ConfigSource) -> list[Section]:
     """The enabled sections of a YAML file or of an equal dict. Raises ConfigError."""
     document = read_config(source)
-    sections, instances = [], dict[type, Any]()
+    sections, namespaces = [], available_features()
     for name, content in document.items():
         is_whole = isinstance(content, Mapping) and {"enabled", "layers"} <= content.keys()
         if not is_whole and isinstance(document, FileMapping) and name in document.templates:
@@ -82,8 +69,8 @@ def load_config(source: ConfigSource) -> list[Section]:
             Settings(str(name), document).fail(name, "a section must hold `enabled`, `layers` and features")
         section = Settings(str(name), content)
         if section.flag("enabled"):
-            rules = tuple(_section_rules(section, instances))
-            check_claims((rule for rule in rules if isinstance(rule, Edit)), "this section")
+            rules = tuple(_section_rules(section, namespaces))
+            check_conflicts(rules, "this section")
             section.required("layers")
             where = Settings(str(name), document).where(name)
             sections.append(Section(where, parse_selector(section.child("layers")), rules))

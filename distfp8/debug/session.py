@@ -4,7 +4,6 @@ import functools
 import logging
 import sys
 import warnings
-from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
@@ -14,14 +13,13 @@ from torch.distributed import ProcessGroup
 
 from distfp8.config_files import printable
 from distfp8.debug.agreement import Description, check_agreement
-from distfp8.debug.layer_rules import Actions, LayerRules
+from distfp8.debug.layer_rules import LayerRules
 from distfp8.debug.observed_tensor import LayerPass, ObservedTensor
-from distfp8.debug.output.dumps import DumpWriter
+from distfp8.debug.output.dumps import QUANTIZED, DumpWriter
 from distfp8.debug.output.messages import Messages, global_rank
-from distfp8.debug.output.reader import Record
 from distfp8.debug.output.write_guard import WriteGuard
-from distfp8.debug.output.writer import LogWriter, scalar_name
-from distfp8.debug.rules import Watch, slot_of
+from distfp8.debug.output.writer import LogWriter, ScalarSink
+from distfp8.debug.rules import Watch
 from distfp8.debug.sections import Section
 from distfp8.debug.stats.collector import Collector
 from distfp8.debug.stats.exchange import Exchange
@@ -29,22 +27,13 @@ from distfp8.debug.stats.reduction import world
 from distfp8.debug.stats.shard_cast import with_materialized_copies
 from distfp8.debug.unmatched import unmatched_sections
 from distfp8.linear.hooks import Watchers
-from distfp8.quantization.plan import GEMM_TENSORS, Cast, Plan
+from distfp8.quantization.plan import Plan
 from distfp8.scaling.caster import Copies
 from distfp8.scaling.delayed.state import live_layers
 from distfp8.scaling.identity import LayerIdentity
 
 # What `log_scalar` and `inspect_tensor` give waits for a logged step, and must not pile up meanwhile.
 MAX_STEPS_WITHOUT_EXCHANGE = 1000
-# Takes (name, value, step).
-ScalarSink = Callable[[str, float, int], object]
-
-
-def _scales(cast: Cast) -> str:
-    rows, cols = cast.block
-    if rows is None:
-        return f"{cast.source} scale"
-    return "a scale for each " + ("row" if cols is None else f"{rows}x{cols} block")
 
 
 class Session:
@@ -57,17 +46,17 @@ class Session:
         sinks: dict[str, ScalarSink],
         with_text: bool,
     ) -> None:
-        self.sections, self.log_dir, self.step, self.sinks = sections, log_dir, step, sinks
+        self.sections, self.log_dir, self.step = sections, log_dir, step
         self._description, self._guard = description, WriteGuard()
         # The TP groups that have compared configs. None once all ranks have.
         self._compared: set[ProcessGroup] | None = set() if world()[1] == 1 else None
-        self.messages, self.writer = Messages(log_dir, self._guard), LogWriter(log_dir, with_text)
+        self.messages = Messages(log_dir, self._guard)
         self.exchange, self.collector = Exchange(self.messages), Collector()
         watches = [rule for section in sections for rule in section.rules if isinstance(rule, Watch)]
         self.watched_tensors = {watch.tensor for watch in watches}
         self._schedules = {watch.schedule for watch in watches if watch.stats or watch.callback}
-        labels = dict.fromkeys(source.label(column) for watch in watches for source, column in watch.stats)
-        self._stat_order = {label: position for position, label in enumerate(labels)}
+        stats = [source.label(column) for watch in watches for source, column in watch.stats]
+        self._writer = LogWriter(log_dir, with_text, sinks, stats, self._guard)
         self._layers: dict[str, LayerRules] = {}
         self._observed_weights: set[tuple[LayerIdentity | str, int]] = set()
         self._dumps = DumpWriter(log_dir / "tensor_dumps")
@@ -76,13 +65,12 @@ class Session:
         # Any other step means a start or a resume.
         self._log_continues_at: int | None = None
         if global_rank() == 0:
-            with self._guard.writing(log_dir):
-                self.writer.create()
             self.messages.write(logging.INFO, f"Debugging with {len(sections)} enabled sections")
 
     def rules_for(self, name: str) -> LayerRules:
         if name not in self._layers:
-            self._layers[name] = LayerRules(name, self.sections)
+            rules = [rule for section in self.sections if section.selects(name) for rule in section.rules]
+            self._layers[name] = LayerRules(name, rules, self.messages)
         return self._layers[name]
 
     def hook(
@@ -90,9 +78,7 @@ class Session:
     ) -> tuple[Plan, Watchers]:
         if self._compared is not None:
             self._compare_within(layer.layout.group, self._compared)
-        rules, step = self.rules_for(layer.name), self.step
-        actions = rules.at_step(step)
-        plan = rules.plan(recipe_plan, step, self._log_plan)
+        plan, watches = self.rules_for(layer.name).apply(recipe_plan, self.step)
         if training and not self._has_trained:
             self._has_trained = True
             self.collector.drop_evaluation()
@@ -100,14 +86,14 @@ class Session:
                 key for key in self._observed_weights if not isinstance(key[0], LayerIdentity)
             }
         # Evaluation is watched only in a run that does not train, where it is all there is to see.
-        if not actions or training != self._has_trained:
+        if not watches or training != self._has_trained:
             return plan, {}
-        this_pass = LayerPass(layer, step, training, shape, recipe_plan, plan)
+        this_pass = LayerPass(layer, self.step, training, shape, recipe_plan, plan)
 
         def watch(name: str, matrix: Tensor, copies: Copies | None) -> None:
-            self.observe(this_pass.observed(name, matrix, copies), actions[name], owner=layer)
+            self.observe(this_pass.observed(name, matrix, copies), watches[name], owner=layer)
 
-        return plan, {name: functools.partial(watch, name) for name in actions}
+        return plan, {name: functools.partial(watch, name) for name in watches}
 
     def _compare_within(self, group: ProcessGroup | None, compared: set[ProcessGroup]) -> None:
         """For a debugger that started before the process group. Other stages cannot be waited for yet."""
@@ -116,31 +102,21 @@ class Session:
             check_agreement(self._description, self.step, "debug.initialize", ranks)
             compared.add(group)
 
-    def observe(self, observed: ObservedTensor, actions: Actions, owner: LayerIdentity | str) -> None:
+    def observe(self, observed: ObservedTensor, watches: list[Watch], owner: LayerIdentity | str) -> None:
         """The weight of an `owner` counts once a step."""
         if observed.name == "weight":
             if (owner, observed.step) in self._observed_weights:
                 return
             self._observed_weights.add((owner, observed.step))
-        if actions.dump.quantized or actions.callbacks:
+        forms = {form for watch in watches for form in watch.dump}
+        callbacks = [watch.callback for watch in watches if watch.callback is not None]
+        if QUANTIZED in forms or callbacks:
             observed = with_materialized_copies(observed)
-        self.collector.observe(observed, actions.stats)
-        if any(actions.dump) and self._guard.ok:
-            with self._guard.writing(self._dumps.folder):
-                self._dumps.write(observed, actions.dump)
-        for callback in actions.callbacks:
+        self.collector.observe(observed, [stat for watch in watches for stat in watch.stats])
+        if forms:
+            self._guard.write(self._dumps.folder, lambda: self._dumps.write(observed, forms))
+        for callback in callbacks:
             callback(observed)
-
-    def _log_plan(self, layer: str, plan: Plan) -> None:
-        for gemm, tensors in GEMM_TENSORS.items() if global_rank() == 0 else ():
-            gemm_plan = getattr(plan, gemm)
-            for tensor in tensors[:2]:
-                slot = slot_of(gemm_plan, gemm, tensor)
-                how = "High Precision" if slot is None else "modify_tensor()"
-                if isinstance(slot, Cast):
-                    how = f"{'Quantize' if gemm_plan.fp8 else 'FakeQuant'} ({_scales(slot)}, {slot.dtype})"
-                text = f"Tensor: {tensor}, gemm {gemm} - {how}"
-                self.messages.log(logging.INFO, text, layer, key=text)
 
     def end_step(self) -> None:
         step = self.step
@@ -153,7 +129,7 @@ class Session:
         if self._exchanges_at(step):
             self._steps_without_exchange = 0
             collector, self.collector = self.collector, Collector()
-            self._publish(self.exchange.run(collector, step, list(self._layers)))
+            self._writer.write(self.exchange.run(collector, step, list(self._layers)))
         elif self.collector.measurements and not self._logs_after(step):
             self._drop_unlogged()
 
@@ -162,11 +138,8 @@ class Session:
         self._compared = None
         if self._log_continues_at is None:
             self._warn_of_unmatched_sections()
-        if global_rank() == 0 and self._guard.ok:
-            with self._guard.writing(self.log_dir):
-                for path in self.writer.start_at(step):
-                    text = f"A new run starts at step 0; the old log is now {path}"
-                    self.messages.write(logging.WARNING, text)
+        if global_rank() == 0:
+            self._guard.write(self.log_dir, lambda: self._writer.start_at(step, self.messages))
 
     def _logs_after(self, step: int) -> bool:
         return any(schedule.fires_after(step) for schedule in self._schedules)
@@ -182,7 +155,7 @@ class Session:
         text = "statistics were dropped: with several ranks they need a step on which the config logs"
         for measurement in self.collector.measurements:
             if measurement.step < self.step:
-                self.messages.log(logging.WARNING, text, measurement.layer, key=text)
+                self.messages.log(logging.WARNING, text, measurement.layer)
         self.collector = Collector()
 
     def _warn_of_unmatched_sections(self) -> None:
@@ -195,33 +168,10 @@ class Session:
             self.messages.write(logging.WARNING, text, show=False)
             warnings.warn(printable(text), stacklevel=5)
 
-    def _publish(self, records: Iterable[Record]) -> None:
-        if not self._guard.ok or (global_rank() != 0 and not self.sinks):
-            return
-        layers: dict[str, int] = {}
-        tensors: dict[tuple[str, str], int] = {}
-        ordered = sorted(
-            records,
-            key=lambda record: (
-                record["step"],
-                layers.setdefault(record["layer"], len(layers)),
-                tensors.setdefault((record["layer"], record["tensor"]), len(tensors)),
-                self._stat_order.get(record["stat"], len(self._stat_order)),
-            ),
-        )
-        if global_rank() == 0:
-            with self._guard.writing(self.log_dir):
-                self.writer.write(ordered)
-        for name, sink in self.sinks.items():
-            # Each library has its own errors for a full disk or a lost connection.
-            with self._guard.writing(name, Exception):
-                for record in ordered if self._guard.ok else ():
-                    sink(scalar_name(record), record["value"], record["step"])
-
     def close(self) -> None:
         # An exception on its way out has a better explanation.
         if self._log_continues_at is None and self.collector.measurements and sys.exception() is None:
             text = f"nothing was logged to {self.log_dir}: call debug.step() after each training step"
-            self.messages.log(logging.WARNING, text, None, key=text)
+            self.messages.log(logging.WARNING, text)
         self._drop_unlogged()
         self.messages.show_unsent()

@@ -9,7 +9,8 @@ import distfp8
 from debugging import debugging, logged, section
 from distfp8 import debug
 from distfp8.config_files import ConfigError
-from distfp8.debug.rules import Edit
+from distfp8.debug.layer_rules import edited
+from distfp8.debug.rules import Watch
 from distfp8.debug.sections import load_config
 from distfp8.recipe import DelayedScaling
 from layers import step
@@ -80,8 +81,8 @@ def test_inner_settings_override_outer_ones():
         }
     ]
     (loaded,) = load_config({"s": section(FakeQuant={"quant_format": "FP8E4M3", "gemms_struct": struct})})
-    assert all(isinstance(rule, Edit) for rule in loaded.rules)
-    plan = debug.rules.edited(distfp8.quantization.plan.HIGH_PRECISION, loaded.rules, None).fprop
+    assert not any(isinstance(rule, Watch) for rule in loaded.rules)
+    plan = edited(distfp8.quantization.plan.HIGH_PRECISION, loaded.rules, None).fprop
     assert (plan.left, plan.right.dtype, plan.result.dtype) == (None, torch.float8_e4m3fn, torch.float8_e5m2)
 
 

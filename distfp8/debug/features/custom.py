@@ -1,17 +1,13 @@
-"""Features that users write: classes with Transformer Engine's hooks."""
+"""Turns a feature that a user wrote, a class with Transformer Engine's hooks, into rules."""
 
 import functools
 import inspect
-import os
-import runpy
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from distfp8.config_files import ConfigError
 from distfp8.debug.config.schedule import parse_schedule
 from distfp8.debug.config.settings import Settings
 from distfp8.debug.config.targets import (
@@ -22,48 +18,15 @@ from distfp8.debug.config.targets import (
     each_tensor,
     tensors_of_gemm,
 )
-from distfp8.debug.features import BUILT_IN
 from distfp8.debug.observed_tensor import ObservedTensor
-from distfp8.debug.rules import Edit, EditContext, Rule, Stage, Watch, slot_of, with_slot
+from distfp8.debug.rules import ChangeSlot, DisableGemm, EditContext, Rule, Watch
 from distfp8.debug.user_tensors import copy_of
-from distfp8.quantization.plan import GEMM_TENSORS, Cast, Gemm, Transform
+from distfp8.quantization.plan import GEMM_TENSORS, Cast, Slot, Transform
 from distfp8.quantization.quantizers import Float8Quantizer, Quantizer, _RecipeQuantizer
 from distfp8.quantization.tensor import Float8Tensor
 from distfp8_kernels import PER_TENSOR, Block, QuantizedMatrix
 
-NAMESPACE = "transformer_engine"
-_ACTIONS = ("fp8_gemm_enabled", "modify_tensor", "inspect_tensor")
-_UNSUPPORTED = ("inspect_tensor_postquantize", "parse_config_and_api")
 _COLUMNWISE_SLOTS = (("dgrad", "weight"), ("wgrad", "gradient"), ("wgrad", "activation"))
-
-registered: dict[tuple[str, str], type] = {}
-
-
-def register_feature(feature: type | None = None, *, namespace: str = NAMESPACE) -> Any:
-    """A class decorator: the class's name becomes a feature of `namespace` in debug configs."""
-    if feature is None:
-        return functools.partial(register_feature, namespace=namespace)
-    if not isinstance(feature, type):
-        raise TypeError(f"register_feature takes a class, not {feature!r}")
-    name = feature.__name__
-    if namespace == NAMESPACE and name in BUILT_IN:
-        raise ValueError(f"{name} is a built-in feature; choose another name")
-    if not any(hasattr(feature, hook) for hook in _ACTIONS):
-        raise ValueError(f"{name} defines none of {', '.join(_ACTIONS)}")
-    for hook in _UNSUPPORTED:
-        if hasattr(feature, hook):
-            raise ValueError(f"{name}.{hook} is not supported; the hooks are {', '.join(_ACTIONS)}")
-    registered[namespace, name] = feature
-    return feature
-
-
-def load_directories(directories: Iterable[str | os.PathLike[str]]) -> None:
-    """Runs every Python file below each directory, for it to register its features."""
-    for directory in map(Path, directories):
-        if not directory.is_dir():
-            raise ConfigError(f"feature_dirs: {directory} is not a directory (built-in features need none)")
-        for file in sorted(directory.rglob("*.py")):
-            runpy.run_path(str(file), run_name=f"distfp8_feature_{file.stem}")
 
 
 @functools.lru_cache(maxsize=256)
@@ -109,7 +72,7 @@ def _quantizer_of(observed: ObservedTensor) -> Quantizer | None:
     return None if cast is None else _RecipeQuantizer(cast)
 
 
-class _Target(NamedTuple):
+class _Hooks(NamedTuple):
     """A user's feature with the settings of one GEMM or tensor."""
 
     feature: Any
@@ -133,17 +96,14 @@ class _Target(NamedTuple):
         answer = self.call(hook, layer, step) if hasattr(self.feature, hook) else True
         return bool(answer[0] if isinstance(answer, tuple) else answer)
 
-    def edit_gemm(self, plan: Gemm, context: EditContext) -> Gemm:
-        return plan if self.asks("fp8_gemm_enabled", *context) else Gemm()
+    def allows_fp8(self, context: EditContext) -> bool:
+        return self.asks("fp8_gemm_enabled", *context)
 
-    def edit_slot(self, plan: Gemm, context: EditContext) -> Gemm:
-        assert self.gemm is not None and self.tensor is not None
+    def change_slot(self, default: Slot, context: EditContext) -> Slot:
         if not self.asks("modify_tensor_enabled", *context):
-            return plan
-        default = slot_of(plan, self.gemm, self.tensor)
+            return default
         assert not isinstance(default, Transform)
-        transform = Transform(functools.partial(self.modify, context, default), default)
-        return with_slot(plan, self.gemm, self.tensor, transform)
+        return Transform(functools.partial(self.modify, context, default), default)
 
     def modify(
         self,
@@ -192,12 +152,12 @@ def rules_of(feature: Any, settings: Settings) -> Iterator[Rule]:
     if hasattr(feature, "inspect_tensor"):
         for tensor, target in each_tensor(settings, TENSORS, keys=None):
             yield Watch(
-                tensor, parse_schedule(target), callback=_Target(feature, target, None, tensor).inspect
+                tensor, parse_schedule(target), callback=_Hooks(feature, target, None, tensor).inspect
             )
     for gemm, of_gemm in each_gemm(settings, keys=None):
         if hasattr(feature, "fp8_gemm_enabled"):
-            yield Edit(where, Stage.LEAVE_FP8, gemm, None, _Target(feature, of_gemm, gemm).edit_gemm, True)
+            yield DisableGemm(gemm, _Hooks(feature, of_gemm, gemm).allows_fp8, varies_by_step=True)
         if hasattr(feature, "modify_tensor"):
             for tensor, target in tensors_of_gemm(gemm, of_gemm, TENSORS, keys=None):
-                apply = _Target(feature, target, gemm, tensor).edit_slot
-                yield Edit(where, Stage.CHANGE_SLOT, gemm, tensor, apply, True)
+                change = _Hooks(feature, target, gemm, tensor).change_slot
+                yield ChangeSlot(where, gemm, tensor, change, varies_by_step=True)

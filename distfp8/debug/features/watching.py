@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from distfp8.debug.config.schedule import SCHEDULE_KEYS, parse_schedule
 from distfp8.debug.config.settings import Settings
 from distfp8.debug.config.targets import OPERANDS, TENSOR_KEYS, TENSORS, each_gemm, each_tensor
-from distfp8.debug.rules import Dump, Watch
+from distfp8.debug.output.dumps import DUMP_FORMS
+from distfp8.debug.rules import Watch
 from distfp8.debug.stats import stat_names
 from distfp8.debug.stats.stat_names import Stat
 
@@ -39,10 +40,8 @@ def log_fp8_tensor_stats(settings: Settings) -> Iterator[Watch]:
 
 
 def dump_tensors(settings: Settings) -> Iterator[Watch]:
-    flags = ("high_precision_tensor", "quantized_tensor")
-    for tensor, target in _targets(settings, TENSORS, *flags):
-        dump = Dump(*(target.flag(key, False) for key in flags))
-        if any(dump):
-            yield Watch(tensor, parse_schedule(target), dump=dump)
+    for tensor, target in _targets(settings, TENSORS, *DUMP_FORMS):
+        if forms := tuple(form for form in DUMP_FORMS if target.flag(form, False)):
+            yield Watch(tensor, parse_schedule(target), dump=forms)
         else:
-            target.warn(None, f"nothing of {tensor} is dumped: set {' or '.join(flags)}")
+            target.warn(None, f"nothing of {tensor} is dumped: set {' or '.join(DUMP_FORMS)}")

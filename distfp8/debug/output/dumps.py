@@ -13,9 +13,10 @@ from torch import Tensor
 from distfp8.config_files import printable
 from distfp8.debug.observed_tensor import ObservedTensor
 from distfp8.debug.output.messages import global_rank
-from distfp8.debug.rules import Dump
 from distfp8_kernels import QuantizedMatrix
 
+# What can be dumped of a tensor, by its key in the config.
+DUMP_FORMS = HIGH_PRECISION, QUANTIZED = "high_precision_tensor", "quantized_tensor"
 _UNSAFE = re.compile(r'[\s/\\:*?"<>|.]')
 _MAX_STEM_BYTES = 200
 
@@ -26,22 +27,21 @@ def _own_copy(tensor: Tensor) -> Tensor:
 
 
 def _plain(copy: QuantizedMatrix, shape: torch.Size) -> dict[str, Any]:
-    data, scale_inv, block = copy.data, copy.scale_inv, copy.block
     return {
-        "data": _own_copy(data).view(shape),
-        "scale_inv": _own_copy(scale_inv),
-        "block_shape": tuple(block),
+        "data": _own_copy(copy.data).view(shape),
+        "scale_inv": _own_copy(copy.scale_inv),
+        "block_shape": tuple(copy.block),
     }
 
 
-def _content(observed: ObservedTensor, dump: Dump) -> dict[str, Any]:
+def _content(observed: ObservedTensor, forms: set[str]) -> dict[str, Any]:
     content: dict[str, Any] = {}
-    if dump.high_precision:
+    if HIGH_PRECISION in forms:
         content["high_precision"] = _own_copy(observed.tensor)
     first, second = observed.copy(columnwise=False), observed.columnwise
-    if dump.quantized and isinstance(first, QuantizedMatrix):
+    if QUANTIZED in forms and isinstance(first, QuantizedMatrix):
         content["quantized"] = _plain(first, observed.tensor.shape)
-    if dump.quantized and isinstance(second, QuantizedMatrix) and second is not first:
+    if QUANTIZED in forms and isinstance(second, QuantizedMatrix) and second is not first:
         content["quantized_columnwise"] = _plain(second, observed.tensor.shape)
     return content
 
@@ -76,8 +76,8 @@ class DumpWriter:
         digest = hashlib.sha256(ascii(owner).encode()).hexdigest()[:12]
         return f"{stem.encode()[:_MAX_STEM_BYTES].decode(errors='ignore')}-{digest}"
 
-    def write(self, observed: ObservedTensor, dump: Dump) -> None:
-        content = _content(observed, dump)
+    def write(self, observed: ObservedTensor, forms: set[str]) -> None:
+        content = _content(observed, forms)
         if not content:
             return
         stem = self._stem(observed)

@@ -30,6 +30,12 @@ def timestamp() -> str:
     return datetime.datetime.now().isoformat(" ", "milliseconds").replace(".", ",")
 
 
+def _append(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a", encoding="utf-8") as file:
+        file.write(text)
+
+
 class _Recent:
     """The keys that came last. A caller may bring a new one at every step."""
 
@@ -52,9 +58,9 @@ class Messages:
         self._guard, self._logged, self._written = guard, _Recent(), _Recent()
         self.unsent: list[Message] = []
 
-    def log(self, level: int, text: str, layer: str | None, key: object) -> None:
-        """Once for each `key` and layer."""
-        if not self._logged.add((key, layer)):
+    def log(self, level: int, text: str, layer: str | None = None, key: object = None) -> None:
+        """Once for each layer and `key`, or else for each layer and text."""
+        if not self._logged.add((key or text, layer)):
             return
         text = text if layer is None else f"LAYER={layer}: {text}"
         if global_rank() == 0:
@@ -68,11 +74,8 @@ class Messages:
 
     def write(self, level: int, text: str, show: bool = True) -> None:
         self._written.add(text)
-        if self._guard.ok:
-            with self._guard.writing(self._path):
-                self._path.parent.mkdir(parents=True, exist_ok=True)
-                with self._path.open("a", encoding="utf-8") as file:
-                    file.write(f"{timestamp()} - {logging.getLevelName(level)} - {printable(text)}\n")
+        line = f"{timestamp()} - {logging.getLevelName(level)} - {printable(text)}\n"
+        self._guard.write(self._path, lambda: _append(self._path, line))
         if show and level >= logging.WARNING:
             self._show(text)
 

@@ -4,13 +4,14 @@ import contextlib
 import itertools
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable
 
 import torch.distributed as dist
 
 from distfp8.config_files import printable
 from distfp8.debug.stats.reduction import world
 
+# Tells a process's debug sessions apart in the ranks' store.
 _serials = itertools.count()
 
 
@@ -21,10 +22,13 @@ class WriteGuard:
         self.ok = True
         self._serial = next(_serials) if world()[1] > 1 else "early"
 
-    @contextlib.contextmanager
-    def writing(self, target: object, failures: type[Exception] = OSError) -> Iterator[None]:
+    def write(
+        self, target: object, action: Callable[[], object], failures: type[Exception] = OSError
+    ) -> None:
+        """Runs `action`, unless a write has failed before. `target` is for the warning."""
         try:
-            yield
+            if self.ok:
+                action()
         except failures as error:
             self.ok = False
             # Rank 0 has the log, and is often the only one whose output is shown.

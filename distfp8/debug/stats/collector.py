@@ -70,7 +70,7 @@ class Collector:
         row = self._free[device].pop()
         return row, self._pools[row // _POOL_ROWS][row % _POOL_ROWS]
 
-    def observe(self, observed: ObservedTensor, stats: tuple[Stat, ...]) -> None:
+    def observe(self, observed: ObservedTensor, stats: list[Stat]) -> None:
         matrix = as_matrix(observed.tensor)
         if stats and matrix.dtype not in kernels.HIGH_PRECISION_DTYPES:
             matrix = matrix.float()
