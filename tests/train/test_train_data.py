@@ -1,4 +1,5 @@
 import gzip
+import resource
 import tracemalloc
 from pathlib import Path
 
@@ -81,21 +82,21 @@ def test_text_gives_the_same_tokens_however_it_was_saved(encoding, bom, line_end
 
 
 @pytest.mark.parametrize(
-    ("content", "tokens", "note"),
+    ("content", "tokens"),
     [
-        (b"caf\xe9 \x93\xfa\r\n", b"caf\xe9 \x93\xfa\n", "bytes that are not UTF-8 are kept"),
-        ("я и".encode("utf-16-le"), b"O\x04 \x008\x04", "if this is UTF-16 with no BOM"),
-        ("café".encode("utf-16")[:-1], b"caf\xef\xbf\xbd", "damaged characters are U+FFFD"),
+        (b"caf\xe9 \x93\xfa\r\n", b"caf\xe9 \x93\xfa\n"),
+        ("я и".encode("utf-16-le"), b"O\x04 \x008\x04"),
+        ("café".encode("utf-16")[:-1], b"caf\xef\xbf\xbd"),
     ],
     ids=["legacy", "undetected", "cut"],
 )
-def test_text_of_uncertain_encoding_works_and_is_noted(content, tokens, note):
+def test_text_that_is_not_valid_unicode_works(content, tokens):
     Path("a é.txt").write_bytes(BOOK.encode("utf-8-sig"))
     Path("empty.txt").touch()
     Path("b.txt").write_bytes(content)
     joined = corpus("data.path=[a é.txt, empty.txt, b.txt]")
-    assert joined.tokens[:].tobytes() == BOOK.encode() + tokens
-    assert [paths for words, paths in joined.notes.items() if note in words] == [["b.txt"]]
+    assert joined.tokens.tobytes() == BOOK.encode() + tokens
+    assert joined.notes["the BOM is left out"] == ["a é.txt"]
 
 
 def test_uint8_keeps_every_byte():
@@ -116,19 +117,30 @@ def test_text_is_not_held_in_memory():
     assert len(tokens.tokens) == 15 * 2**19 > 3 * peak
 
 
-def test_text_that_changes_under_the_run_is_named():
+def test_converted_text_outlasts_its_file_and_leaves_nothing_behind(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     book = Path("book.txt")
     book.write_text(BOOK, encoding="utf-16")
     tokens = corpus("data.path=book.txt")
-    book.write_text(BOOK + "What is added does no harm.", encoding="utf-16")
-    assert tokens.tokens[:].tobytes() == BOOK.encode()
-    for encoding in ("utf-16", "utf-8"):
-        book.write_text(BOOK.replace("é", "e"), encoding=encoding)
-        with pytest.raises(ConfigError, match=r"book\.txt has changed since the run started"):
-            tokens.train_batch(0)
+    book.write_text("Something else")
     book.unlink()
-    with pytest.raises(ConfigError, match=r"cannot read book\.txt any more"):
-        tokens.train_batch(0)
+    assert tokens.tokens.tobytes() == BOOK.encode()
+    assert [path.name for path in tmp_path.iterdir()] == ["positions.npy"]
+
+
+def test_only_text_to_convert_needs_room_and_a_full_disk_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    Path("plain.txt").write_bytes(BOOK.encode())
+    Path("book.txt").write_text(BOOK, encoding="utf-16")
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, usual[1]))
+    try:
+        plain = corpus("data.path=plain.txt")
+        with pytest.raises(ConfigError, match=f"copy of the text to {tmp_path}: File too large; set TMPDIR"):
+            corpus("data.path=book.txt")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    assert plain.tokens.tobytes() == BOOK.encode()
 
 
 def test_builtin_validation_text_repeats_no_training_paragraph():
@@ -142,6 +154,7 @@ def test_builtin_validation_text_repeats_no_training_paragraph():
 @pytest.mark.parametrize(
     ("words", "message"),
     [
+        ("data.path=[empty.txt,empty.txt]", "too short: 0 of the 0 tokens in 2 files"),
         ("data.path=empty.txt", "too short: 0 of the 0 tokens in empty.txt are for training"),
         (
             "train.seq_len=961",

@@ -10,7 +10,7 @@ import numpy as np
 
 from distfp8.config_files import ConfigError
 from distfp8.train.config.schema import Config, DataConfig
-from distfp8.train.data.text import Text
+from distfp8.train.data.text import Notes, is_plain_utf8, map_text
 
 # Scanning a whole corpus could take hours. Ids past this point are checked as batches read them.
 _SCANNED_AT_START = 2**26
@@ -76,21 +76,21 @@ def files_of_records(data: DataConfig) -> list[str]:
     return [path for path in data.path if Path(path).suffix.lower() in _RECORD_SUFFIXES]
 
 
-def load_tokens(data: DataConfig) -> np.ndarray | Text:
+def load_tokens(data: DataConfig) -> tuple[np.ndarray, Notes]:
     """Files stay on the disk, and are read as they are sliced."""
     if not data.path:
         if data.format not in ("auto", "text"):
             raise ConfigError(f"data.format={data.format} needs a data.path")
-        return _builtin_text()
+        return _builtin_text(), {}
     try:
         formats = [_format_of(path, data.format) for path in data.path]
         if set(formats) == {"text"}:
-            text = Text(data.path)
-            # A mapping is faster, and outlasts a file that is moved.
-            return _map_raw(data.path[0], "uint8") if len(data.path) == 1 and not text.notes else text
+            if len(data.path) == 1 and is_plain_utf8(data.path[0]):
+                return _map_raw(data.path[0], "uint8"), {}
+            return map_text(data.path)
         if len(data.path) > 1:
             raise ConfigError("data.path takes several text files, but only one token file")
-        return _map_npy(data.path[0]) if formats[0] == "npy" else _map_raw(data.path[0], formats[0])
+        return _map_npy(data.path[0]) if formats[0] == "npy" else _map_raw(data.path[0], formats[0]), {}
     except OSError as error:
         raise ConfigError(
             f"data.path: cannot read {error.filename or data.path[0]}: {error.strerror}"
@@ -107,13 +107,12 @@ class Corpus:
         self.config = config
         paths = config.data.path
         self.name = f"{len(paths)} files" if len(paths) > 1 else paths[0] if paths else "the built-in text"
-        self.tokens = load_tokens(config.data)
-        self.notes = self.tokens.notes if isinstance(self.tokens, Text) else {}
+        self.tokens, self.notes = load_tokens(config.data)
         self.train_size = len(self.tokens) - int(len(self.tokens) * config.data.val_fraction)
         self._require_a_window("training", self.train_size)
         if config.eval.every:
             self._require_a_window("validation", len(self.tokens) - self.train_size)
-        if self.tokens[:1].dtype != np.uint8 or config.model.vocab_size < 256:
+        if self.tokens.dtype != np.uint8 or config.model.vocab_size < 256:
             self._check_ids(self.tokens[:_SCANNED_AT_START], 0)
         self._windows = (self.train_size - 1) // config.train.seq_len
         self._epoch, self._order = -1, np.empty(0, np.int64)
