@@ -16,7 +16,7 @@ import distfp8_kernels
 from distfp8 import cli
 from distfp8.doctor import command, comparison
 from distfp8.doctor.checks import CHECKS
-from distfp8.doctor.comparison import Inputs
+from distfp8.doctor.comparison import Check, Inputs
 from distfp8.doctor.recipes import RECIPES, routes
 from distfp8_kernels import backend, devices
 from probes import gemms_of, launches
@@ -94,6 +94,12 @@ def test_a_kernel_that_runs_only_at_its_first_launch_is_found(triton_backend, mo
     monkeypatch.setattr(comparison, "CHECKED_TWICE", ("cpu",))
     (check,) = (check for check in CHECKS if check.name == "scale update")
     assert comparison.fault_of(check, "triton", CPU).startswith("on the second run, in result 1 of 2")
+
+
+@pytest.mark.parametrize("result", [None, [], SimpleNamespace(data=torch.ones(1)), torch.ones(0)], ids=str)
+def test_a_check_with_no_tensors_to_compare_fails(result):
+    fault = comparison.fault_of(Check("empty", lambda inputs: result), "reference", CPU)
+    assert fault == "the check returned no tensors to compare"
 
 
 @pytest.mark.gpu

@@ -29,14 +29,13 @@ class Outcome(NamedTuple):
 
 
 def _agree(actual: object, expected: object, error: float) -> bool:
-    for ours, theirs in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
-        if isinstance(ours, Tensor):
-            ours, theirs = ours.float(), theirs.float()
-            if not (
-                torch.dist(ours, theirs) <= error * theirs.norm() if error else torch.equal(ours, theirs)
-            ):
-                return False
-    return True
+    leaves = zip(tree_leaves(actual), tree_leaves(expected), strict=True)
+    pairs = [(ours.float(), theirs.float()) for ours, theirs in leaves if isinstance(ours, Tensor)]
+    if not pairs:
+        return False
+    if not error:
+        return all(torch.equal(ours, theirs) for ours, theirs in pairs)
+    return all(torch.dist(ours, theirs) <= error * theirs.norm() for ours, theirs in pairs)
 
 
 def _table(device: str) -> dict[str, Any]:

@@ -42,59 +42,59 @@ _BLOCKS = {
 }
 
 
-def _delayed_cast(given: Inputs) -> object:
-    scale, amax = (torch.tensor([value], device=given.device) for value in (3.3, 0.0))
-    return kernels.cast(given.wild(ROWS, COLS), E4M3, scale=scale, columnwise=True, record_amax=amax), amax
+def _delayed_cast(inputs: Inputs) -> object:
+    scale, amax = (torch.tensor([value], device=inputs.device) for value in (3.3, 0.0))
+    return kernels.cast(inputs.extremes(ROWS, COLS), E4M3, scale=scale, columnwise=True, record_amax=amax), amax
 
 
-def _current_cast(given: Inputs) -> object:
-    x = given.wild(ROWS, COLS)
+def _current_cast(inputs: Inputs) -> object:
+    x = inputs.extremes(ROWS, COLS)
     copy = kernels.cast(x, E5M2)[0]
     assert copy is not None
     return kernels.amax(x).max(), copy, kernels.transpose(copy)
 
 
-def _block_cast(block: Block, rule: ScaleRule, given: Inputs) -> object:
-    return kernels.cast_blocks(given.wild(ROWS, COLS), E4M3, block, rule=rule, columnwise=True)
+def _block_cast(block: Block, rule: ScaleRule, inputs: Inputs) -> object:
+    return kernels.cast_blocks(inputs.extremes(ROWS, COLS), E4M3, block, rule=rule, columnwise=True)
 
 
-def _row_cast(given: Inputs) -> object:
-    x = given.wild(ROWS, COLS)
+def _row_cast(inputs: Inputs) -> object:
+    x = inputs.extremes(ROWS, COLS)
     return kernels.cast_blocks(x, E4M3, PER_ROW), kernels.block_amax(x, kernels.BLOCK_1X128, columnwise=True)
 
 
-def _scale_update(given: Inputs) -> object:
-    history, scale = given.normal(5, 7, dtype=FP32).abs(), given.normal(7, dtype=FP32).abs()
+def _scale_update(inputs: Inputs) -> object:
+    history, scale = inputs.normal(5, 7, dtype=FP32).abs(), inputs.normal(7, dtype=FP32).abs()
     history[0, 2] = 0
     kernels.update_scales(history, scale, 448.0, ScaleRule(margin=1), False)
     return history, scale
 
 
-def _norm(given: Inputs, rms: bool, rows: int, cols: int, dtype: torch.dtype = FP32) -> kernels.Normalized:
-    x, weight, bias = (given.normal(*shape, dtype=dtype) for shape in ((rows, cols), (cols,), (cols,)))
+def _norm(inputs: Inputs, rms: bool, rows: int, cols: int, dtype: torch.dtype = FP32) -> kernels.Normalized:
+    x, weight, bias = (inputs.normal(*shape, dtype=dtype) for shape in ((rows, cols), (cols,), (cols,)))
     return kernels.Normalized(x, weight, None if rms else bias, 1e-5, rms, False, dtype)
 
 
-def _norm_and_gradients(rms: bool, rows: int, cols: int, given: Inputs) -> object:
-    norm, dy = _norm(given, rms, rows, cols), given.normal(rows, cols, dtype=FP32)
+def _norm_and_gradients(rms: bool, rows: int, cols: int, inputs: Inputs) -> object:
+    norm, dy = _norm(inputs, rms, rows, cols), inputs.normal(rows, cols, dtype=FP32)
     unmeasured = kernels.Normalized(norm.x, norm.weight, norm.bias, norm.eps, rms, False, FP32)
     return kernels.materialize(norm), kernels.norm_backward(dy, unmeasured)
 
 
-def _activation(function: str, gated: bool, given: Inputs) -> object:
-    x, dy = given.normal(9, 48 * (1 + gated), dtype=FP32), given.normal(9, 48, dtype=FP32)
+def _activation(function: str, gated: bool, inputs: Inputs) -> object:
+    x, dy = inputs.normal(9, 48 * (1 + gated), dtype=FP32), inputs.normal(9, 48, dtype=FP32)
     gradient = kernels.ActivationGradient(dy, x, function, gated, sums_columns=True)
     values = kernels.materialize(kernels.Activated(x, function, gated))
     return values, kernels.materialize(gradient), kernels.column_sums(gradient, FP32)
 
 
-def _activations(given: Inputs) -> object:
-    return [_activation(function, function == "silu", given) for function in kernels.producers.FUNCTIONS]
+def _activations(inputs: Inputs) -> object:
+    return [_activation(function, function == "silu", inputs) for function in kernels.producers.FUNCTIONS]
 
 
-def _fused_casts(given: Inputs) -> object:
+def _fused_casts(inputs: Inputs) -> object:
     """How far each is from the cast of the same back end's values: a last bit of those can change a byte."""
-    norm, x, dy = _norm(given, True, 20, COLS, BF16), given.normal(20, 2 * COLS), given.normal(20, COLS)
+    norm, x, dy = _norm(inputs, True, 20, COLS, BF16), inputs.normal(20, 2 * COLS), inputs.normal(20, COLS)
     producers = (
         partial(kernels.Normalized, norm.x, norm.weight, None, norm.eps, True, False, BF16),
         partial(kernels.Activated, x, "silu", True),
@@ -120,33 +120,33 @@ def _operand(x: Tensor, cast: Cast, device: torch.device) -> QuantizedMatrix:
     return QuantizedMatrix(copy.data.to(device), scale_inv.to(device), cast.block)
 
 
-def _gemms(gemms: list[Gemm], given: Inputs) -> object:
+def _gemms(gemms: list[Gemm], inputs: Inputs) -> object:
     results = []
     # The second shape is padded for cuBLAS, and ends inside a block.
     for gemm in gemms:
         for rows, depth, cols in ((WHOLE_BLOCKS, 2 * WHOLE_BLOCKS, WHOLE_BLOCKS), (ROWS, COLS, 40)):
             a, b = (
-                _operand(given.normal(lines, depth, dtype=FP32), cast, given.device)
+                _operand(inputs.normal(lines, depth, dtype=FP32), cast, inputs.device)
                 for lines, cast in zip((rows, cols), casts_of(gemm), strict=True)
             )
-            results.append(kernels.gemm(a, b, BF16, bias=given.normal(cols) * 64, fast_accum=gemm.fast_accum))
+            results.append(kernels.gemm(a, b, BF16, bias=inputs.normal(cols) * 64, fast_accum=gemm.fast_accum))
     return results
 
 
-def _accumulating_gemms(given: Inputs) -> object:
+def _accumulating_gemms(inputs: Inputs) -> object:
     results = []
     for name in ("DelayedScaling", "Float8BlockScaling"):
         casts = casts_of(PLANS[name].wgrad)
-        a, b = (_operand(given.normal(ROWS, COLS, dtype=FP32), cast, given.device) for cast in casts)
+        a, b = (_operand(inputs.normal(ROWS, COLS, dtype=FP32), cast, inputs.device) for cast in casts)
         results.append(
-            kernels.gemm(a, b, FP32, out=given.normal(ROWS, ROWS, dtype=FP32) * 64, accumulate=True)
+            kernels.gemm(a, b, FP32, out=inputs.normal(ROWS, ROWS, dtype=FP32) * 64, accumulate=True)
         )
     return results
 
 
-def _swizzled_scales(given: Inputs) -> object:
+def _swizzled_scales(inputs: Inputs) -> object:
     cast = casts_of(PLANS["MXFP8BlockScaling"].fprop)[0]
-    operand = _operand(given.wild(130, 160).float(), cast, given.device)
+    operand = _operand(inputs.extremes(130, 160).float(), cast, inputs.device)
     if backend_for(operand.data) is not reference:
         from distfp8_kernels.gpu.gemms.operands import swizzled_scales
 
@@ -156,9 +156,9 @@ def _swizzled_scales(given: Inputs) -> object:
     return scales.view(2, 4, 32, 2, 4).permute(0, 3, 2, 1, 4).flatten()
 
 
-def _statistics(given: Inputs) -> object:
-    x, scale = given.normal(20, 300), torch.tensor([200.0], device=given.device)
-    copy, tallies = kernels.cast(x, E4M3, scale=scale)[0], statistics_buffer.blank(2, given.device)
+def _statistics(inputs: Inputs) -> object:
+    x, scale = inputs.normal(20, 300), torch.tensor([200.0], device=inputs.device)
+    copy, tallies = kernels.cast(x, E4M3, scale=scale)[0], statistics_buffer.blank(2, inputs.device)
     assert copy is not None
     kernels.statistics(x, tallies[0])
     kernels.fp8_statistics(x, copy, tallies[1])
@@ -166,29 +166,29 @@ def _statistics(given: Inputs) -> object:
     return tallies.flatten().split(1)
 
 
-def _rotary(given: Inputs) -> object:
-    packing, angles = rotary.Packing(2, 16, True, False), given.normal(5, 1, 1, 16, dtype=FP32)
-    parts = rotary.unpack(given.normal(5, 2, 128, dtype=FP32), packing, angles, angles)
-    gradients = [given.normal(*part.shape, dtype=FP32) for part in parts]
+def _rotary(inputs: Inputs) -> object:
+    packing, angles = rotary.Packing(2, 16, True, False), inputs.normal(5, 1, 1, 16, dtype=FP32)
+    parts = rotary.unpack(inputs.normal(5, 2, 128, dtype=FP32), packing, angles, angles)
+    gradients = [inputs.normal(*part.shape, dtype=FP32) for part in parts]
     return parts, rotary.pack_gradients(gradients, packing, angles, angles)
 
 
-def _dropout(given: Inputs) -> object:
-    x, residual = given.normal(9, 50, dtype=FP32), given.normal(9, 50, dtype=FP32)
-    return dropout.dropout(x, 0.25, torch.tensor(2**40 + 7, device=given.device), 1, residual)
+def _dropout(inputs: Inputs) -> object:
+    x, residual = inputs.normal(9, 50, dtype=FP32), inputs.normal(9, 50, dtype=FP32)
+    return dropout.dropout(x, 0.25, torch.tensor(2**40 + 7, device=inputs.device), 1, residual)
 
 
-def _cross_entropy(given: Inputs) -> object:
-    logits, target = given.normal(4, 4200, dtype=FP32), torch.tensor([7, 4206, -100, 2], device=given.device)
-    statistics, dloss = cross_entropy.row_statistics(logits, target, 7, True), given.normal(4, dtype=FP32)
+def _cross_entropy(inputs: Inputs) -> object:
+    logits, target = inputs.normal(4, 4200, dtype=FP32), torch.tensor([7, 4206, -100, 2], device=inputs.device)
+    statistics, dloss = cross_entropy.row_statistics(logits, target, 7, True), inputs.normal(4, dtype=FP32)
     gradient = cross_entropy.logits_gradient(logits, target, 7, statistics[0], dloss, -100, 0.9, 1e-5)
     return *statistics, *gradient
 
 
-def _partial_sums(given: Inputs) -> object:
-    packed = torch.zeros(3 * 9, partial_exchange.packed_width(COLS), dtype=torch.uint8, device=given.device)
-    partial_exchange.pack_partial(given.wild(3 * 9, COLS), packed)
-    return partial_exchange.sum_partials(packed, given.normal(9, COLS), 1, 3)
+def _partial_sums(inputs: Inputs) -> object:
+    packed = torch.zeros(3 * 9, partial_exchange.packed_width(COLS), dtype=torch.uint8, device=inputs.device)
+    partial_exchange.pack_partial(inputs.extremes(3 * 9, COLS), packed)
+    return partial_exchange.sum_partials(packed, inputs.normal(9, COLS), 1, 3)
 
 
 def _gemm_checks() -> Iterator[Check]:

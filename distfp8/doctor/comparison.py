@@ -1,10 +1,10 @@
 """Runs a check on a back end and on the CPU's reference, and compares the results."""
 
-import contextlib
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -23,7 +23,7 @@ class Inputs:
     def normal(self, *shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
         return torch.randn(shape, generator=self._generator).to(self.device, dtype)
 
-    def wild(self, rows: int, cols: int) -> Tensor:
+    def extremes(self, rows: int, cols: int) -> Tensor:
         """Magnitudes from those that underflow to those that are clipped, and values that are not finite."""
         x = torch.randn(rows, cols, generator=self._generator) * torch.logspace(-5, 3, cols)
         x[1, 2], x[2, 3], x[3, 1] = torch.inf, torch.nan, 0.0
@@ -38,19 +38,8 @@ class Check(NamedTuple):
     tolerance: float = 0.0
 
 
-@contextlib.contextmanager
-def _backend(name: str) -> Iterator[None]:
-    before = os.environ.get("DISTFP8_BACKEND")
-    os.environ["DISTFP8_BACKEND"] = name
-    try:
-        yield
-    finally:
-        del os.environ["DISTFP8_BACKEND"]
-        os.environ.update({} if before is None else {"DISTFP8_BACKEND": before})
-
-
 def _results(check: Check, backend: str, device: torch.device, seed: int) -> list[Tensor]:
-    with _backend(backend), warnings.catch_warnings():
+    with mock.patch.dict(os.environ, DISTFP8_BACKEND=backend), warnings.catch_warnings():
         # The table of recipes says so.
         warnings.filterwarnings("ignore", ".*MXFP8 is emulated")
         warnings.filterwarnings("ignore", "DISTFP8_TUNING has no effect")
@@ -61,6 +50,8 @@ def _results(check: Check, backend: str, device: torch.device, seed: int) -> lis
 def _difference(actual: Tensor, expected: Tensor, tolerance: float) -> str | None:
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return f"it is {actual.dtype} {tuple(actual.shape)}, not {expected.dtype} {tuple(expected.shape)}"
+    if not expected.numel():
+        return None
     actual, expected = actual.double().flatten(), expected.double().flatten()
     allowed = tolerance * expected.nan_to_num(0, 0, 0).abs().max().item()
     wrong = ~torch.isclose(actual, expected, rtol=0, atol=allowed, equal_nan=True)
@@ -77,6 +68,8 @@ def _fault(check: Check, backend: str, device: torch.device, seed: int) -> str |
     except Exception as error:
         # A kernel that does not compile must not hide the others.
         return f"{type(error).__name__}: {' '.join(str(error).split())[-300:]}"
+    if not any(tensor.numel() for tensor in expected):
+        return "the check returned no tensors to compare"
     if len(actual) != len(expected):
         return f"{len(actual)} results, not {len(expected)}"
     for index, pair in enumerate(zip(actual, expected, strict=True), 1):

@@ -46,6 +46,7 @@ def test_only_a_faster_candidate_with_the_same_result_wins(monkeypatch):
     outcome = sweep.judge(trial, "cpu", sizes)
     assert [row["same result"] for row in outcome.rows] == [True, False, True, True, False]
     assert (outcome.winner, outcome.verdict) == (2, "2.00 times as fast")
+    assert sweep.judge(trial._replace(run=list), "cpu", sizes).winner == present
     times[2:4] = 0.99, 2.0
     assert sweep.judge(trial, "cpu", sizes).winner == present == table[name]
 
