@@ -28,7 +28,7 @@ def gather(value: T) -> list[T]:
     return values
 
 
-def some(names: Sequence[object]) -> str:
+def first_few(names: Sequence[object]) -> str:
     """For messages: the start of a list that may be long."""
     return ", ".join(map(str, names[:4])) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
@@ -41,11 +41,11 @@ def _cause(error: BaseException) -> str:
 def _shared(causes: Mapping[int, str]) -> CheckpointError:
     first = causes[min(causes)]
     ranks = sorted(rank for rank, cause in causes.items() if cause == first)
-    return CheckpointError(first if len(ranks) == world()[1] else f"{first} (on rank {some(ranks)})")
+    return CheckpointError(first if len(ranks) == world()[1] else f"{first} (on rank {first_few(ranks)})")
 
 
 @contextlib.contextmanager
-def together() -> Iterator[None]:
+def sharing_errors() -> Iterator[None]:
     """Around work that takes no collective: if it raises on one rank, it raises on all."""
     failure = None
     try:
@@ -58,7 +58,7 @@ def together() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def through_torch() -> Iterator[None]:
+def sharing_dcp_errors() -> Iterator[None]:
     """Around `dcp.save` and `dcp.load`, which share their ranks' failures but raise a BaseException."""
     from torch.distributed.checkpoint import CheckpointException
 
@@ -75,10 +75,10 @@ def through_torch() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def at_one_path(verb: str, path: str | os.PathLike[str]) -> Iterator[Path]:
+def checked_folder(verb: str, path: str | os.PathLike[str]) -> Iterator[Path]:
     """Checks that the ranks mean the same folder, and names it in every error."""
     try:
-        with together():
+        with sharing_errors():
             if not os.fspath(path) or "://" in os.fspath(path):
                 raise CheckpointError("the path must be that of a folder in a mounted file system")
             folder = Path(os.path.abspath(path))

@@ -16,7 +16,7 @@ from distfp8.persistence.errors import CheckpointError, world
 from distfp8.persistence.placement import Placement, local_part, placement_of
 
 
-class Held(NamedTuple):
+class LocalTensor(NamedTuple):
     """A tensor of the state dict, at `key`. `owner` is the Parameter or the buffer behind it."""
 
     key: str
@@ -84,7 +84,7 @@ class Inventory:
             if hasattr(module, "_tag_parameters"):
                 module._tag_parameters()  # type: ignore[operator]
         self.linear_states = {_follow(model, key)[0]: linear for key, linear in named_linear_states(model)}
-        self.tensors: dict[str, Held] = {}
+        self.tensors: dict[str, LocalTensor] = {}
         # The keys of extra state, and of whatever else is not a tensor of a fixed shape.
         self.values: dict[str, str] = {}
         owners: dict[str, tuple[str, Tensor]] = {}
@@ -102,11 +102,13 @@ class Inventory:
                 raise CheckpointError(f"{name} is on the meta device: call to_empty first")
             group = _tp_group(name, paths[owner]) if getattr(owner, "tensor_model_parallel", False) else None
             placement = placement_of(name, self.state[key], owner, group)
-            self.tensors[name] = Held(key, local_part(self.state[key]), placement, owner)
+            self.tensors[name] = LocalTensor(key, local_part(self.state[key]), placement, owner)
 
     def layout(self) -> dict[str, Any]:
         """Equal in two runs if this rank has the same part to play in both."""
-        shards = {name: held.placement.runs for name, held in self.tensors.items() if held.placement.is_split}
+        shards = {
+            name: held.placement.ranges for name, held in self.tensors.items() if held.placement.is_split
+        }
         # A model that has not run yet lacks the inferred ones, which say no more than the shards do.
         layouts = [
             linear.identity.layout

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from distfp8.persistence.placement import Placement
+from distfp8.persistence.placement import Placement, block
 from distfp8.persistence.values import JSON, dtype_name, to_json
 
 _WORDS_AT_ONCE = 2**20
@@ -19,7 +19,7 @@ class Item(NamedTuple):
     # A torch dtype's name, or JSON for text in a uint8 tensor.
     dtype: str
     # It describes this rank's shard, so it is no replica of another rank's, even if they are equal.
-    private: bool = False
+    per_rank: bool = False
 
     @classmethod
     def of_tensor(cls, local: Tensor, placement: Placement | None = None) -> "Item":
@@ -28,6 +28,11 @@ class Item(NamedTuple):
     @classmethod
     def of_value(cls, value: Any, where: str) -> "Item":
         return cls.of_tensor(to_json(value, where))._replace(dtype=JSON)
+
+    def block_at(self, offsets: torch.Size | None) -> Tensor:
+        """The part of `local` that lies at `offsets` in the whole tensor."""
+        box = next(box for box in self.placement.boxes() if box.offsets == offsets)
+        return block(self.local, box.local_offsets, box.sizes)
 
 
 @functools.cache

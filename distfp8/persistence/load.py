@@ -9,7 +9,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from distfp8.persistence import generators
-from distfp8.persistence.errors import CheckpointError, at_one_path, gather, some, together, world
+from distfp8.persistence.errors import (
+    CheckpointError,
+    checked_folder,
+    first_few,
+    gather,
+    sharing_errors,
+    world,
+)
 from distfp8.persistence.inventory import Inventory
 from distfp8.persistence.items import fingerprint
 from distfp8.persistence.manifest import Manifest, read_manifest
@@ -22,7 +29,7 @@ from distfp8.persistence.values import on_host, to_json
 def _open(manifest: Manifest, inventory: Inventory) -> Source:
     """Collective. Checks the files and the names, and finds out whether the layout is the same."""
     rank, size = world()
-    with together():
+    with sharing_errors():
         for index in range(rank, len(manifest.file_sizes), size):
             manifest.check_file(index)
         same = size == len(manifest.file_sizes)
@@ -51,7 +58,7 @@ def _install(parts: list[StagedModel | StagedOptimizer], states: dict[str, Any])
     replaced: list[tuple[Tensor, Tensor]] = []
     previous_states = generators.get_states()
     try:
-        with together():
+        with sharing_errors():
             for part in parts:
                 while part.copies:
                     # The old values take the host memory that the new ones give up.
@@ -65,32 +72,32 @@ def _install(parts: list[StagedModel | StagedOptimizer], states: dict[str, Any])
         for target, old in reversed(replaced):
             target.copy_(old)
         generators.set_states(previous_states)
-        with together():
+        with sharing_errors():
             for part in reversed(parts):
                 part.undo()
         raise
 
 
 def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None) -> Any:
-    with at_one_path("load", path) as folder:
-        with together():
+    with checked_folder("load", path) as folder:
+        with sharing_errors():
             manifest, inventory = read_manifest(folder), Inventory(model)
         source = _open(manifest, inventory)
         restored = _generators_to_restore(source, generators.get_states())
-        with together():
+        with sharing_errors():
             staged = StagedModel(source, inventory)
             parts: list[StagedModel | StagedOptimizer] = [staged]
             parts += [] if optimizer is None else [StagedOptimizer(source, optimizer, inventory)]
             states = {name: source.value(f"rng/{name}") for name in restored}
-            extra = source.value("extra", may_borrow=True)
+            extra = source.value("extra", or_first_rank=True)
         source.fetch()
-        with together():
+        with sharing_errors():
             staged.check_ties()
         _install(parts, states)
-    if source.borrowed:
+    if source.from_first_rank:
         warnings.warn(
-            f"the ranks that saved {path} differed in {some(source.borrowed)}. The layout has changed, so "
-            "all ranks get the first rank's.",
+            f"the ranks that saved {path} differed in {first_few(source.from_first_rank)}. The layout has "
+            "changed, so all ranks get the first rank's.",
             stacklevel=3,
         )
     return extra

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from distfp8.persistence.errors import CheckpointError, some
-from distfp8.persistence.inventory import Held, Inventory
+from distfp8.persistence.errors import CheckpointError, first_few
+from distfp8.persistence.inventory import Inventory, LocalTensor
 from distfp8.persistence.items import Item
 from distfp8.persistence.reading import Source
 from distfp8.persistence.scales import merged
@@ -28,16 +28,16 @@ def model_items(inventory: Inventory) -> dict[str, Item]:
 
 def check_names(saved: set[str], ours: set[str]) -> None:
     """`ours` are the names of all ranks, which differ between pipeline stages."""
-    problems = [f"it lacks the model's {some(sorted(ours - saved))}"] if ours - saved else []
-    problems += [f"the model lacks its {some(sorted(saved - ours))}"] if saved - ours else []
+    problems = [f"it lacks the model's {first_few(sorted(ours - saved))}"] if ours - saved else []
+    problems += [f"the model lacks its {first_few(sorted(saved - ours))}"] if saved - ours else []
     if problems:
         raise CheckpointError("; ".join(problems))
 
 
-def _request(source: Source, name: str, held: Held) -> Tensor:
+def _request(source: Source, name: str, held: LocalTensor) -> Tensor:
     # Buffers such as BatchNorm's differ between data-parallel ranks, and DDP takes rank 0's too.
-    may_borrow = not isinstance(held.owner, nn.Parameter) and not held.placement.is_split
-    stored = source.find(MODEL + name, may_borrow)
+    or_first_rank = not isinstance(held.owner, nn.Parameter) and not held.placement.is_split
+    stored = source.find(MODEL + name, or_first_rank)
     if stored is None:
         raise CheckpointError(f"it lacks this rank's {name}")
     entry, placement = source.manifest.entries[stored], source.placed(MODEL + name, stored, held.placement)

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from distfp8.persistence.errors import CheckpointError, some
-from distfp8.persistence.inventory import Held, Inventory
+from distfp8.persistence.errors import CheckpointError, first_few
+from distfp8.persistence.inventory import Inventory, LocalTensor
 from distfp8.persistence.items import Item
 from distfp8.persistence.placement import Placement, local_part
 from distfp8.persistence.reading import Source
@@ -40,14 +40,14 @@ def _is_scalar(value: Any) -> bool:
     return value.ndim == 0 if isinstance(value, Tensor) else not isinstance(value, list | tuple | dict)
 
 
-def _item(name: str, value: Any, held: Held) -> Item:
+def _item(name: str, value: Any, held: LocalTensor) -> Item:
     placements = [getattr(tensor, "placements", None) for tensor in (value, held.owner)]
     if isinstance(value, Tensor) and value.shape == held.owner.shape and placements[0] == placements[1]:
         return Item.of_tensor(local_part(value), held.placement)
     if isinstance(value, DTensor):
         raise CheckpointError(f"{name} is a DTensor that is not shaped and split as its parameter is")
     item = Item.of_tensor(value.detach()) if isinstance(value, Tensor) else Item.of_value(value, name)
-    return item._replace(private=held.placement.is_split and not _is_scalar(value))
+    return item._replace(per_rank=held.placement.is_split and not _is_scalar(value))
 
 
 def optimizer_items(optimizer: Optimizer, inventory: Inventory) -> dict[str, Item]:
@@ -71,7 +71,9 @@ def _check_groups(saved: list[dict[str, Any]], names: list[list[str]]) -> None:
         raise CheckpointError(f"its optimizer has {len(saved)} parameter groups, and this one {len(names)}")
     for index, (group, members) in enumerate(zip(saved, names, strict=True)):
         if different := sorted(set(group["params"]) ^ set(members)):
-            raise CheckpointError(f"only one of the two optimizers has {some(different)} in group {index}")
+            raise CheckpointError(
+                f"only one of the two optimizers has {first_few(different)} in group {index}"
+            )
 
 
 def _as_saved(loaded: Any, saved: Any) -> Any:
@@ -109,7 +111,7 @@ class StagedOptimizer:
         self._previous = optimizer.state, optimizer.param_groups
         self._overwritten: list[tuple[Tensor, Tensor]] = []
 
-    def _stage(self, source: Source, name: str, stored: str, held: Held) -> Any:
+    def _stage(self, source: Source, name: str, stored: str, held: LocalTensor) -> Any:
         entry, placement = source.manifest.entries[stored], source.placed(name, stored, held.placement)
         key = name.rpartition("/")[2]
         # The step of a scalar parameter has its shape by chance, and may belong on the host.

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from distfp8.persistence.errors import CheckpointError
 
 # Along one dimension: the (start, length) of each stretch that a rank holds, in the order that it holds them.
-Runs = tuple[tuple[int, int], ...]
+Ranges = tuple[tuple[int, int], ...]
 
 
 class Box(NamedTuple):
@@ -26,7 +26,7 @@ class Box(NamedTuple):
 
 class Placement(NamedTuple):
     shape: tuple[int, ...]
-    runs: tuple[Runs, ...]
+    ranges: tuple[Ranges, ...]
 
     @classmethod
     def whole(cls, shape: Sequence[int]) -> "Placement":
@@ -34,7 +34,7 @@ class Placement(NamedTuple):
 
     @property
     def local_shape(self) -> tuple[int, ...]:
-        return tuple(map(_length, self.runs))
+        return tuple(map(_length, self.ranges))
 
     @property
     def is_split(self) -> bool:
@@ -42,8 +42,8 @@ class Placement(NamedTuple):
 
     def boxes(self) -> Iterator[Box]:
         sides = [
-            [(start, _length(runs[:index]), length) for index, (start, length) in enumerate(runs)]
-            for runs in self.runs
+            [(start, _length(ranges[:index]), length) for index, (start, length) in enumerate(ranges)]
+            for ranges in self.ranges
         ]
         for corner in itertools.product(*sides):
             yield Box(*(torch.Size(side[field] for side in corner) for field in range(3)))
@@ -60,15 +60,15 @@ def local_part(tensor: Tensor) -> Tensor:
     return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
 
 
-def _length(runs: Runs) -> int:
-    return sum(length for _, length in runs)
+def _length(ranges: Ranges) -> int:
+    return sum(length for _, length in ranges)
 
 
-def _chunk(runs: Runs, parts: int, index: int) -> Runs:
+def _chunk(ranges: Ranges, parts: int, index: int) -> Ranges:
     """As `torch.chunk` cuts: the last parts may be short or empty."""
-    size = -(-_length(runs) // parts)
+    size = -(-_length(ranges) // parts)
     kept, position = [], 0
-    for start, length in runs:
+    for start, length in ranges:
         low, high = max(index * size, position), min((index + 1) * size, position + length)
         if low < high:
             kept.append((start + low - position, high - low))
@@ -76,11 +76,11 @@ def _chunk(runs: Runs, parts: int, index: int) -> Runs:
     return tuple(kept)
 
 
-def _share(runs: Runs, parts: int, index: int, stride: int) -> Runs:
+def _share(ranges: Ranges, parts: int, index: int, stride: int) -> Ranges:
     """Part `index` of each of `stride` sections."""
     if parts == 1:
-        return runs
-    sections = (_chunk(runs, stride, section) for section in range(stride))
+        return ranges
+    sections = (_chunk(ranges, stride, section) for section in range(stride))
     return tuple(run for section in sections for run in _chunk(section, parts, index))
 
 
@@ -106,7 +106,7 @@ def _mesh_cuts(name: str, tensor: DTensor, dim: int) -> list[tuple[int, int, int
 
 def placement_of(name: str, tensor: Tensor, tags: Any, tp_group: ProcessGroup | None) -> Placement:
     """`tags` has Megatron's attributes, if there is a `tp_group`. A DTensor splits that TP shard further."""
-    shape, runs = list(tensor.shape), list(Placement.whole(tensor.shape).runs)
+    shape, ranges = list(tensor.shape), list(Placement.whole(tensor.shape).ranges)
     if tp_group is not None:
         dim, stride = getattr(tags, "partition_dim", None), getattr(tags, "partition_stride", 1)
         if dim is None or not -len(shape) <= dim < len(shape) or stride < 1 or shape[dim] % stride:
@@ -115,19 +115,19 @@ def placement_of(name: str, tensor: Tensor, tags: Any, tp_group: ProcessGroup | 
                 f"partition_stride={stride}"
             )
         shape[dim] *= tp_group.size()
-        runs[dim] = _share(Placement.whole(shape).runs[dim], tp_group.size(), tp_group.rank(), stride)
+        ranges[dim] = _share(Placement.whole(shape).ranges[dim], tp_group.size(), tp_group.rank(), stride)
         if sizes := getattr(tags, "partition_sizes", None):
             # Sections of unequal length, such as queries, keys and values, given as this rank holds them.
             starts = itertools.accumulate(sizes, initial=0)
-            runs[dim] = tuple(
+            ranges[dim] = tuple(
                 (start * tp_group.size() + size * tp_group.rank(), size)
                 for start, size in zip(starts, sizes, strict=False)
             )
     if isinstance(tensor, DTensor):
         for dim in range(len(shape)):
             for cut in _mesh_cuts(name, tensor, dim):
-                runs[dim] = _share(runs[dim], *cut)
-    placement, local = Placement(tuple(shape), tuple(runs)), local_part(tensor)
+                ranges[dim] = _share(ranges[dim], *cut)
+    placement, local = Placement(tuple(shape), tuple(ranges)), local_part(tensor)
     if local.shape != placement.local_shape and (local.numel() or math.prod(placement.local_shape)):
         raise CheckpointError(
             f"{name} has a shard of shape {tuple(local.shape)}, but its placements give "

@@ -16,10 +16,11 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.futures import Future
 
-from distfp8.persistence.errors import CheckpointError, through_torch, world
+from distfp8.persistence.errors import CheckpointError, sharing_dcp_errors, world
 from distfp8.persistence.items import Item
 from distfp8.persistence.manifest import Entry, Manifest, of_rank
 from distfp8.persistence.placement import Placement, block
+from distfp8.persistence.storage import FixedStorage, completed
 
 
 class Source:
@@ -28,7 +29,7 @@ class Source:
     def __init__(self, manifest: Manifest, same_layout: bool) -> None:
         self.manifest, self.same_layout = manifest, same_layout
         # Names for which this rank got another rank's version.
-        self.borrowed: list[str] = []
+        self.from_first_rank: list[str] = []
         self._wanted: dict[str, Item] = {}
 
     def names(self, prefix: str) -> list[str]:
@@ -36,23 +37,23 @@ class Source:
         names = itertools.chain(self.manifest.entries, self.manifest.by_rank)
         return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
 
-    def find(self, name: str, may_borrow: bool = False) -> str | None:
-        """The entry that holds this rank's `name`. If the ranks differed, `may_borrow` takes the first's."""
+    def find(self, name: str, or_first_rank: bool = False) -> str | None:
+        """The entry that holds this rank's `name`. `or_first_rank` applies if the ranks differed."""
         if name not in self.manifest.by_rank:
             return name if name in self.manifest.entries else None
         if self.same_layout:
             owner = self.manifest.by_rank[name][world()[0]]
             return None if owner is None else of_rank(owner, name)
-        if not may_borrow:
+        if not or_first_rank:
             raise CheckpointError(
                 f"{name} was saved rank by rank, because the ranks did not hold parts of one tensor, so it "
                 "loads only in the layout that saved it"
             )
-        self.borrowed.append(name)
+        self.from_first_rank.append(name)
         return self.manifest.versions(name)[0]
 
-    def value(self, name: str, may_borrow: bool = False) -> Any:
-        stored = self.find(name, may_borrow)
+    def value(self, name: str, or_first_rank: bool = False) -> Any:
+        stored = self.find(name, or_first_rank)
         if stored is None:
             raise CheckpointError(f"it holds no {name}")
         return self.manifest.read_whole(stored)
@@ -72,7 +73,7 @@ class Source:
         """Collective."""
         wanted, self._wanted = self._wanted, {}
         reader = _Reader(self.manifest, list(wanted))
-        with through_torch():
+        with sharing_dcp_errors():
             dcp.load({}, storage_reader=reader, planner=_Planner(wanted), no_dist=world()[1] == 1)
 
 
@@ -92,9 +93,7 @@ class _Planner(DefaultLoadPlanner):
         return LoadPlan(reads)
 
     def lookup_tensor(self, index: MetadataIndex) -> Tensor:
-        item = self.wanted[index.fqn]
-        box = next(box for box in item.placement.boxes() if box.offsets == index.offset)
-        return block(item.local, box.local_offsets, box.sizes)
+        return self.wanted[index.fqn].block_at(index.offset)
 
 
 def _described(entry: Entry) -> TensorStorageMetadata:
@@ -102,7 +101,7 @@ def _described(entry: Entry) -> TensorStorageMetadata:
     return TensorStorageMetadata(TensorProperties(entry.torch_dtype), torch.Size(entry.shape), chunks)
 
 
-class _Reader(StorageReader):
+class _Reader(FixedStorage, StorageReader):
     def __init__(self, manifest: Manifest, names: list[str]) -> None:
         self.manifest, self.names = manifest, names
 
@@ -115,24 +114,7 @@ class _Reader(StorageReader):
             chunk = self.manifest.read_chunk(index.fqn, self.manifest.entries[index.fqn].chunks[index.index])
             for read in reads:
                 planner.resolve_tensor(read).copy_(block(chunk, read.storage_offsets, read.lengths))
-        done: Future[None] = Future()
-        done.set_result(None)
-        return done
+        return completed(None)
 
-    def reset(self, checkpoint_id: Any = None) -> None:
+    def set_up_storage_reader(self, *args: Any, **kwargs: Any) -> None:
         pass
-
-    def set_up_storage_reader(
-        self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
-    ) -> None:
-        pass
-
-    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
-        return plan
-
-    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
-        return plans
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
-        return False

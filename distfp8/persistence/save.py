@@ -14,11 +14,11 @@ from torch.optim import Optimizer
 from distfp8.persistence import generators
 from distfp8.persistence.errors import (
     CheckpointError,
-    at_one_path,
+    checked_folder,
+    first_few,
     gather,
-    some,
-    through_torch,
-    together,
+    sharing_dcp_errors,
+    sharing_errors,
     world,
 )
 from distfp8.persistence.inventory import Inventory
@@ -36,14 +36,14 @@ def _write(folder: Path, items: dict[str, Item]) -> list[str]:
     writer, committed = Writer(data, planner), False
     is_new = not os.path.lexists(folder)
     try:
-        with together():
+        with sharing_errors():
             if rank == 0:
                 if folder.exists() and not folder.is_dir():
                     raise CheckpointError("it is a file, not a folder")
                 data.mkdir(parents=True)
-        with through_torch():
+        with sharing_dcp_errors():
             metadata = dcp.save({}, storage_writer=writer, planner=planner, no_dist=size == 1)
-        with together():
+        with sharing_errors():
             if writer.manifest is not None:
                 writer.manifest.commit()
                 committed = True
@@ -61,8 +61,8 @@ def _write(folder: Path, items: dict[str, Item]) -> list[str]:
 
 
 def save(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | None, extra: Any) -> None:
-    with at_one_path("save", path) as folder:
-        with together():
+    with checked_folder("save", path) as folder:
+        with sharing_errors():
             inventory = Inventory(model)
             items = model_items(inventory)
             items |= {} if optimizer is None else optimizer_items(optimizer, inventory)
@@ -76,6 +76,7 @@ def save(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizer | 
     if unequal := [name for name in parameters if MODEL + name in by_rank]:
         warnings.warn(
             f"checkpoint {path} will load only in this layout: ranks that should hold copies of "
-            f"{some(unequal)} hold different values. If those are shards, mark them tensor_model_parallel.",
+            f"{first_few(unequal)} hold different values. If those are shards, mark them "
+            "tensor_model_parallel.",
             stacklevel=3,
         )

@@ -17,24 +17,25 @@ from torch.futures import Future
 from distfp8.persistence.errors import CheckpointError, world
 from distfp8.persistence.items import Item, fingerprint
 from distfp8.persistence.manifest import Chunk, Entry, Manifest, data_file, of_rank
-from distfp8.persistence.placement import Placement, block
+from distfp8.persistence.placement import Placement
+from distfp8.persistence.storage import FixedStorage, completed
 from distfp8.persistence.values import bytes_of, on_host
 
 
-class _Offer(NamedTuple):
+class _ItemInfo(NamedTuple):
     """What the coordinator needs to know of an Item."""
 
     dtype: str
     placement: Placement
     fingerprint: bytes
-    private: bool
+    per_rank: bool
 
 
-def _are_one_tensor(offers: list[_Offer]) -> bool:
+def _are_one_tensor(infos: list[_ItemInfo]) -> bool:
     """Whether the ranks hold parts of one tensor, and those that hold the same part agree on it."""
-    if any(offer.private for offer in offers) or len({(o.dtype, o.placement.shape) for o in offers}) > 1:
+    if any(info.per_rank for info in infos) or len({(i.dtype, i.placement.shape) for i in infos}) > 1:
         return False
-    return len(set(offers)) == len({offer.placement for offer in offers})
+    return len(set(infos)) == len({info.placement for info in infos})
 
 
 def _write_items(name: str, placement: Placement, entry: Entry) -> list[WriteItem]:
@@ -61,19 +62,21 @@ class Planner(DefaultSavePlanner):
 
     def create_local_plan(self) -> SavePlan:
         alone = world()[1] == 1
-        offers = {
-            name: _Offer(item.dtype, item.placement, b"" if alone else fingerprint(item.local), item.private)
+        infos = {
+            name: _ItemInfo(
+                item.dtype, item.placement, b"" if alone else fingerprint(item.local), item.per_rank
+            )
             for name, item in self.items.items()
         }
-        return SavePlan([], planner_data=offers)
+        return SavePlan([], planner_data=infos)
 
     def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
-        offers: dict[str, dict[int, _Offer]] = defaultdict(dict)
+        infos: dict[str, dict[int, _ItemInfo]] = defaultdict(dict)
         for rank, plan in enumerate(all_plans):
-            for name, offer in plan.planner_data.items():
-                offers[name][rank] = offer
+            for name, info in plan.planner_data.items():
+                infos[name][rank] = info
         plans = [SavePlan([]) for _ in all_plans]
-        for name, of_ranks in offers.items():
+        for name, of_ranks in infos.items():
             for rank, stored, placement in self._places(name, of_ranks, len(plans)):
                 entry = self.entries.setdefault(stored, Entry(of_ranks[rank].dtype, placement.shape, []))
                 plans[rank].items.extend(_write_items(stored, placement, entry))
@@ -81,23 +84,21 @@ class Planner(DefaultSavePlanner):
         # Every rank gets this back, and needs no more of it.
         return plans, Metadata({}, planner_data=list(self.by_rank))
 
-    def _places(self, name: str, offers: dict[int, _Offer], size: int) -> list[tuple[int, str, Placement]]:
-        if _are_one_tensor(list(offers.values())):
-            return [(rank, name, offer.placement) for rank, offer in offers.items()]
-        first: dict[_Offer, int] = {}
-        self.by_rank[name] = [first.setdefault(offers[r], r) if r in offers else None for r in range(size)]
-        return [(r, of_rank(r, name), Placement.whole(o.placement.local_shape)) for o, r in first.items()]
+    def _places(self, name: str, infos: dict[int, _ItemInfo], size: int) -> list[tuple[int, str, Placement]]:
+        if _are_one_tensor(list(infos.values())):
+            return [(rank, name, info.placement) for rank, info in infos.items()]
+        first: dict[_ItemInfo, int] = {}
+        self.by_rank[name] = [first.setdefault(infos[r], r) if r in infos else None for r in range(size)]
+        return [(r, of_rank(r, name), Placement.whole(i.placement.local_shape)) for i, r in first.items()]
 
     def resolve_data(self, write_item: WriteItem) -> Tensor:
         name, offsets = write_item.index.fqn, write_item.index.offset
         if name not in self.items:
             return self.items[name.removeprefix(of_rank(world()[0], ""))].local
-        item = self.items[name]
-        box = next(box for box in item.placement.boxes() if box.offsets == offsets)
-        return block(item.local, box.local_offsets, box.sizes)
+        return self.items[name].block_at(offsets)
 
 
-class Writer(StorageWriter):
+class Writer(FixedStorage, StorageWriter):
     """Raw bytes with checksums, in one file for each rank. torch's own storage has pickles and no checks."""
 
     def __init__(self, data: Path, planner: Planner) -> None:
@@ -117,9 +118,7 @@ class Writer(StorageWriter):
                 results.append(WriteResult(item.index, len(content), chunk))
             file.flush()
             os.fsync(file.fileno())
-        done: Future[list[WriteResult]] = Future()
-        done.set_result(results)
-        return done
+        return completed(results)
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         for written in results:
@@ -128,18 +127,5 @@ class Writer(StorageWriter):
         sizes = [sum(result.size_in_bytes for result in written) for written in results]
         self.manifest = Manifest(self.data, sizes, self.planner.entries, self.planner.by_rank)
 
-    def reset(self, checkpoint_id: Any = None) -> None:
+    def set_up_storage_writer(self, *args: Any, **kwargs: Any) -> None:
         pass
-
-    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        pass
-
-    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
-        return plan
-
-    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        return plans
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
-        return False

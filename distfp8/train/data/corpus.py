@@ -20,7 +20,6 @@ _RAW_SUFFIXES = (".bin", ".dat", ".u16", ".u32")
 _PACKED_SUFFIXES = (
     ".7z .arrow .bz2 .docx .gz .h5 .idx .npz .parquet .pdf .pkl .pt .safetensors .tar .xz .zip .zst"
 )
-_RECORD_SUFFIXES = (".csv", ".json", ".jsonl", ".ndjson", ".tsv")
 
 
 def _builtin_text() -> np.ndarray:
@@ -69,11 +68,6 @@ def _map_raw(path: str, file_format: str) -> np.ndarray:
     if size % dtype.itemsize:
         raise ConfigError(f"{path} has {size} bytes, which is not a whole number of {file_format} tokens")
     return np.memmap(path, dtype, mode="r") if size else np.empty(0, dtype)
-
-
-def files_of_records(data: DataConfig) -> list[str]:
-    """Those whose user probably means the text in one field."""
-    return [path for path in data.path if Path(path).suffix.lower() in _RECORD_SUFFIXES]
 
 
 def load_tokens(data: DataConfig) -> tuple[np.ndarray, Notes]:

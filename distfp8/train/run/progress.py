@@ -9,14 +9,16 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from distfp8.config_files import printable
-from distfp8.persistence.errors import some
+from distfp8.persistence.errors import first_few
 from distfp8.train.config.schema import DataConfig
 from distfp8.train.console import complain, say
-from distfp8.train.data.corpus import files_of_records
 from distfp8.train.run.metrics import Record
 from distfp8.train.run.resume import Start
 from distfp8.train.run.trainer import Trainer
 from distfp8.train.run.tuning import tuning_in_use
+
+# Whoever trains on such a file probably means the text in one field.
+_RECORD_SUFFIXES = (".csv", ".json", ".jsonl", ".ndjson", ".tsv")
 
 
 def describe(trainer: Trainer, out_dir: Path, start: Start) -> str:
@@ -33,7 +35,7 @@ def describe(trainer: Trainer, out_dir: Path, start: Start) -> str:
     origin = start.checkpoint or "step 0: the run in this folder stopped before its first checkpoint"
     resume = "" if start.is_new else f"\nresume  from {origin}"
     notes = "".join(
-        f"text    {printable(some(paths))}: {note}\n" for note, paths in trainer.corpus.notes.items()
+        f"text    {printable(first_few(paths))}: {note}\n" for note, paths in trainer.corpus.notes.items()
     )
     if (tuning := tuning_in_use(world.device)) is not None:
         notes += f"tuning  {printable(str(tuning.path))}\n"
@@ -47,10 +49,11 @@ def describe(trainer: Trainer, out_dir: Path, start: Start) -> str:
 
 
 def warn_of_records(data: DataConfig) -> None:
-    if paths := files_of_records(data):
+    if paths := [path for path in data.path if Path(path).suffix.lower() in _RECORD_SUFFIXES]:
         complain(
-            f"warning: data.path {printable(some(paths))} is read as plain text, so the model learns the "
-            "JSON or CSV itself, with its keys, quotes and escapes. To train on one field, save that as text."
+            f"warning: data.path {printable(first_few(paths))} is read as plain text, so the model learns "
+            "the JSON or CSV itself, with its keys, quotes and escapes. To train on one field, save that as "
+            "text."
         )
 
 
