@@ -44,7 +44,9 @@ _BLOCKS = {
 
 def _delayed_cast(inputs: Inputs) -> object:
     scale, amax = (torch.tensor([value], device=inputs.device) for value in (3.3, 0.0))
-    return kernels.cast(inputs.extremes(ROWS, COLS), E4M3, scale=scale, columnwise=True, record_amax=amax), amax
+    return kernels.cast(
+        inputs.extremes(ROWS, COLS), E4M3, scale=scale, columnwise=True, record_amax=amax
+    ), amax
 
 
 def _current_cast(inputs: Inputs) -> object:
@@ -129,7 +131,9 @@ def _gemms(gemms: list[Gemm], inputs: Inputs) -> object:
                 _operand(inputs.normal(lines, depth, dtype=FP32), cast, inputs.device)
                 for lines, cast in zip((rows, cols), casts_of(gemm), strict=True)
             )
-            results.append(kernels.gemm(a, b, BF16, bias=inputs.normal(cols) * 64, fast_accum=gemm.fast_accum))
+            results.append(
+                kernels.gemm(a, b, BF16, bias=inputs.normal(cols) * 64, fast_accum=gemm.fast_accum)
+            )
     return results
 
 
@@ -179,7 +183,10 @@ def _dropout(inputs: Inputs) -> object:
 
 
 def _cross_entropy(inputs: Inputs) -> object:
-    logits, target = inputs.normal(4, 4200, dtype=FP32), torch.tensor([7, 4206, -100, 2], device=inputs.device)
+    logits, target = (
+        inputs.normal(4, 4200, dtype=FP32),
+        torch.tensor([7, 4206, -100, 2], device=inputs.device),
+    )
     statistics, dloss = cross_entropy.row_statistics(logits, target, 7, True), inputs.normal(4, dtype=FP32)
     gradient = cross_entropy.logits_gradient(logits, target, 7, statistics[0], dloss, -100, 0.9, 1e-5)
     return *statistics, *gradient

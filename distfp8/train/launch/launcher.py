@@ -17,7 +17,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from distfp8.train.config.arguments import build_config, read_settings, spelled
 from distfp8.train.errors import LOST_CONTACT, RunFailed
-from distfp8.train.launch.stopped_ranks import StoppedRankWatch
+from distfp8.train.launch.stopped_ranks import killing_stopped_ranks
 from distfp8.train.model.world import device_type
 from distfp8.train.preflight import preflight
 from distfp8.train.run.stop_request import LAUNCHER_VARIABLE, stop_signals
@@ -79,7 +79,7 @@ def _torchrun(nproc: int, arguments: Sequence[str], timeout: float) -> None:
     if "LOGLEVEL" not in os.environ:
         logging.disable(logging.ERROR)
     store = _loopback_store()
-    with tempfile.TemporaryDirectory(prefix="distfp8-") as scratch, StoppedRankWatch(timeout) as watch:
+    with tempfile.TemporaryDirectory(prefix="distfp8-") as scratch, killing_stopped_ranks(timeout) as killed:
         options = {
             "nnodes": 1,
             "nproc-per-node": nproc,
@@ -97,7 +97,7 @@ def _torchrun(nproc: int, arguments: Sequence[str], timeout: float) -> None:
         try:
             torchrun.run(torchrun.parse_args([*flags, "--module", "distfp8.train", *words]))
         except ChildFailedError as error:
-            raise _rank_failure(error, watch.killed, timeout) from None
+            raise _rank_failure(error, killed, timeout) from None
         except SignalException as error:
             raise RunFailed(f"stopped by {error.sigval.name}", 128 + error.sigval) from None
 

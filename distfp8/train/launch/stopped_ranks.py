@@ -5,41 +5,35 @@ import os
 import signal
 import threading
 import time
-from typing import Self
+from collections.abc import Iterator
 
 
-class StoppedRankWatch:
-    """Watches the children of this process. `killed` has the ids of those that it killed."""
+def _watch(seconds: float, killed: set[int], done: threading.Event) -> None:
+    deadlines: dict[int, float] = {}
+    while not done.wait(0.2):
+        # Without WEXITED, this leaves exit statuses to torchrun.
+        with contextlib.suppress(ChildProcessError):
+            while change := os.waitid(os.P_ALL, 0, os.WSTOPPED | os.WCONTINUED | os.WNOHANG):
+                if change.si_code == os.CLD_STOPPED:
+                    deadlines[change.si_pid] = time.monotonic() + seconds
+                else:
+                    deadlines.pop(change.si_pid, None)
+        for pid in [pid for pid, deadline in deadlines.items() if time.monotonic() > deadline]:
+            del deadlines[pid]
+            with contextlib.suppress(ChildProcessError, ProcessLookupError):
+                # Raises unless the id is still that of a child of ours.
+                os.waitid(os.P_PID, pid, os.WSTOPPED | os.WNOHANG)
+                killed.add(pid)
+                os.kill(pid, signal.SIGKILL)
 
-    def __init__(self, seconds: float) -> None:
-        self.killed: set[int] = set()
-        self._seconds = seconds
-        self._since: dict[int, float] = {}
-        self._done = threading.Event()
 
-    def __enter__(self) -> Self:
-        if hasattr(os, "waitid"):
-            threading.Thread(target=self._watch, daemon=True).start()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._done.set()
-
-    def _watch(self) -> None:
-        while not self._done.wait(0.2):
-            # Without WEXITED, this leaves exit statuses to torchrun.
-            with contextlib.suppress(ChildProcessError):
-                while change := os.waitid(os.P_ALL, 0, os.WSTOPPED | os.WCONTINUED | os.WNOHANG):
-                    if change.si_code == os.CLD_STOPPED:
-                        self._since[change.si_pid] = time.monotonic()
-                    else:
-                        self._since.pop(change.si_pid, None)
-            for pid in [
-                pid for pid, since in self._since.items() if time.monotonic() - since > self._seconds
-            ]:
-                del self._since[pid]
-                with contextlib.suppress(ChildProcessError, ProcessLookupError):
-                    # Raises unless the id is still that of a child of ours.
-                    os.waitid(os.P_PID, pid, os.WSTOPPED | os.WNOHANG)
-                    self.killed.add(pid)
-                    os.kill(pid, signal.SIGKILL)
+@contextlib.contextmanager
+def killing_stopped_ranks(seconds: float) -> Iterator[set[int]]:
+    """Watches the children of this process. Yields a set that gets the ids of those that it kills."""
+    killed, done = set[int](), threading.Event()
+    if hasattr(os, "waitid"):
+        threading.Thread(target=_watch, args=(seconds, killed, done), daemon=True).start()
+    try:
+        yield killed
+    finally:
+        done.set()

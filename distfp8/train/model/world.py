@@ -30,11 +30,6 @@ def device_type(config: Config) -> str:
     return config.device
 
 
-def compute_dtype(config: Config) -> torch.dtype:
-    bf16 = config.train.dtype == "bf16" or (config.train.dtype == "auto" and device_type(config) == "cuda")
-    return torch.bfloat16 if bf16 else torch.float32
-
-
 def launched_ranks() -> tuple[int, int]:
     """The ranks that torchrun started, in all and on this machine. One without torchrun."""
     return int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))

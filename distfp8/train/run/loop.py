@@ -99,13 +99,6 @@ def _run_steps(trainer: Trainer, out_dir: Path, start: Start, cleanup: contextli
             raise _end(f"saved after {done} steps on {cause}; resume with out_dir={out_dir}", 128 + stop)
 
 
-def _restore(trainer: Trainer, checkpoint: Path) -> None:
-    try:
-        load_checkpoint(checkpoint, trainer.model, trainer.optimizer)
-    except CheckpointError as error:
-        raise unreadable(error) from None
-
-
 def train(config: Config, corpus: Corpus) -> Path:
     """Collective. Starts the run, or goes on from its newest checkpoint. Returns the run's folder."""
     world = build_world(config)
@@ -114,7 +107,10 @@ def train(config: Config, corpus: Corpus) -> Path:
         start = on_rank_0(lambda: starting_point(out_dir, config, corpus))
         trainer = Trainer(config, world, corpus)
         if start.checkpoint is not None:
-            _restore(trainer, start.checkpoint)
+            try:
+                load_checkpoint(start.checkpoint, trainer.model, trainer.optimizer)
+            except CheckpointError as error:
+                raise unreadable(error) from None
         if start.step == config.train.steps:
             if dist.get_rank() == 0:
                 say(f"the run in {out_dir} has already finished its {start.step} steps")

@@ -33,14 +33,12 @@ def check_out_dir(folder: str) -> None:
 def _fresh_folder() -> Path:
     stamp = time.strftime("%Y%m%d-%H%M%S")
     Path("runs").mkdir(exist_ok=True)
-    for attempt in itertools.count(1):
-        folder = Path("runs", stamp if attempt == 1 else f"{stamp}-{attempt}")
-        try:
+    folder, attempts = Path("runs", stamp), itertools.count(2)
+    while True:
+        with contextlib.suppress(FileExistsError):
             folder.mkdir()
-        except FileExistsError:
-            continue
-        break
-    return folder
+            return folder
+        folder = Path("runs", f"{stamp}-{next(attempts)}")
 
 
 @contextlib.contextmanager

@@ -15,14 +15,15 @@ from distfp8.train.model.fsdp import ShardedGradients, shard_model
 from distfp8.train.model.gpt import GPT, Sharding
 from distfp8.train.model.gradients import GradientBuffer
 from distfp8.train.model.optimizer import build_optimizer
-from distfp8.train.model.world import World, compute_dtype
+from distfp8.train.model.world import World
 
 
 class Trainer:
     def __init__(self, config: Config, world: World, corpus: Corpus) -> None:
         self.config, self.world, self.corpus = config, world, corpus
         self.tokens_per_step = config.train.global_batch_size * config.train.seq_len
-        self.bf16 = compute_dtype(config) == torch.bfloat16
+        dtype = config.train.dtype
+        self.bf16 = world.device.type == "cuda" if dtype == "auto" else dtype == "bf16"
         self.recipe = build_recipe(config.fp8)
         # Delayed scaling reduces all layers in one collective. Current scaling would pay one for each.
         shared_scales = isinstance(self.recipe, DelayedScaling) and dist.get_world_size() > 1
