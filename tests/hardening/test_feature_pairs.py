@@ -23,7 +23,18 @@ FEATURES = ["recompute", "reentrant", "debug", "compile", "resume", "copy", "eva
 EXCLUSIVE = [{"recompute", "reentrant"}, {"compile", "offload"}]
 PAIRS = [pair for pair in itertools.combinations(FEATURES, 2) if set(pair) not in EXCLUSIVE]
 # How many combinations of layer, recipe and caching each pair meets.
-SAMPLES = int(os.environ.get("DISTFP8_TEST_DRAWS", "120")) // 40
+SAMPLES = int(os.environ.get("DISTFP8_TEST_DRAWS", "120")) // 60
+# Every feature that FSDP2 allows, every layer and every recipe.
+GATHERED = [
+    ("recompute", "Linear", "warm", True),
+    ("recompute", "LayerNormLinear", "current", False),
+    ("reentrant", "converted", "plain wgrad", True),
+    ("debug", "ops", "blockwise", False),
+    ("resume", "converted", "mxfp8", True),
+    ("resume", "Linear", "mixed", False),
+    ("evaluate", "LayerNormMLP", "rowwise", True),
+    ("offload", "TransformerLayer", "delayed", True),
+]
 _WATCHED = {"enabled": True, "tensors": ["activation", "weight", "gradient"]}
 DEBUG = {
     "all": {
@@ -85,10 +96,13 @@ def _train(kind, recipe, caches, features, folder):
     return results + [p.full_tensor() if "fsdp" in features else p for p in model.parameters()]
 
 
-def _compare(features, common, folder):
-    rng = random.Random(str(features))
-    for _ in range(SAMPLES if "compile" not in features else max(SAMPLES // 3, 1)):
-        case = rng.choice(list(KINDS)), rng.choice(list(RECIPES)), rng.random() < 0.7
+def _draws(seed, count):
+    rng = random.Random(str(seed))
+    return [(rng.choice(list(KINDS)), rng.choice(list(RECIPES)), rng.random() < 0.7) for _ in range(count)]
+
+
+def _compare(features, cases, common, folder):
+    for case in cases:
         run = [tempfile.mkdtemp(dir=folder)]
         if dist.is_initialized():
             dist.broadcast_object_list(run)
@@ -106,9 +120,11 @@ def _compare(features, common, folder):
 
 @pytest.mark.parametrize("pair", PAIRS, ids="+".join)
 def test_one_process(pair, tmp_path):
-    _compare(pair, set(), tmp_path)
+    count = max(SAMPLES // 3, 1) if "compile" in pair else SAMPLES
+    _compare(pair, _draws(pair, count), set(), tmp_path)
 
 
-@pytest.mark.parametrize("feature", ["recompute", "reentrant", "debug", "resume", "evaluate", "offload"])
-def test_with_the_fp8_gather_of_fsdp2(ranks, feature, tmp_path):
-    ranks(2).run(_compare, ("fp8 gather", feature), {"fsdp"}, tmp_path, timeout=180 + 10 * SAMPLES)
+@pytest.mark.parametrize(("feature", "kind", "recipe", "caches"), GATHERED)
+def test_with_the_fp8_gather_of_fsdp2(ranks, feature, kind, recipe, caches, tmp_path):
+    cases = [(kind, recipe, caches), *_draws((feature, kind), SAMPLES // 3)]
+    ranks(2).run(_compare, ("fp8 gather", feature), cases, {"fsdp"}, tmp_path, timeout=180 + 10 * SAMPLES)

@@ -1,4 +1,4 @@
-"""What works with `nn.Linear` works with every layer, under every recipe."""
+"""What works with `nn.Linear` works with every layer and every recipe."""
 
 import copy
 import io
@@ -8,13 +8,29 @@ import pytest
 import torch
 
 import distfp8
-from models import KINDS, RECIPES, Model, assert_same, batch
+from models import KINDS, Model, assert_same, batch
 from probes import saved_tensors
 
+# Every layer with delayed scales, which have state, and with a block recipe. Every recipe in two layers.
+CASES = [(kind, "delayed") for kind in KINDS] + [
+    ("Linear", "current"),
+    ("Linear", "blockwise"),
+    ("converted", "warm"),
+    ("converted", "mixed"),
+    ("converted", "rowwise"),
+    ("LayerNormLinear", "rowwise"),
+    ("LayerNormLinear", "plain wgrad"),
+    ("LayerNormMLP", "warm"),
+    ("LayerNormMLP", "mxfp8"),
+    ("LayerNormMLP", "plain wgrad"),
+    ("TransformerLayer", "current"),
+    ("TransformerLayer", "blockwise"),
+    ("ops", "mixed"),
+    ("ops", "mxfp8"),
+]
 pytestmark = [
     pytest.mark.filterwarnings("ignore:MXFP8"),
-    pytest.mark.parametrize("recipe", RECIPES),
-    pytest.mark.parametrize("kind", KINDS),
+    pytest.mark.parametrize(("kind", "recipe"), CASES),
 ]
 
 

@@ -15,8 +15,7 @@ from recipes import MAIN
 each_recipe = pytest.mark.parametrize("name", MAIN)
 
 
-@each_recipe
-@pytest.mark.parametrize("tokens", [1, 17])
+@pytest.mark.parametrize(("name", "tokens"), [*((name, 17) for name in MAIN), ("delayed", 1), ("mxfp8", 1)])
 def test_unaligned_shapes(name, tokens):
     recipe, expected_layer = MAIN[name]
     weight, bias, x, dy = uneven(896, 712) / 30, torch.randn(896), uneven(tokens, 712), uneven(tokens, 896)

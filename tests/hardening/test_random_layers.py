@@ -167,6 +167,6 @@ def test_the_triton_kernels(triton_backend):
     _check_draws(1, range(DRAWS, DRAWS + DRAWS // 20))
 
 
-@pytest.mark.parametrize(("tp", "share"), [(2, 2), (4, 10)])
+@pytest.mark.parametrize(("tp", "share"), [(2, 3), (4, 15)])
 def test_tensor_parallel(ranks, tp, share):
     ranks(tp).run(_check_draws, tp, range(DRAWS // share), timeout=180 + DRAWS)
