@@ -1,4 +1,4 @@
-"""Checkpoints that load in any parallel layout. docs/checkpoints.md describes them and their format."""
+"""Checkpoints that load in any parallel layout. See docs/checkpoints.md and docs/formats.md."""
 
 import os
 from typing import Any

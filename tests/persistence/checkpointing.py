@@ -1,4 +1,4 @@
-"""A small model in every layout, and a reader that knows only what docs/checkpoints.md says."""
+"""A small model in every layout, and a reader that knows only what docs/formats.md says."""
 
 import base64
 import functools

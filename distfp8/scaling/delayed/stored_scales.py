@@ -1,4 +1,4 @@
-"""A layer's delayed-scaling state as the `_extra_state` tensor. docs/linear.md describes the format."""
+"""A layer's delayed-scaling state as the `_extra_state` tensor. docs/formats.md describes the format."""
 
 import struct
 import warnings
