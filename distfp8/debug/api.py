@@ -12,13 +12,12 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from distfp8.config_files import did_you_mean
-from distfp8.debug import agreement
+from distfp8.debug import agreement, world
 from distfp8.debug.config.targets import TENSORS
 from distfp8.debug.features import registry
 from distfp8.debug.observed_tensor import ObservedTensor
 from distfp8.debug.sections import ConfigSource, load_config, read_config
 from distfp8.debug.session import Session
-from distfp8.debug.stats.reduction import world
 from distfp8.debug.stats.stat_names import SCALAR, Source, Stat
 from distfp8.debug.user_tensors import with_copies
 from distfp8.linear import hooks
@@ -61,7 +60,7 @@ def initialize(
     global _session
     if _session is not None:
         raise ValueError("the debugger is already running: call distfp8.debug.end_debug first")
-    ranks = list(range(world()[1]))
+    ranks = list(range(world.size()))
     try:
         registry.load_directories(
             [feature_dirs] if isinstance(feature_dirs, str | os.PathLike) else feature_dirs or []
@@ -108,7 +107,7 @@ def set_tensor_reduction_group(group: ProcessGroup | None) -> None:
 def log_message(
     msg: str, layer_name: str | None = None, level: int = logging.INFO, extra_cachable_args: Any = None
 ) -> None:
-    """Adds a line to the message log, once for each call state, layer and `extra_cachable_args`."""
+    """Adds a line to the message log, once for each call site, layer and `extra_cachable_args`."""
     caller = sys._getframe(1)
     key = (caller.f_code.co_filename, caller.f_lineno, repr(extra_cachable_args))
     _active().messages.log(level, str(msg), layer_name, key)

@@ -3,7 +3,8 @@
 import dataclasses
 import logging
 
-from distfp8.debug.output.messages import Messages, global_rank
+from distfp8.debug import world
+from distfp8.debug.output.messages import Messages
 from distfp8.debug.rules import ChangeSlot, DisableGemm, EditContext, Rule, Watch, check_conflicts
 from distfp8.quantization.plan import GEMM_TENSORS, Cast, Gemm, Plan, Slot
 
@@ -63,7 +64,7 @@ class LayerRules:
             context = EditContext(self._name, step)
             plan = edited(recipe_plan, self._edits, context) if self._edits else recipe_plan
             self._plans[id(recipe_plan)] = recipe_plan, plan
-            if (self._edits or self.watches) and global_rank() == 0:
+            if (self._edits or self.watches) and world.global_rank() == 0:
                 self._log(plan)
         return self._plans[id(recipe_plan)][1], self._active
 

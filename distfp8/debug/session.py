@@ -11,21 +11,21 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from distfp8.checks.store import store_all_reduce
 from distfp8.config_files import printable
+from distfp8.debug import world
 from distfp8.debug.agreement import Description, check_agreement
 from distfp8.debug.layer_rules import LayerRules
 from distfp8.debug.observed_tensor import LayerPass, ObservedTensor
 from distfp8.debug.output.dumps import QUANTIZED, DumpWriter
-from distfp8.debug.output.messages import Messages, global_rank
+from distfp8.debug.output.messages import Messages
 from distfp8.debug.output.write_guard import WriteGuard
 from distfp8.debug.output.writer import LogWriter, ScalarSink
 from distfp8.debug.rules import Watch
 from distfp8.debug.sections import Section
 from distfp8.debug.stats.collector import Collector
 from distfp8.debug.stats.exchange import Exchange
-from distfp8.debug.stats.reduction import world
 from distfp8.debug.stats.shard_cast import with_materialized_copies
-from distfp8.debug.unmatched import unmatched_sections
 from distfp8.linear.hooks import Watchers
 from distfp8.quantization.plan import Plan
 from distfp8.scaling.caster import Copies
@@ -34,6 +34,10 @@ from distfp8.scaling.identity import LayerIdentity
 
 # What `log_scalar` and `inspect_tensor` give waits for a logged step, and must not pile up meanwhile.
 MAX_STEPS_WITHOUT_EXCHANGE = 1000
+
+
+def _on_any_rank(flags: list[list[bool]]) -> list[bool]:
+    return [any(by_rank) for by_rank in zip(*flags, strict=True)]
 
 
 class Session:
@@ -49,7 +53,7 @@ class Session:
         self.sections, self.log_dir, self.step = sections, log_dir, step
         self._description, self._guard = description, WriteGuard()
         # The TP groups that have compared configs. None once all ranks have.
-        self._compared: set[ProcessGroup] | None = set() if world()[1] == 1 else None
+        self._compared: set[ProcessGroup] | None = set() if world.size() == 1 else None
         self.messages = Messages(log_dir, self._guard)
         self.exchange, self.collector = Exchange(self.messages), Collector()
         watches = [rule for section in sections for rule in section.rules if isinstance(rule, Watch)]
@@ -64,7 +68,7 @@ class Session:
         self._has_trained = False
         # Any other step means a start or a resume.
         self._log_continues_at: int | None = None
-        if global_rank() == 0:
+        if world.global_rank() == 0:
             self.messages.write(logging.INFO, f"Debugging with {len(sections)} enabled sections")
 
     def rules_for(self, name: str) -> LayerRules:
@@ -134,18 +138,18 @@ class Session:
             self._drop_unlogged()
 
     def _start_at(self, step: int) -> None:
-        check_agreement(self._description, step, "debug.step", list(range(world()[1])))
+        check_agreement(self._description, step, "debug.step", list(range(world.size())))
         self._compared = None
         if self._log_continues_at is None:
             self._warn_of_unmatched_sections()
-        if global_rank() == 0:
+        if world.global_rank() == 0:
             self._guard.write(self.log_dir, lambda: self._writer.start_at(step, self.messages))
 
     def _logs_after(self, step: int) -> bool:
         return any(schedule.fires_after(step) for schedule in self._schedules)
 
     def _exchanges_at(self, step: int) -> bool:
-        if world()[1] == 1:
+        if world.size() == 1:
             return bool(self.collector.measurements)
         # All ranks must decide alike, so only the config and the step have a say.
         overdue = self._steps_without_exchange >= MAX_STEPS_WITHOUT_EXCHANGE and self._logs_after(step)
@@ -159,14 +163,18 @@ class Session:
         self.collector = Collector()
 
     def _warn_of_unmatched_sections(self) -> None:
+        """All ranks call this, since another pipeline stage may have the layer."""
         names = {layer.name for layer in live_layers()} | set(self._layers)
-        for section in unmatched_sections(self.sections, names):
-            examples = ", ".join(sorted(self._layers or names)[:3])
-            text = f"{section.where}: this section matched no layer" + (
-                examples and f" (names here: {examples})"
-            )
-            self.messages.write(logging.WARNING, text, show=False)
-            warnings.warn(printable(text), stacklevel=5)
+        matched = [any(map(section.selects, names)) for section in self.sections]
+        if world.size() > 1:
+            matched = store_all_reduce(matched, _on_any_rank, "debug.step", list(range(world.size())))
+        examples = ", ".join(sorted(self._layers or names)[:3])
+        hint = f" (names here: {examples})" if examples else ""
+        for section, found in zip(self.sections, matched, strict=True):
+            if not found and world.rank() == 0:
+                text = f"{section.where}: this section matched no layer{hint}"
+                self.messages.write(logging.WARNING, text, show=False)
+                warnings.warn(printable(text), stacklevel=5)
 
     def close(self) -> None:
         # An exception on its way out has a better explanation.

@@ -37,7 +37,7 @@ def test_memory_does_not_grow_with_the_records(tmp_path, monkeypatch, capsys, sh
     assert peaks[2] - peaks[1] < 100_000
 
 
-def test_sifting_changes_no_verdict_and_no_row(tmp_path, monkeypatch, capsys):
+def test_summarizing_on_disk_changes_no_verdict_and_no_row(tmp_path, monkeypatch, capsys):
     draw, layers = random.Random(0), [f"blocks.{index}.fc\udc80" for index in range(60)]
     faults = [
         lambda: {"underflows%": draw.uniform(0, 20)},
@@ -62,9 +62,9 @@ def test_sifting_changes_no_verdict_and_no_row(tmp_path, monkeypatch, capsys):
             ]
         )
         lower_limits(monkeypatch)
-    complete, (heading, *summarize_on_disk, note) = outputs
+    complete, (heading, *shortened, note) = outputs
     assert heading.startswith("the 20 worst of 180 tensors") and "only the worst are kept" in note
-    assert summarize_on_disk[:-1] == complete[1:]
+    assert shortened[:-1] == complete[1:]
 
 
 def test_a_late_flood_of_layers_merges_the_columns(monkeypatch):

@@ -7,6 +7,7 @@ from distfp8.quantization.plan import GEMM_TENSORS
 
 OPERANDS = ("activation", "weight", "gradient")
 TENSORS = (*OPERANDS, "output", "dgrad", "wgrad")
+BACKWARD_TENSORS = ("gradient", "dgrad", "wgrad")
 GEMM_KEYS, TENSOR_KEYS = ("gemms", "gemms_struct"), ("tensors", "tensors_struct")
 
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from distfp8.config_files import printable
+from distfp8.debug import world
 from distfp8.debug.observed_tensor import ObservedTensor
-from distfp8.debug.output.messages import global_rank
 from distfp8_kernels import QuantizedMatrix
 
 # What can be dumped of a tensor, by its key in the config.
@@ -81,7 +81,7 @@ class DumpWriter:
         if not content:
             return
         stem = self._stem(observed)
-        path = self.folder / f"rank_{global_rank()}" / f"iter_{observed.step:06d}" / f"{stem}.pt"
+        path = self.folder / f"rank_{world.global_rank()}" / f"iter_{observed.step:06d}" / f"{stem}.pt"
         path.parent.mkdir(parents=True, exist_ok=True)
         # The plain name is the last microbatch's. Earlier ones are numbered from 0.
         if earlier := self._written[path]:

@@ -3,27 +3,18 @@
 import contextlib
 import datetime
 import logging
-import os
 import sys
 from collections import OrderedDict
 from pathlib import Path
 
-import torch.distributed as dist
-
 from distfp8.config_files import printable
+from distfp8.debug import world
 from distfp8.debug.output.write_guard import WriteGuard
 
 FILE_NAME = "nvdlfw_inspect_globalrank-0.log"
 MAX_REMEMBERED, MAX_UNSENT = 2**15, 2**10
 
 Message = tuple[int, str]
-
-
-def global_rank() -> int:
-    """Also before the process group exists."""
-    return (
-        dist.get_rank() if dist.is_available() and dist.is_initialized() else int(os.environ.get("RANK", 0))
-    )
 
 
 def timestamp() -> str:
@@ -63,14 +54,14 @@ class Messages:
         if not self._logged.add((key or text, layer)):
             return
         text = text if layer is None else f"LAYER={layer}: {text}"
-        if global_rank() == 0:
+        if world.global_rank() == 0:
             self.write(level, text)
             return
         if len(self.unsent) == MAX_UNSENT:
             self.show_unsent()
         self.unsent.append((level, text))
         if level >= logging.WARNING:
-            self._show(f"rank {global_rank()}: {text}")
+            self._show(f"rank {world.global_rank()}: {text}")
 
     def write(self, level: int, text: str, show: bool = True) -> None:
         self._written.add(text)
@@ -84,7 +75,7 @@ class Messages:
         return unsent
 
     def receive(self, rank: int, messages: list[Message]) -> None:
-        for level, text in messages if global_rank() == 0 else ():
+        for level, text in messages if world.global_rank() == 0 else ():
             if self._written.add(text):
                 self.write(level, f"{text} (rank {rank})", show=False)
 
@@ -92,7 +83,7 @@ class Messages:
         """Warnings have been shown already."""
         for level, text in self.take_unsent():
             if level < logging.WARNING:
-                self._show(f"rank {global_rank()}: {text}")
+                self._show(f"rank {world.global_rank()}: {text}")
 
     def _show(self, text: str) -> None:
         # It may go to the same full disk.

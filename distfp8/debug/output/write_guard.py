@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch.distributed as dist
 
 from distfp8.config_files import printable
-from distfp8.debug.stats.reduction import world
+from distfp8.debug import world
 
 # Tells a process's debug sessions apart in the ranks' store.
 _serials = itertools.count()
@@ -20,7 +20,7 @@ class WriteGuard:
 
     def __init__(self) -> None:
         self.ok = True
-        self._serial = next(_serials) if world()[1] > 1 else "early"
+        self._serial = next(_serials) if world.size() > 1 else "early"
 
     def write(
         self, target: object, action: Callable[[], object], failures: type[Exception] = OSError
@@ -32,14 +32,16 @@ class WriteGuard:
         except failures as error:
             self.ok = False
             # Rank 0 has the log, and is often the only one whose output is shown.
-            if self._is_first_to_fail() or world()[0] == 0:
+            if self._is_first_to_fail() or world.rank() == 0:
                 cause = getattr(error, "strerror", None) or repr(error)
-                effect = f"Debug output stops on rank {world()[0]} and any other that fails; training goes on"
+                effect = (
+                    f"Debug output stops on rank {world.rank()} and any other that fails; training goes on"
+                )
                 warnings.warn(printable(f"cannot write to {target}: {cause}. {effect}"), stacklevel=1)
 
     def _is_first_to_fail(self) -> bool:
         """A disk that all ranks share fails them all."""
-        if world()[1] == 1:
+        if world.size() == 1:
             return True
         # torchrun keeps its store when it restarts the ranks.
         key = f"distfp8/failed writes/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{self._serial}"

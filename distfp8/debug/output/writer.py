@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from distfp8.config_files import printable
-from distfp8.debug.output.messages import FILE_NAME, Messages, global_rank, timestamp
+from distfp8.debug import world
+from distfp8.debug.output.messages import FILE_NAME, Messages, timestamp
 from distfp8.debug.output.reader import LOG_NAME, Record, parse_record
 from distfp8.debug.output.write_guard import WriteGuard
 
@@ -89,7 +90,7 @@ class LogWriter:
         self._json = log_dir / LOG_NAME
         self._text = log_dir / "nvdlfw_inspect_statistics_logs" / FILE_NAME if with_text else None
         self._files = {self._json: _json_step} | ({self._text: _text_step} if self._text else {})
-        if global_rank() == 0:
+        if world.global_rank() == 0:
             guard.write(log_dir, self._create)
 
     def _create(self) -> None:
@@ -113,7 +114,7 @@ class LogWriter:
             messages.write(logging.WARNING, f"A new run starts at step 0; the old log is now {path}")
 
     def write(self, records: Iterable[Record]) -> None:
-        if not self._guard.ok or (global_rank() != 0 and not self._sinks):
+        if not self._guard.ok or (world.global_rank() != 0 and not self._sinks):
             return
         layers: dict[str, int] = {}
         tensors: dict[tuple[str, str], int] = {}
@@ -126,7 +127,7 @@ class LogWriter:
                 self._stat_order.get(record["stat"], len(self._stat_order)),
             ),
         )
-        if global_rank() == 0:
+        if world.global_rank() == 0:
             self._guard.write(self._log_dir, lambda: self._append(ordered))
         for name, sink in self._sinks.items():
             # Each library has its own errors for a full disk or a lost connection.

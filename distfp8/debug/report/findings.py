@@ -2,15 +2,15 @@
 
 from typing import NamedTuple
 
+from distfp8.debug.config.targets import BACKWARD_TENSORS
 from distfp8.debug.report.names import ERROR, OVERFLOW, UNDERFLOW, Fp8Stat, is_head, parse_fp8
 from distfp8.debug.report.series import APART_RATIO, Gap, Series
 from distfp8.debug.report.summary import Summary, TensorLog
 
 MEASURES = (UNDERFLOW, OVERFLOW, ERROR)
-_BACKWARD = ("gradient", "dgrad", "wgrad")
 
 
-class Cast(NamedTuple):
+class CastSeries(NamedTuple):
     """One measure of one tensor's cast."""
 
     log: TensorLog
@@ -29,10 +29,10 @@ class OutlierRank(NamedTuple):
         return self.series.steps_apart[self.gap.rank]
 
 
-def casts_of(log: TensorLog, measure: str) -> list[Cast]:
+def casts_of(log: TensorLog, measure: str) -> list[CastSeries]:
     """The real casts; or, if only prefixed statistics were logged, those."""
     logged = [
-        Cast(log, fp8, series)
+        CastSeries(log, fp8, series)
         for stat, series in log.series.items()
         if series.measure == measure and series.count and (fp8 := parse_fp8(stat))
     ]
@@ -78,7 +78,7 @@ class Findings:
             ((log, log.non_finite) for log in self.logs if log.non_finite), key=lambda pair: pair[1].step
         )
 
-    def worst(self, measure: str) -> list[Cast]:
+    def worst(self, measure: str) -> list[CastSeries]:
         """By peak, as a multiple of the limit: a gradient's format is allowed more error."""
         casts = [cast for log in self.logs for cast in casts_of(log, measure)]
         return sorted(casts, key=lambda cast: -cast.series.peak / (cast.series.limit or 1))
@@ -93,5 +93,5 @@ class Findings:
         return {s: sorted(logs, key=lambda log: -abs(log.series[s].peak)) for s, logs in by_stat.items()}
 
     def _time_in_step(self, log: TensorLog) -> tuple[bool, int, bool]:
-        backward, position = log.tensor in _BACKWARD, self._position[log.layer]
+        backward, position = log.tensor in BACKWARD_TENSORS, self._position[log.layer]
         return backward, -position if backward else position, log.tensor in ("output", "dgrad", "wgrad")

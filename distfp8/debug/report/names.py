@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 # The first GEMM of an operand uses its rowwise cast, the second its columnwise one.
 GEMMS_OF = {"activation": ("fprop", "wgrad"), "weight": ("fprop", "dgrad"), "gradient": ("dgrad", "wgrad")}
-TENSORS = (*GEMMS_OF, "output", "dgrad", "wgrad")
 
 UNDERFLOW, OVERFLOW = "underflows%", "overflows%"
 # Not in the log: the root of `mse` as a percentage of the tensor's size.

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from distfp8.config_files import printable
+from distfp8.debug.config.targets import TENSORS
 from distfp8.debug.report import tables
 from distfp8.debug.report.findings import MEASURES, Findings
-from distfp8.debug.report.names import TENSORS, limit, parse_fp8
+from distfp8.debug.report.names import limit, parse_fp8
 from distfp8.debug.report.timeline import Key
 
 

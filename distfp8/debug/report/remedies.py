@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from distfp8.debug.report.findings import Cast, Findings, outlier_rank
+from distfp8.debug.report.findings import CastSeries, Findings, outlier_rank
 from distfp8.debug.report.names import (
     BLOCK_RECIPES,
     CURRENT,
@@ -31,7 +31,7 @@ class Remedy:
 
 def remedies(findings: Findings) -> list[Remedy]:
     """One for each offending layer, the earliest offender first."""
-    by_tensor: dict[tuple[str, str], list[Cast]] = {}
+    by_tensor: dict[tuple[str, str], list[CastSeries]] = {}
     for cast in findings.violations:
         if cast.log.tensor in GEMMS_OF:
             by_tensor.setdefault((cast.log.layer, cast.log.tensor), []).append(cast)
@@ -64,7 +64,7 @@ def _what_if(log: TensorLog, measure: str) -> Series | None:
     return series if series and series.count else None
 
 
-def _what_if_is_much_better(cast: Cast) -> bool:
+def _what_if_is_much_better(cast: CastSeries) -> bool:
     factor, what_if = _MUCH_BETTER.get(cast.stat.measure), _what_if(cast.log, cast.stat.measure)
     if factor is None or what_if is None or not cast.stat.real:
         return False
@@ -72,7 +72,7 @@ def _what_if_is_much_better(cast: Cast) -> bool:
     return what_if.count >= cast.series.count and what_if.peak * factor <= cast.series.peak
 
 
-def _against_current_scaling(log: TensorLog, casts: list[Cast]) -> str | None:
+def _against_current_scaling(log: TensorLog, casts: list[CastSeries]) -> str | None:
     for measure in (UNDERFLOW, ERROR):
         what_if = _what_if(log, measure)
         if what_if and what_if.steps_over:
@@ -91,7 +91,7 @@ def _against_current_scaling(log: TensorLog, casts: list[Cast]) -> str | None:
     return None
 
 
-def _block_recipes(log: TensorLog, casts: list[Cast]) -> list[str]:
+def _block_recipes(log: TensorLog, casts: list[CastSeries]) -> list[str]:
     """What the what-ifs say of finer scales. A debug config cannot switch to them, so this is only advice."""
     # Scales from the tensor itself never clip.
     flagged = [cast for cast in casts if cast.stat.measure != OVERFLOW]
@@ -116,7 +116,7 @@ def _block_recipes(log: TensorLog, casts: list[Cast]) -> list[str]:
     return lines
 
 
-def _gemms(cast: Cast) -> tuple[str, ...]:
+def _gemms(cast: CastSeries) -> tuple[str, ...]:
     rowwise, columnwise = GEMMS_OF[cast.log.tensor]
     if cast.stat.columnwise:
         return (columnwise,)

@@ -6,14 +6,15 @@ import re
 import yaml
 
 from distfp8.config_files import printable
+from distfp8.debug.config.targets import TENSORS
 from distfp8.debug.report import tables
 from distfp8.debug.report.findings import Findings
-from distfp8.debug.report.names import GEMMS_OF, TENSORS, parse_fp8
+from distfp8.debug.report.names import GEMMS_OF, parse_fp8
 from distfp8.debug.report.remedies import Remedy, remedies
 from distfp8.debug.report.summary import TensorLog
+from distfp8.debug.stats.stat_names import ORDINARY
+from distfp8.quantization.plan import GEMM_TENSORS
 
-_GEMMS = ("fprop", "dgrad", "wgrad")
-_ORDINARY = re.compile(r"min|max|mean|std|l[12]_norm|cur_amax|dynamic_range|nan_count|inf_count")
 _BLOCKWISE = re.compile(r"max_blockwise_dynamic_range_block_size_(\d+)_dims_([12])(_max_over_orientations)?")
 
 
@@ -64,10 +65,11 @@ def _feature(name: str, key: str, entries: list[str]) -> list[str]:
 
 def _fix(name: str, remedy: Remedy) -> list[str]:
     slots = []
-    for gemm in _GEMMS:
+    for gemm in GEMM_TENSORS:
         if tensors := [tensor for tensor in GEMMS_OF if (gemm, tensor) in remedy.current_scaling]:
             slots.append(f"{{gemm: {gemm}, tensors: [{', '.join(tensors)}]}}")
-    features = _feature("DisableFP8GEMM", "gemms", [gemm for gemm in _GEMMS if gemm in remedy.high_precision])
+    disabled = [gemm for gemm in GEMM_TENSORS if gemm in remedy.high_precision]
+    features = _feature("DisableFP8GEMM", "gemms", disabled)
     features += _feature("PerTensorScaling", "gemms_struct", slots)
     return [*map(_comment, remedy.evidence), *_section(name, [remedy.layer], features)]
 
@@ -94,7 +96,7 @@ def _logging(findings: Findings, high_precision: dict[str, set[str]]) -> list[li
 def _ordinary_stats(log: TensorLog) -> dict[str, int]:
     stats = {}
     for stat, freq in log.freq.items():
-        if _ORDINARY.fullmatch(stat):
+        if stat in ORDINARY:
             stats[stat] = freq
         elif match := _BLOCKWISE.fullmatch(stat):
             stats[f"{{max_blockwise_dynamic_range: {{block_size: {match[1]}, dims: {match[2]}}}}}"] = freq

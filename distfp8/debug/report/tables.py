@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from distfp8.config_files import printable
-from distfp8.debug.report.findings import Cast, Findings, OutlierRank, outlier_rank
+from distfp8.debug.report.findings import CastSeries, Findings, OutlierRank, outlier_rank
 from distfp8.debug.report.names import ERROR, OVERFLOW, UNDERFLOW, counted
 from distfp8.debug.report.summary import TensorLog
 
@@ -49,7 +49,7 @@ def heading(findings: Findings) -> str:
     return f"the {len(summary.tensors):,} worst of {summary.whole.tensors:,} tensors: {text}"
 
 
-def describe_cast(cast: Cast) -> str:
+def describe_cast(cast: CastSeries) -> str:
     series = cast.series
     return (
         f"{cast.stat.name} above {series.limit:g} at {series.steps_over} of {counted(series.count, 'step')}, "
@@ -107,14 +107,10 @@ def _spike(findings: Findings) -> list[str]:
     if not findings.spikes:
         return []
     log, spike = findings.spikes[0]
-    when = (
-        f"at step {spike.first}"
-        if spike.first == spike.last
-        else f"between steps {spike.first} and {spike.last}"
-    )
+    first, last, until = spike
+    when = f"at step {first}" if first == last else f"between steps {first} and {last}"
     return [
-        f"A spike {when} set the delayed scale of {_place(log)}, "
-        f"which was still too small at step {spike.until}.",
+        f"A spike {when} set the delayed scale of {_place(log)}, which was still too small at step {until}.",
         "  Call distfp8.reset_scales(model) after such a step, or shorten amax_history_len.",
     ]
 
@@ -168,7 +164,7 @@ def _row(log: TensorLog, stat: str, cells: list[str], bad: bool, qualifier: str 
     return Row(log.layer, stat, [printable(c) for c in (log.layer, log.tensor + qualifier, *cells)], bad)
 
 
-def _casts(title: str, casts: list[Cast]) -> Table | None:
+def _casts(title: str, casts: list[CastSeries]) -> Table | None:
     if not casts:
         return None
     measure, rows = casts[0].stat.measure, []
@@ -201,14 +197,10 @@ def _non_finite(findings: Findings) -> Table | None:
     rows = []
     for log, found in findings.non_finite:
         rank = "?" if found.rank is None else str(found.rank)
-        rows.append(
-            _row(log, found.stat, [str(found.step), rank, f"{found.stat} {number(found.value)}"], True)
-        )
-    return (
-        Table("NaN and inf, earliest first", ["layer", "tensor", "step", "rank", "seen as"], rows)
-        if rows
-        else None
-    )
+        cells = [str(found.step), rank, f"{found.stat} {number(found.value)}"]
+        rows.append(_row(log, found.stat, cells, True))
+    columns = ["layer", "tensor", "step", "rank", "seen as"]
+    return Table("NaN and inf, earliest first", columns, rows) if rows else None
 
 
 def _other_statistics(findings: Findings) -> list[Table]:

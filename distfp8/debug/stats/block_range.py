@@ -15,12 +15,6 @@ def _largest_range(size: Tensor, rows: int, cols: int) -> Tensor:
     return torch.where(top == 0, 0.0, top.log2() - bottom.log2()).max()
 
 
-def block_shapes(block_size: int, dims: int, both_orientations: bool) -> list[tuple[int, int]]:
-    if dims == 2:
-        return [(block_size, block_size)]
-    return [(1, block_size), (block_size, 1)] if both_orientations else [(1, block_size)]
-
-
-def block_range(matrix: Tensor, shapes: list[tuple[int, int]]) -> Tensor:
+def block_range(matrix: Tensor, shapes: tuple[tuple[int, int], ...]) -> Tensor:
     size = matrix.abs()
     return torch.stack([_largest_range(size, *shape) for shape in shapes]).max()

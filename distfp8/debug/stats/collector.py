@@ -1,6 +1,7 @@
 """Measures this rank's tensors during a step. Nothing here waits for the device."""
 
 import warnings
+from collections import Counter
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torch.distributed import ProcessGroup
 import distfp8_kernels as kernels
 from distfp8.config_files import printable
 from distfp8.debug.observed_tensor import ObservedTensor, Recast
-from distfp8.debug.stats.block_range import block_range, block_shapes
+from distfp8.debug.stats.block_range import block_range
 from distfp8.debug.stats.shard_cast import ShardCast, share_amax
 from distfp8.debug.stats.stat_names import COLUMNS, Source, Stat
 from distfp8.debug.stats.what_if import described_copy
@@ -41,16 +42,9 @@ class Measurement(NamedTuple):
     sharded: bool
     in_evaluation: bool
 
-    @property
-    def tp_size(self) -> int:
-        return 1 if self.tp_group is None else self.tp_group.size()
 
-
-class _Waiting(NamedTuple):
-    """A matrix, and its casts with the accumulator of each."""
-
-    matrix: Tensor
-    casts: list[tuple[ShardCast, Tensor]]
+# A matrix, a cast of it that needs the other ranks' amax, and the accumulator for the result.
+_Waiting = tuple[Tensor, ShardCast, Tensor]
 
 
 class Collector:
@@ -59,7 +53,7 @@ class Collector:
         self._pools: list[Tensor] = []
         self._free: dict[torch.device, list[int]] = {}
         self._waiting: dict[ProcessGroup, list[_Waiting]] = {}
-        self._waiting_bytes: dict[ProcessGroup, int] = {}
+        self._waiting_bytes: Counter[ProcessGroup] = Counter()
 
     def _new_accumulator(self, device: torch.device) -> tuple[int, Tensor]:
         if not self._free.get(device):
@@ -88,32 +82,26 @@ class Collector:
                 row = self._observe_values(observed, matrix, source) if matrix.numel() else None
             if row is not None and matrix.numel():
                 place = (observed.layer, observed.name, source, observed.step)
-                self.measurements.append(
-                    Measurement(
-                        *place, row, columns, observed.tp_group, observed.sharded, observed.in_evaluation
-                    )
-                )
+                layout = (observed.tp_group, observed.sharded)
+                self.measurements.append(Measurement(*place, row, columns, *layout, observed.in_evaluation))
         if spanning:
-            assert observed.tp_group is not None
-            size = matrix.nbytes if observed.has_equal_parts() else _NOMINAL_BYTES
-            self._wait(_Waiting(matrix.clone(), spanning), size, observed.tp_group)
+            self._wait(observed, matrix.clone(), spanning)
 
     def _observe_values(self, observed: ObservedTensor, matrix: Tensor, source: Source) -> int:
         row, counts = self._new_accumulator(matrix.device)
-        if source.blocks is None:
+        if not source.blocks:
             kernels.statistics(matrix, counts)
             return row
-        shapes = block_shapes(*source.blocks)
         axis = observed.split_axis
-        if axis is not None and any(observed.run_length(matrix) % shape[axis] for shape in shapes):
+        if axis is not None and any(observed.run_length(matrix) % shape[axis] for shape in source.blocks):
             warnings.warn(
                 f"{printable(observed.layer)}: a rank's part of the {observed.name} is not made of "
-                f"whole blocks of {source.blocks[0]}, so its blockwise range depends on the "
+                f"whole blocks of {max(source.blocks[0])}, so its blockwise range depends on the "
                 "tensor-parallel size",
                 stacklevel=2,
             )
         counts[statistics_buffer.COUNT].fill_(matrix.numel())
-        counts[statistics_buffer.BLOCK_RANGE] = block_range(matrix, shapes)
+        counts[statistics_buffer.BLOCK_RANGE] = block_range(matrix, source.blocks)
         return row
 
     def _observe_fp8(
@@ -140,19 +128,20 @@ class Collector:
                 spanning.append((cast, counts))
         return rows[key]
 
-    def _wait(self, waiting: _Waiting, size: int, group: ProcessGroup) -> None:
-        self._waiting.setdefault(group, []).append(waiting)
-        self._waiting_bytes[group] = self._waiting_bytes.get(group, 0) + size
+    def _wait(self, observed: ObservedTensor, matrix: Tensor, casts: list[tuple[ShardCast, Tensor]]) -> None:
+        group = observed.tp_group
+        assert group is not None
+        self._waiting.setdefault(group, []).extend((matrix, cast, counts) for cast, counts in casts)
+        self._waiting_bytes[group] += matrix.nbytes if observed.has_equal_parts() else _NOMINAL_BYTES
         if self._waiting_bytes[group] >= _WAITING_BYTES:
             self._measure_waiting(group)
 
     def _measure_waiting(self, group: ProcessGroup) -> None:
         waiting = self._waiting.pop(group)
         del self._waiting_bytes[group]
-        share_amax([cast for _, casts in waiting for cast, _ in casts], group)
-        for matrix, casts in waiting:
-            for cast, counts in casts:
-                kernels.fp8_statistics(matrix, cast.finish(matrix), counts)
+        share_amax([cast for _, cast, _ in waiting], group)
+        for matrix, cast, counts in waiting:
+            kernels.fp8_statistics(matrix, cast.finish(matrix), counts)
 
     def drop_evaluation(self) -> None:
         self.measurements = [each for each in self.measurements if not each.in_evaluation]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from distfp8.debug.stats import stat_names
-from distfp8_kernels import statistics_buffer
+from distfp8_kernels import statistics_buffer as buffer
 
 
 class Totals(NamedTuple):
@@ -20,7 +20,7 @@ class Totals(NamedTuple):
 
     @property
     def numel(self) -> Tensor:
-        return self.fields[:, statistics_buffer.COUNT]
+        return self.fields[:, buffer.COUNT]
 
     @property
     def mean(self) -> Tensor:
@@ -33,25 +33,22 @@ class Totals(NamedTuple):
 
 def merge(accumulators: Tensor, target: Tensor, rows: int) -> Totals:
     """Merges accumulator `i` into row `target[i]`."""
-    count, pivot, shifted, shifted_squares = accumulators[:, : statistics_buffer.ABS_SUM].unbind(1)
+    count, pivot, shifted, shifted_squares = accumulators[:, : buffer.ABS_SUM].unbind(1)
     parts = Totals(accumulators, count * pivot + shifted, (shifted_squares - shifted**2 / count).clamp(min=0))
-    fields = statistics_buffer.blank(rows, accumulators.device)
-    fields[:, : statistics_buffer.MAX].index_add_(0, target, accumulators[:, : statistics_buffer.MAX])
-    maxima = accumulators[:, statistics_buffer.MAX :]
-    fields[:, statistics_buffer.MAX :].scatter_reduce_(0, target[:, None].expand_as(maxima), maxima, "amax")
+    fields = buffer.blank(rows, accumulators.device)
+    fields[:, : buffer.MAX].index_add_(0, target, accumulators[:, : buffer.MAX])
+    maxima = accumulators[:, buffer.MAX :]
+    fields[:, buffer.MAX :].scatter_reduce_(0, target[:, None].expand_as(maxima), maxima, "amax")
     total = accumulators.new_zeros(rows).index_add_(0, target, parts.total)
-    deviation = parts.deviation_from((total / fields[:, statistics_buffer.COUNT])[target])
+    deviation = parts.deviation_from((total / fields[:, buffer.COUNT])[target])
     return Totals(fields, total, accumulators.new_zeros(rows).index_add_(0, target, deviation))
 
 
 def statistics(totals: Totals) -> Tensor:
     """[tensors, len(COLUMNS)]. NaN and inf have the effect that they have in torch's own reductions."""
     field = totals.fields.unbind(1)
-    count, has_nan = totals.numel, field[statistics_buffer.NANS] > 0
-    largest, neg_min = (
-        field[index].masked_fill(has_nan, math.nan)
-        for index in (statistics_buffer.MAX, statistics_buffer.NEG_MIN)
-    )
+    count, has_nan = totals.numel, field[buffer.NANS] > 0
+    largest, neg_min = (field[index].masked_fill(has_nan, math.nan) for index in (buffer.MAX, buffer.NEG_MIN))
     amax = torch.maximum(largest, neg_min).abs()
     spread = torch.where(largest == -neg_min, 0.0, totals.deviation).masked_fill(~amax.isfinite(), math.nan)
     values = {
@@ -59,21 +56,19 @@ def statistics(totals: Totals) -> Tensor:
         "max": largest,
         "mean": totals.mean,
         "std": (spread / (count - 1)).sqrt(),
-        "l1_norm": field[statistics_buffer.ABS_SUM],
-        "l2_norm": field[statistics_buffer.SQUARES].sqrt(),
+        "l1_norm": field[buffer.ABS_SUM],
+        "l2_norm": field[buffer.SQUARES].sqrt(),
         "cur_amax": amax,
-        "dynamic_range": torch.where(
-            amax == 0, 0.0, amax.log2() - (-field[statistics_buffer.NEG_SMALLEST]).log2()
-        ),
+        "dynamic_range": torch.where(amax == 0, 0.0, amax.log2() - (-field[buffer.NEG_SMALLEST]).log2()),
         # Replicas are averaged, which leaves a fraction if they disagree.
-        "nan_count": (field[statistics_buffer.NANS] - 1e-6).ceil(),
-        "inf_count": (field[statistics_buffer.INFS] - 1e-6).ceil(),
-        "underflows%": 100 * field[statistics_buffer.UNDERFLOWS] / count,
-        "overflows%": 100 * field[statistics_buffer.OVERFLOWS] / count,
-        "scale_inv_min": -field[statistics_buffer.NEG_SCALE_INV_MIN],
-        "scale_inv_max": field[statistics_buffer.SCALE_INV_MAX],
-        "mse": field[statistics_buffer.SQUARED_ERROR] / count,
-        stat_names.BLOCKWISE: field[statistics_buffer.BLOCK_RANGE],
+        "nan_count": (field[buffer.NANS] - 1e-6).ceil(),
+        "inf_count": (field[buffer.INFS] - 1e-6).ceil(),
+        "underflows%": 100 * field[buffer.UNDERFLOWS] / count,
+        "overflows%": 100 * field[buffer.OVERFLOWS] / count,
+        "scale_inv_min": -field[buffer.NEG_SCALE_INV_MIN],
+        "scale_inv_max": field[buffer.SCALE_INV_MAX],
+        "mse": field[buffer.SQUARED_ERROR] / count,
+        stat_names.BLOCKWISE: field[buffer.BLOCK_RANGE],
         stat_names.SCALAR: totals.mean,
     }
     return torch.stack([values[column] for column in stat_names.COLUMNS], dim=1)

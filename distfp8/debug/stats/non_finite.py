@@ -5,12 +5,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from distfp8.debug import world
+from distfp8.debug.config.targets import BACKWARD_TENSORS
 from distfp8.debug.stats.collector import Measurement
-from distfp8.debug.stats.reduction import world
-from distfp8.parallel.collectives import gather_objects
-from distfp8_kernels import statistics_buffer
-
-_BACKWARD = ("gradient", "dgrad", "wgrad")
+from distfp8_kernels.statistics_buffer import INFS, NANS
 
 
 class _Occurrence(NamedTuple):
@@ -25,29 +23,23 @@ class _Occurrence(NamedTuple):
     message: str
 
 
-def _own_first(measurements: list[Measurement], accumulators: Tensor, stage: int) -> _Occurrence | None:
-    rank = world()[0]
-    counts = accumulators[:, statistics_buffer.NANS : statistics_buffer.INFS + 1].tolist()
+def first_non_finite(measurements: list[Measurement], accumulators: Tensor, stage: int) -> str | None:
+    """Collective. `stage` orders pipeline stages: the lowest rank with which this one shares a layer."""
+    counts = accumulators[:, NANS : INFS + 1].tolist()
     repeats: Counter[object] = Counter()
+    own = None
     for position, measurement in enumerate(measurements):
-        microbatch = repeats[measurement[:4]]
-        repeats[measurement[:4]] += 1
+        layer, tensor, _, step = identity = measurement[:4]
         nans, infs = counts[measurement.row]
         if nans or infs:
             message = (
-                f"First non-finite value: layer {measurement.layer}, tensor {measurement.tensor}, "
-                f"step {measurement.step}, rank {rank} ({nans:.0f} NaN, {infs:.0f} inf)"
+                f"First non-finite value: layer {layer}, tensor {tensor}, step {step}, "
+                f"rank {world.rank()} ({nans:.0f} NaN, {infs:.0f} inf)"
             )
-            backward = measurement.tensor in _BACKWARD
-            return _Occurrence(
-                measurement.step, microbatch, backward, -stage if backward else stage, position, rank, message
-            )
-    return None
-
-
-def first_non_finite(measurements: list[Measurement], accumulators: Tensor, stage: int) -> str | None:
-    """Collective. `stage` orders pipeline stages: the lowest rank with which this one shares a layer."""
-    own = _own_first(measurements, accumulators, stage)
-    occurrences = gather_objects(own, None, accumulators.device) if world()[1] > 1 else [own]
-    first = min(filter(None, occurrences), default=None)
+            backward = tensor in BACKWARD_TENSORS
+            order = -stage if backward else stage
+            own = _Occurrence(step, repeats[identity], backward, order, position, world.rank(), message)
+            break
+        repeats[identity] += 1
+    first = min(filter(None, world.gather(own, accumulators.device)), default=None)
     return None if first is None else first.message

@@ -10,13 +10,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from distfp8.debug import world
 from distfp8.debug.output.reader import Record
 from distfp8.debug.stats import formulas, maxloc
 from distfp8.debug.stats.collector import Measurement
 from distfp8.debug.stats.formulas import Totals
-from distfp8.debug.stats.replicas import Parts
+from distfp8.debug.stats.replicas import ReplicaCheck
 from distfp8.debug.stats.stat_names import COLUMNS, Source
-from distfp8_kernels import statistics_buffer
+from distfp8_kernels import statistics_buffer as buffer
 
 
 class Key(NamedTuple):
@@ -26,10 +27,6 @@ class Key(NamedTuple):
     tensor: str
     source: Source
     age: int
-
-    @classmethod
-    def of(cls, measurement: Measurement, step: int) -> "Key":
-        return cls(measurement.layer, measurement.tensor, measurement.source, step - measurement.step)
 
 
 class Reduced(NamedTuple):
@@ -44,87 +41,80 @@ class Reduced(NamedTuple):
     # By row, for weights whose replicas differ.
     replicas: dict[int, Record]
 
-    def used_rows(self) -> list[bool]:
-        return (self.highest != maxloc.ABSENT).any(1).tolist()
-
-
-def world() -> tuple[int, int]:
-    """(rank, number of ranks)."""
-    return (
-        (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
-    )
-
 
 def _all_reduce(message: Tensor, op: dist.ReduceOp.RedOpType) -> Tensor:
-    if world()[1] > 1 and message.numel():
+    if world.size() > 1 and message.numel():
         dist.all_reduce(message, op=op)
     return message
 
 
-def _shares(measurements: list[Measurement], targets: list[int], rows: int) -> np.ndarray:
+def _shares(counted: list[tuple[int, Measurement]], rows: int) -> np.ndarray:
     """[rows, 2]: the weight of this rank's sums, and how many copies of a weight they then amount to."""
     shares = np.zeros((rows, 2))
     # Each layer's weight is measured once a step, so more measurements mean that layers share a name.
-    repeats = Counter(targets)
-    for measurement, row in zip(measurements, targets, strict=True):
-        shares[row, 0] = 1 if measurement.sharded else 1 / measurement.tp_size
+    repeats = Counter(row for row, _ in counted)
+    for row, measurement in counted:
+        tp_size = 1 if measurement.tp_group is None else measurement.tp_group.size()
+        shares[row, 0] = 1 if measurement.sharded else 1 / tp_size
         if measurement.tensor == "weight":
-            shares[row, 1] += 1 / measurement.tp_size / repeats[row]
+            shares[row, 1] += 1 / tp_size / repeats[row]
     return shares
 
 
 def reduce(
-    measurements: list[Measurement],
-    targets: list[int],
+    keys: list[Key],
+    counted: list[tuple[int, Measurement]],
     watched: list[int],
     accumulators: Tensor,
-    rows: int,
     has_unshared: bool,
-    parts: Parts,
 ) -> Reduced:
-    """`targets` gives each measurement's row among the `rows` keys that all ranks know.
+    """All ranks know the `keys`. `counted` has this rank's measurements, each after its row among them.
 
-    The `watched` accumulators are searched for NaN and inf, whether they are among the measurements or not.
+    The `watched` accumulators are searched for NaN and inf, whether they are counted or not.
     """
-    rank, device = world()[0], accumulators.device
+    rank, device, rows = world.rank(), accumulators.device, len(keys)
+    weights = [row for row, key in enumerate(keys) if (key.tensor, key.source.kind) == ("weight", "ordinary")]
+    replica_check = ReplicaCheck(weights if world.size() > 1 else [])
     wanted = [0] * rows
-    for measurement, row in zip(measurements, targets, strict=True):
+    for row, measurement in counted:
         wanted[row] |= measurement.columns
-    lists = [measurement.row for measurement in measurements], targets, wanted, watched
+    # One copy to the device carries all four.
+    lists = [measurement.row for _, measurement in counted], [row for row, _ in counted], wanted, watched
     indices = torch.tensor(list(itertools.chain(*lists)), dtype=torch.int64, device=device)
     sources, target, wanted_bits, searched = indices.split([len(part) for part in lists])
-    weight, copies = torch.from_numpy(_shares(measurements, targets, rows)).to(device).unbind(1)
+    weight, copies = torch.from_numpy(_shares(counted, rows)).to(device).unbind(1)
     local = formulas.merge(accumulators[sources], target, rows)
 
+    # The first all-reduce finds the extremes, and the ranks that have them.
     own = formulas.statistics(local)
     unwanted = (wanted_bits[:, None] >> torch.arange(len(COLUMNS), device=device)) & 1 == 0
-    extremes = maxloc.pack(torch.cat([-own, own, local.fields[:, statistics_buffer.MAX :]], dim=1), rank)
+    extremes = maxloc.pack(torch.cat([-own, own, local.fields[:, buffer.MAX :]], dim=1), rank)
     extremes[:, : 2 * len(COLUMNS)].masked_fill_(unwanted.repeat(1, 2), maxloc.ABSENT)
-    non_finite = accumulators[searched, statistics_buffer.NANS : statistics_buffer.INFS + 1].any().view(1)
-    replicas = parts.message(measurements, targets, own, rank)
+    non_finite = accumulators[searched, buffer.NANS : buffer.INFS + 1].any().view(1)
+    replicas = replica_check.message(counted, own, rank)
     message = torch.cat([extremes.flatten(), replicas, non_finite, extremes.new_full((1,), has_unshared)])
     extremes, tail = _all_reduce(message, dist.ReduceOp.MAX).split([extremes.numel(), len(replicas) + 2])
-    extremes = extremes.view(rows, 2 * len(COLUMNS) + statistics_buffer.WIDTH - statistics_buffer.MAX)
+    extremes = extremes.view(rows, 2 * len(COLUMNS) + buffer.WIDTH - buffer.MAX)
 
-    sums = (
-        torch.cat([local.fields[:, : statistics_buffer.MAX], local.total[:, None]], dim=1) * weight[:, None]
-    )
+    # The second gives the sums, and so the mean. The third gives the deviation from it.
+    sums = torch.cat([local.fields[:, : buffer.MAX], local.total[:, None]], dim=1) * weight[:, None]
     sums = _all_reduce(torch.cat([sums, copies[:, None]], dim=1), dist.ReduceOp.SUM)
     # Data-parallel ranks hold the same weight, and any of them may have skipped its layer.
     copies = sums[:, -1].clamp(min=1)
     sums = sums[:, :-1] / copies[:, None]
-    total, count = sums[:, -1], sums[:, statistics_buffer.COUNT]
+    total, count = sums[:, -1], sums[:, buffer.COUNT]
     deviation = _all_reduce(local.deviation_from(total / count) * weight, dist.ReduceOp.SUM) / copies
     fields = torch.cat([sums[:, :-1], maxloc.unpack_values(extremes[:, 2 * len(COLUMNS) :])], dim=1)
     values = maxloc.pack(formulas.statistics(Totals(fields, total, deviation)), 0)
 
+    # One copy to the host carries all results.
     table = torch.cat([values, extremes[:, : 2 * len(COLUMNS)]], dim=1)
     table, replicas, shared_flags = (
         torch.cat([table.flatten(), tail]).cpu().split([table.numel(), len(replicas), 2])
     )
     flags = shared_flags.numpy()
     values, negated_lowest, highest = table.view(rows, 3, len(COLUMNS)).unbind(1)
-    differences = parts.differences(replicas) if len(replicas) else {}
+    differences = replica_check.differences(replicas) if len(replicas) else {}
     return Reduced(values, negated_lowest, highest, bool(flags[0]), bool(flags[1]), differences)
 
 

@@ -17,20 +17,19 @@ _ROUNDING = 1e-6
 _PARTS = 8
 
 
-class Parts:
+class ReplicaCheck:
     """Rows for the tensor-parallel parts of each weight. `weights` has their rows among the keys."""
 
     def __init__(self, weights: list[int]) -> None:
         self._keys = [key for key in weights for _ in range(_PARTS)]
         self._first = {key: index * _PARTS for index, key in enumerate(weights)}
 
-    def message(self, measurements: list[Measurement], targets: list[int], own: Tensor, rank: int) -> Tensor:
+    def message(self, counted: list[tuple[int, Measurement]], own: Tensor, rank: int) -> Tensor:
         """For a MAX all-reduce. `own` has this rank's statistics for each key."""
         held = {}
-        for measurement, key in zip(measurements, targets, strict=True):
-            part = (
-                measurement.tp_group.rank() if measurement.sharded and measurement.tp_group is not None else 0
-            )
+        for key, measurement in counted:
+            group = measurement.tp_group
+            part = group.rank() if measurement.sharded and group is not None else 0
             if key in self._first and part < _PARTS:
                 held[self._first[key] + part] = key
         message = torch.full((len(self._keys), 2 * len(_STATS)), maxloc.ABSENT, device=own.device)

@@ -35,8 +35,8 @@ class Source(NamedTuple):
     kind: str
     prefix: str = ""
     suffix: str = ""
-    # Of the blockwise range: block size, dimensions, whether the transpose is measured too.
-    blocks: tuple[int, int, bool] | None = None
+    # Of the blockwise range: the shapes of the blocks.
+    blocks: tuple[tuple[int, int], ...] = ()
 
     def label(self, column: str) -> str:
         return f"{self.prefix}{column}{self.suffix}"
@@ -54,7 +54,9 @@ def _blockwise(options: Settings, tensor: str) -> Stat:
         options.fail("dims", f"dims must be 1 or 2, not {dims}")
     both = tensor in ("activation", "weight")
     suffix = f"_block_size_{size}_dims_{dims}" + ("_max_over_orientations" if both else "")
-    return Stat(Source("blockwise", suffix=suffix, blocks=(size, dims, both)), BLOCKWISE)
+    rows = size if dims == 2 else 1
+    blocks = ((rows, size), (size, rows)) if both and dims == 1 else ((rows, size),)
+    return Stat(Source("blockwise", suffix=suffix, blocks=blocks), BLOCKWISE)
 
 
 def parse_ordinary(settings: Settings, entry: object, tensor: str) -> Stat:
@@ -65,11 +67,9 @@ def parse_ordinary(settings: Settings, entry: object, tensor: str) -> Stat:
     if str(entry).lower() in FP8:
         settings.fail("stats", f"{entry} is a statistic of LogFp8TensorStats")
     name = settings.as_choice("stats", entry, (*ORDINARY, BLOCKWISE), "statistic")
-    return (
-        _blockwise(settings.child("stats", {}), tensor)
-        if name == BLOCKWISE
-        else Stat(Source("ordinary"), name)
-    )
+    if name == BLOCKWISE:
+        return _blockwise(settings.child("stats", {}), tensor)
+    return Stat(Source("ordinary"), name)
 
 
 _FP8_STATS = {
