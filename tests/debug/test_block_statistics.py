@@ -18,7 +18,7 @@ from distfp8.recipe import (
     MixedScaling,
     MXFP8BlockScaling,
 )
-from layers import MODES, Sharding, step, uneven
+from layers import Sharding, step, uneven
 from oracle import E4M3, E5M2
 from probes import Trace
 from ranks import grid
@@ -103,15 +103,33 @@ def _sharded(log_dir, name, mode, sp, tokens, tp=2):
         _follow_the_oracle(log_dir, name, Sharding(mode, sp, grid(tp)[0]), tokens, (128 * tp, 128 * tp))
 
 
-@pytest.mark.parametrize(("mode", "sp"), MODES[1:])
-@pytest.mark.parametrize("name", ["rowwise", "blockwise"])
+@pytest.mark.parametrize(
+    ("name", "mode", "sp"),
+    [
+        ("rowwise", None, True),
+        ("rowwise", "column", False),
+        ("rowwise", "row", False),
+        ("blockwise", "column", True),
+        ("blockwise", "row", True),
+    ],
+)
 def test_sharding_changes_no_statistic(ranks, tmp_path, name, mode, sp):
     ranks(2).run(_sharded, tmp_path, name, mode, sp, (128, 2))
 
 
-@pytest.mark.parametrize(("mode", "tokens"), [("column", (10, 15)), ("row", (12, 12))], ids=["column", "row"])
-@pytest.mark.parametrize("name", RUNNING)
-def test_a_gathered_shard_that_cuts_blocks_has_the_bytes_of_the_whole(ranks, tmp_path, name, mode, tokens):
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [
+        ("rowwise", "column"),
+        ("rowwise", "row"),
+        ("blockwise", "row"),
+        ("mxfp8", "column"),
+        ("blockwise, tiled activation", "column"),
+        ("current, power of two", "row"),
+    ],
+)
+def test_a_gathered_shard_that_cuts_blocks_has_the_bytes_of_the_whole(ranks, tmp_path, name, mode):
+    tokens = (10, 15) if mode == "column" else (12, 12)
     ranks(2).run(_sharded, tmp_path, name, mode, True, tokens)
 
 

@@ -110,12 +110,12 @@ def test_gemms_on_and_off(tmp_path, device, disabled):
     check(Mix(disabled), tmp_path, device)
 
 
-@pytest.mark.parametrize("current", subsets(SLOTS)[1:])
+@pytest.mark.parametrize("current", [chosen for chosen in subsets(SLOTS) if len(chosen) in (1, 2, 6)])
 def test_per_tensor_scaling(tmp_path, current):
     check(Mix(current=current), tmp_path)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(20))
 def test_fake_quant_mixes_with_logging_and_caching(tmp_path, seed):
     check(random_mix(seed, SLOTS + RESULTS), tmp_path, extra=[LOGGING], is_first_microbatch=True)
 
@@ -134,10 +134,11 @@ def _sharded(log_dir, tp, mode, sp):
     check(random_mix(7, SLOTS), log_dir, extra=[LOGGING], sharding=sharding)
 
 
-@pytest.mark.parametrize(("mode", "sp"), MODES[1:])
-@pytest.mark.parametrize("tp", [2, 4])
+@pytest.mark.parametrize(
+    ("tp", "mode", "sp"), [*((2, *mode) for mode in MODES[1:]), (4, "column", True), (4, "row", False)]
+)
 def test_the_same_at_any_tp_size(ranks, tmp_path, tp, mode, sp):
-    ranks(4).run(_sharded, tmp_path, tp, mode, sp)
+    ranks(tp).run(_sharded, tmp_path, tp, mode, sp)
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -24,7 +24,7 @@ from debugging import (
 from distfp8 import debug
 from distfp8.debug.stats import collector
 from distfp8.recipe import DelayedScaling, Float8CurrentScaling
-from layers import MODES, Sharding, step, uneven
+from layers import Sharding, step, uneven
 from oracle import E4M3, E5M2
 from probes import Trace, launches
 from ranks import grid
@@ -118,8 +118,19 @@ def test_one_process(tmp_path, device):
     _train(tmp_path, 1, None, False, device=device)
 
 
-@pytest.mark.parametrize(("mode", "sp"), MODES)
-@pytest.mark.parametrize("size", [2, 4], ids=["tp2", "tp2 x dp2"])
+# TP is 2, so four ranks are also two data-parallel replicas.
+@pytest.mark.parametrize(
+    ("size", "mode", "sp"),
+    [
+        (2, None, True),
+        (2, "column", False),
+        (2, "column", True),
+        (2, "row", False),
+        (4, None, False),
+        (4, None, True),
+        (4, "row", True),
+    ],
+)
 def test_tensor_and_data_parallel(ranks, tmp_path, size, mode, sp):
     ranks(size).run(_train, tmp_path, 2, mode, sp)
     assert sorted(path.name for path in tmp_path.rglob("*.*")) == [

@@ -1,5 +1,7 @@
 """Runs the commands of docs/walkthrough.md, as they are written there."""
 
+import contextlib
+import io
 import os
 import re
 import shlex
@@ -9,16 +11,21 @@ from pathlib import Path
 
 import yaml
 
+from distfp8 import cli
+
 ROOT = Path(__file__).parents[2]
-MODULES = {"torchrun": "torch.distributed.run", "distfp8": "distfp8"}
 
 
 def run(command, folder):
     program, *words = shlex.split(command)
+    if program == "distfp8":
+        with contextlib.chdir(folder), contextlib.redirect_stdout(io.StringIO()) as output:
+            assert cli.main(words) == 0
+        return output.getvalue()
+    assert program == "torchrun"
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": f"{ROOT}:{ROOT / 'kernels'}"}
-    environment.pop("FORCE_COLOR", None)
     done = subprocess.run(
-        [sys.executable, "-m", MODULES[program], *words],
+        [sys.executable, "-m", "torch.distributed.run", *words],
         cwd=folder,
         env=environment,
         capture_output=True,
@@ -33,7 +40,8 @@ def errors(output):
     return [float(number) for number in re.findall(r"([\d.]+)% away", output)]
 
 
-def test_the_walkthrough(tmp_path):
+def test_the_walkthrough(tmp_path, monkeypatch):
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     page = (ROOT / "docs" / "walkthrough.md").read_text()
     commands = re.findall(r"^\$ (.*)", page.replace("\\\n", ""), re.MULTILINE)
