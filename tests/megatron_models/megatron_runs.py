@@ -51,6 +51,11 @@ def nothing_was_patched():
 def _lay_out(tp, pp):
     distfp8.megatron.run_on_cpu()
     parallel_state.destroy_model_parallel()
+    # Megatron makes dozens of groups for each layout and leaves them. Each has a thread that polls.
+    for group in list(dist.distributed_c10d._world.pg_map):
+        if group is not dist.group.WORLD:
+            dist.destroy_process_group(group)
+    gc.collect()
     parallel_state.initialize_model_parallel(tp, pp)
 
 
@@ -218,9 +223,13 @@ def _state(model):
 @contextlib.contextmanager
 def _daemons_may_fork():
     # Megatron writes from processes of its own, which a daemon such as this rank may not have.
-    # Under torchrun it forks them. Spawning, which this rank has inherited, would import Megatron in each.
+    # Spawning them, as this rank was and as Megatron asks for its queue, would import torch in each.
     torch.multiprocessing.set_start_method("fork", force=True)
-    with mock.patch.dict(torch.multiprocessing.current_process()._config, daemon=False):
+    fork = torch.multiprocessing.get_context("fork")
+    with (
+        mock.patch.dict(torch.multiprocessing.current_process()._config, daemon=False),
+        mock.patch.object(torch.multiprocessing, "get_context", return_value=fork),
+    ):
         yield
 
 

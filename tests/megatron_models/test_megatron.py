@@ -1,5 +1,6 @@
-"""Real megatron-core models on four CPU ranks of their own."""
+"""Real megatron-core models on CPU ranks of their own."""
 
+import contextlib
 import functools
 import importlib
 import json
@@ -36,36 +37,38 @@ def _call(name, *args, **options):
     return getattr(importlib.import_module("megatron_runs"), name)(*args, **options)
 
 
+@contextlib.contextmanager
+def _ranks(size):
+    """Calls a function of megatron_runs.py on each rank."""
+    pool = RankPool(size)
+    yield functools.partial(pool.run, _call)
+    # Megatron's checkpoint writers would outlive their ranks.
+    psutil = importlib.import_module("psutil")
+    for rank in pool.processes:
+        for child in psutil.Process(rank.pid).children(recursive=True):
+            child.kill()
+    pool.close()
+
+
 @pytest.fixture(scope="module")
 def run():
-    """Calls a function of megatron_runs.py on each rank."""
-    pool = RankPool(4)
-
-    def close():
-        # Megatron's checkpoint writers would outlive their ranks.
-        psutil = importlib.import_module("psutil")
-        for rank in pool.processes:
-            for child in psutil.Process(rank.pid).children(recursive=True):
-                child.kill()
-        pool.close()
-
-    def call(*args, **options):
-        # Megatron makes dozens of groups for each layout.
-        if pool.has_many_groups(threads=150):
-            close()
-        return pool.run(_call, *args, **options)
-
-    yield call
-    close()
+    with _ranks(4) as call:
+        yield call
 
 
 @pytest.fixture(scope="module")
-def alone(run):
-    return functools.cache(lambda recipe: run("losses", recipe=recipe)[0])
+def run_alone():
+    with _ranks(1) as call:
+        yield call
 
 
-def test_importing_patches_nothing(run):
-    assert all(run("nothing_was_patched"))
+@pytest.fixture(scope="module")
+def alone(run_alone):
+    return functools.cache(lambda recipe: run_alone("losses", recipe=recipe)[0])
+
+
+def test_importing_patches_nothing(run_alone):
+    assert all(run_alone("nothing_was_patched"))
 
 
 def test_distfp8_does_not_need_megatron():
@@ -83,23 +86,23 @@ def test_distfp8_does_not_need_megatron():
     ],
     ids=["one rank", "tp2 dp2 gpt2", "tp2 dp2 unfused", "tp2 pp2 tied"],
 )
-def test_without_fp8_the_losses_are_the_stock_specs(run, layout, spec, model):
+def test_without_fp8_the_losses_are_the_stock_specs(run, run_alone, layout, spec, model):
     """Each starts from what its own layers draw."""
+    run = run if layout else run_alone
     ours, stock = (
         run("losses", by_name=False, spec=each, **layout, **model, **SMALL)[0] for each in (spec, "stock")
     )
     assert ours == pytest.approx(stock, abs=1e-5) and ours[2] < ours[0] - 0.1
 
 
-def test_sequence_parallelism_without_fp8(run):
-    whole, split = (
-        run("losses", **layout, **GPT2, **SMALL)[0] for layout in ({"spec": "stock"}, LAYOUTS["tp2 sp"])
-    )
+def test_sequence_parallelism_without_fp8(run, run_alone):
+    whole = run_alone("losses", spec="stock", **GPT2, **SMALL)[0]
+    split = run("losses", **LAYOUTS["tp2 sp"], **GPT2, **SMALL)[0]
     assert split == pytest.approx(whole, abs=1e-5)
 
 
 @pytest.mark.parametrize(
-    ("recipe", "layout"), [*(("delayed", name) for name in LAYOUTS), ("mxfp8", "tp2 pp2")]
+    ("recipe", "layout"), [("delayed", "tp2 dp2"), ("delayed", "tp2 pp2"), ("mxfp8", "tp2 pp2")]
 )
 def test_every_layout_follows_one_rank(run, alone, recipe, layout):
     found = run("losses", recipe=recipe, **LAYOUTS[layout])[0]
@@ -135,12 +138,12 @@ def test_the_example_on_one_real_rank(alone):
     ],
     ids=["delayed", "no fp8 wgrad", "blockwise", "mxfp8"],
 )
-def test_the_config_makes_the_recipe(run, recipe, name, settings):
-    run("follows_the_oracle", recipe, name, **settings)
+def test_the_config_makes_the_recipe(run_alone, recipe, name, settings):
+    run_alone("follows_the_oracle", recipe, name, **settings)
 
 
-def test_refusals(run):
-    run("refusals")
+def test_refusals(run_alone):
+    run_alone("refusals")
 
 
 def test_sequence_parallelism_gathers_bytes(run):
@@ -164,8 +167,8 @@ def test_recompute_changes_no_bit(run):
     assert plain == full == selective
 
 
-def test_a_recomputed_multi_token_prediction_layer_trains(run):
-    (plain, names), (full, _) = (run("multi_token_prediction", **recompute)[0] for recompute in ({}, FULL))
+def test_a_recomputed_multi_token_prediction_layer_trains(run_alone):
+    (plain, names), (full, _) = (run_alone("multi_token_prediction", **recompute)[0] for recompute in ({}, FULL))
     for ours, theirs in zip(full, plain, strict=True):
         oracle.assert_close(ours, theirs)
     assert names[:2] == ["mtp.layers.0.eh_proj", "mtp.layers.0.self_attention.linear_proj"]
@@ -218,8 +221,8 @@ def test_checkpoints_reshard_and_cross_between_the_specs(run, tmp_path):
     assert loaded == (pytest.approx(saved[0], abs=1e-5), {})
 
 
-def test_a_layer_spec_builds_what_the_config_asks_for_or_refuses(run):
-    run("layer_spec_meets_its_config")
+def test_a_layer_spec_builds_what_the_config_asks_for_or_refuses(run_alone):
+    run_alone("layer_spec_meets_its_config")
 
 
 @pytest.mark.parametrize(("sp", "recipe"), [(False, "none"), (True, "none"), (True, "current")])

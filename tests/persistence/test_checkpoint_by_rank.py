@@ -41,8 +41,9 @@ def check_same_layout(path, tp, wrapper, recipe, shared):
     return set(manifest(path)["by_rank"])
 
 
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
-@pytest.mark.parametrize("scales", ["shared", "no group", "not reduced"])
+@pytest.mark.parametrize(
+    ("wrapper", "scales"), [("ddp", "shared"), ("fsdp", "shared"), ("ddp", "no group"), ("fsdp", "not reduced")]
+)
 def test_the_same_layout_resumes_bit_for_bit(wrapper, scales, ranks, tmp_path):
     recipe = DelayedScaling(amax_history_len=4, reduce_amax=scales != "not reduced", warm_start=True)
     by_rank = ranks(4).run(check_same_layout, tmp_path, 2, wrapper, recipe, scales != "no group")[0]

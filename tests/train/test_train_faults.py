@@ -114,20 +114,23 @@ def test_a_short_run_that_learns_nothing_fails(ranks, tmp_path):
     assert "training diverged: steps 0 to 1" in printed
 
 
-def run_until_sigterm(out_dir, words):
+def run_until_signal(out_dir, words, sent):
     def fault(_trainer, number):
         if number == 2 and is_last_rank():
-            os.kill(os.getpid(), signal.SIGTERM)
+            os.kill(os.getpid(), signal.Signals[sent])
         yield
 
+    # The tests may run under nohup.
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
     with around_each_step(fault):
         return run(out_dir, words)
 
 
-def test_sigterm_to_one_rank_saves_on_all_even_with_no_checkpoints_asked_for(ranks, tmp_path):
+@pytest.mark.parametrize("sent", ["SIGTERM", "SIGHUP"])
+def test_a_signal_to_one_rank_saves_on_all_even_with_no_checkpoints_asked_for(sent, ranks, tmp_path):
     words, stopped = "checkpoint.every=0", tmp_path / "b"
-    for printed in ranks(2).run(run_until_sigterm, stopped, words):
-        assert f"saved after 3 steps on SIGTERM; resume with out_dir={stopped}" in printed
+    for printed in ranks(2).run(run_until_signal, stopped, words, sent):
+        assert f"saved after 3 steps on {sent}; resume with out_dir={stopped}" in printed
     for folder in (stopped, tmp_path / "a"):
         ranks(2).run(run, folder, words)
     assert log(stopped) == log(tmp_path / "a") and checkpoints(stopped) == [3, 6]

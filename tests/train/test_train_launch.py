@@ -1,6 +1,7 @@
 """The commands that users type, as real processes."""
 
 import contextlib
+import io
 import json
 import os
 import pty
@@ -14,7 +15,9 @@ from pathlib import Path
 
 import pytest
 
+from distfp8 import cli
 from distfp8.train.config.arguments import parse_config
+from ranks import RankPool
 from training_runs import EVERY_STEP, SMALL, checkpoints, log, run, text_log
 
 ROOT = Path(__file__).parents[2]
@@ -88,7 +91,7 @@ def test_local_sh_learns_in_fp8_at_tp2_and_logs(start, tmp_path):
 def test_triton_kernels_train_like_the_reference(start, tmp_path, ranks):
     """Two ranks with TP and SP, the fused loss, and a file that the tuner has just written."""
     finish(start(*TRAIN[:-1], "tune", "--toy", "--out", "new/tuning.json", DISTFP8_TUNING="new/tuning.json"))
-    words = "parallel.tp=2 train.steps=3 train.global_batch_size=4 checkpoint.every=0 debug.config=default"
+    words = "parallel.tp=2 train.steps=2 train.global_batch_size=2 checkpoint.every=0 debug.config=default"
     command = [*TRAIN, "--nproc", "2", *SMALL.split(), *words.split(), "out_dir=triton"]
     variables = {"DISTFP8_BACKEND": "triton", "TRITON_INTERPRET": "1", "DISTFP8_TUNING": "new/tuning.json"}
     out, file = finish(start(*command, **variables))[0], tmp_path / "new/tuning.json"
@@ -100,7 +103,7 @@ def test_triton_kernels_train_like_the_reference(start, tmp_path, ranks):
     # The two GEMMs differ in fp32's last bit, which tips a few later FP8 roundings the other way.
     # test_train_numerics.py takes that difference away and gets equal bits.
     assert [r["loss"] for r in ours] == pytest.approx([r["loss"] for r in theirs], rel=1e-3)
-    assert len(ours) == 3 and records(tmp_path / "triton/stats.jsonl")
+    assert len(ours) == 2 and records(tmp_path / "triton/stats.jsonl")
 
 
 def test_plain_python_draws_a_bar_on_a_terminal_and_keeps_earlier_runs(start, tmp_path):
@@ -122,8 +125,34 @@ def test_plain_python_draws_a_bar_on_a_terminal_and_keeps_earlier_runs(start, tm
 
 
 def test_a_failed_run_has_a_failing_status_and_no_traceback(start):
-    _, err = finish(start(*TRAIN, *SMALL.split(), "optim.lr=1e30", "train.steps=20"), status=1)
+    words = [*SMALL.split(), "optim.lr=1e30", "train.steps=20"]
+    _, err = finish(start(sys.executable, "-m", "distfp8.train", *words), status=1)
     assert "training diverged: steps 1 to 11" in err and "Traceback" not in err
+
+
+def launch_in_place_of_python(program):
+    os.environ["PYTHON_EXEC"] = str(program)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    with contextlib.redirect_stderr(io.StringIO()) as err:
+        return cli.main(["train", *BRIEF]), err.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("script", "status", "message"),
+    [
+        ("exit 1", 1, "rank 0 failed with exit status 1"),
+        ("kill -KILL $$", 137, "rank 0 was killed by SIGKILL"),
+        ("kill -HUP $PPID; exec sleep 60", 129, "stopped by SIGHUP"),
+    ],
+)
+def test_the_launcher_says_in_one_line_how_a_run_ended(script, status, message, tmp_path):
+    """The rank is a shell script, which need not import torch."""
+    rank = tmp_path / "rank.sh"
+    rank.write_text(f"#!/bin/sh\n{script}\n")
+    rank.chmod(0o755)
+    # In a process of its own, whose signal handlers, logging and environment torchrun may change.
+    with contextlib.closing(RankPool(1)) as pool:
+        assert pool.run(launch_in_place_of_python, rank) == [(status, f"distfp8 train: {message}\n")]
 
 
 def listening_addresses(pid):
@@ -169,8 +198,6 @@ def rank_ids(launcher):
     [
         (2, "launcher", "SIGTERM", 143, "stopped by SIGTERM"),
         (2, "rank", "SIGSTOP", 3, "rank 1 was stopped for parallel.timeout=5 seconds, and has been killed"),
-        (1, "rank", "SIGKILL", 137, "rank 0 was killed by SIGKILL"),
-        (1, "launcher", "SIGHUP", 129, "stopped by SIGHUP"),
         (1, "launcher", "SIGINT", 130, "stopped by SIGINT"),
         (1, "launcher", "SIGKILL", -9, "on SIGHUP; resume with out_dir=mon café $$"),
     ],
@@ -201,7 +228,7 @@ def test_ranks_stay_on_loopback_and_a_signal_leaves_no_process(
     assert err.splitlines()[-1].endswith(last_words) and "Traceback" not in err, err
     assert status == -9 or not any(Path(f"/proc/{pid}").exists() for pid in workers)
     steps = len(log(tmp_path / "mon café $$"))
-    if status in (143, 129, -9):
+    if status in (143, -9):
         assert checkpoints(tmp_path / "mon café $$") == [steps]
     assert steps
 

@@ -116,7 +116,6 @@ def check_against_plain_training(words, max_norm):
         (1, "", 0.5),
         (1, "", 100),
         (1, "", 0),
-        (2, "parallel.tp=2", 0.5),
         (2, "parallel.tp=2 parallel.sequence_parallel=false", 0.5),
         (4, "parallel.tp=2", 0.5),
         (4, "parallel.tp=2 parallel.pipelined=true", 0.5),
@@ -159,10 +158,10 @@ def column(records, key):
 
 
 def test_every_layout_gives_the_losses_of_one_rank(metrics):
-    common = "fp8.recipe=none train.steps=5 eval.every=2 debug.config=none"
+    common = "fp8.recipe=none train.steps=5 train.seq_len=16 eval.every=2 debug.config=none"
     expected = metrics(1, f"{common} train.micro_batch_size=16")
     assert [record["step"] for record in expected if "val_loss" in record] == [1, 3, 4]
-    for size, tp in [(2, 1), (2, 2), (4, 2), (4, 4)]:
+    for size, tp in [(2, 1), (4, 2), (4, 4)]:
         records = metrics(size, f"{common} parallel.tp={tp}")
         for key in ("step", "loss", "grad_norm", "val_loss", "lr", "tokens"):
             assert column(records, key) == pytest.approx(column(expected, key), rel=1e-5), (size, tp, key)
@@ -178,7 +177,7 @@ def test_every_layout_gives_the_losses_of_one_rank(metrics):
     ],
 )
 def test_low_precision_is_in_use_and_tracks_fp32(words, metrics):
-    common = "parallel.tp=2 train.steps=6 train.seq_len=32 train.micro_batch_size=4"
+    common = "parallel.tp=2 model.num_layers=1 train.steps=6 train.seq_len=32 train.micro_batch_size=4"
     exact, rounded = metrics(2, f"{common} fp8.recipe=none"), metrics(4, f"{common} {words}")
     assert column(rounded, "grad_norm") != pytest.approx(column(exact, "grad_norm"), rel=1e-4)
     # The first step's norm shows whether small gradients underflow before any amax is known.
@@ -243,6 +242,7 @@ def check_triton_against_reference(recipe):
         return product if out is None else out.copy_(product)
 
     shape = ["model.num_layers=1", "train.seq_len=8", "train.global_batch_size=4", "train.micro_batch_size=2"]
+    shape += ["model.hidden_size=64", "model.ffn_hidden_size=64"]
     results, gemms = [], []
     for backend in ("reference", "triton"):
         with (

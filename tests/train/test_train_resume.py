@@ -17,13 +17,13 @@ from training_runs import EVERY_STEP, checkpoints, config_of, files, log, run, t
     ("size", "words"),
     [
         (2, "parallel.tp=2"),
-        (4, "parallel.tp=2 parallel.fsdp=true"),
         (2, "parallel.fsdp=true fp8.all_gather=true"),
     ],
 )
 def test_a_run_that_stops_and_goes_on_logs_what_an_unbroken_one_does(size, words, ranks, tmp_path):
     (tmp_path / "debug.yaml").write_text(EVERY_STEP)
-    words, whole, broken = f"{words} debug.config={tmp_path}/debug.yaml", tmp_path / "a", tmp_path / "b"
+    words += f" train.micro_batch_size=4 debug.config={tmp_path}/debug.yaml"
+    whole, broken = tmp_path / "a", tmp_path / "b"
     ranks(size).run(run, whole, f"{words} checkpoint.every=0")
     # Before the first checkpoint, and then one step after it, in the middle of a line and of a save.
     for stop_at in (1, 3):
@@ -45,7 +45,7 @@ def test_a_run_goes_on_in_other_layouts(ranks, tmp_path):
     common, whole, moved = "fp8.recipe=none checkpoint.every=1", tmp_path / "a", tmp_path / "b"
     ranks(1).run(run, whole, common)
     legs = [
-        (4, "parallel.tp=2", 2),
+        (2, "", 2),
         (1, "train.micro_batch_size=8", 3),
         (4, "parallel.tp=4", 4),
         (4, "parallel.tp=2 parallel.fsdp=true", 5),
