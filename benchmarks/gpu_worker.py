@@ -15,18 +15,21 @@ from distfp8.bench.tables import Row
 
 def _measure(name: str, file: Path, device: str, toy: bool) -> None:
     earlier = json.loads(file.read_text()) if file.exists() else {"errors": {}, "fatal": []}
-    mishaps = timing.mishaps = timing.Mishaps(earlier["errors"], earlier["fatal"])
+    failures = timing.Failures(earlier["errors"], earlier["fatal"])
     rows: list[Row] = []
 
     def save() -> None:
         # The process may be killed at any moment.
-        file.with_suffix(".new").write_text(json.dumps({"rows": rows, **dataclasses.asdict(mishaps)}))
+        file.with_suffix(".new").write_text(json.dumps({"rows": rows, **dataclasses.asdict(failures)}))
         file.with_suffix(".new").replace(file)
 
     try:
-        for row in importlib.import_module(name).measure(device, toy):
-            rows.append({k: None if isinstance(v, float) and math.isnan(v) else v for k, v in row.items()})
-            save()
+        with timing.recording(failures):
+            for row in importlib.import_module(name).measure(device, toy):
+                rows.append(
+                    {k: None if isinstance(v, float) and math.isnan(v) else v for k, v in row.items()}
+                )
+                save()
     finally:
         save()
 

@@ -44,9 +44,10 @@ def _device(toy: bool) -> str:
 
 def _exit_status(command: str, action: Callable[[], None], tolerates_failures: bool) -> int:
     """A contender that raises is named at the end, and the others go on."""
-    mishaps = timing.mishaps = timing.Mishaps()
+    failures = timing.Failures()
     try:
-        action()
+        with timing.recording(failures):
+            action()
     except ConfigError as error:
         print(f"distfp8 {command}: {error}", file=sys.stderr)
         return 2
@@ -54,10 +55,9 @@ def _exit_status(command: str, action: Callable[[], None], tolerates_failures: b
         print(f"distfp8 {command}: {str(error).partition('. ')[0]} at these sizes", file=sys.stderr)
         return 1
     finally:
-        timing.mishaps = None
-        for name, error_text in mishaps.errors.items():
+        for name, error_text in failures.errors.items():
             print(f"distfp8 {command}: {name} did not run: {error_text}", file=sys.stderr)
-    return int(bool(mishaps.errors) and not tolerates_failures)
+    return int(bool(failures.errors) and not tolerates_failures)
 
 
 def _print_line(first: str, cells: Sequence[str]) -> None:

@@ -1,17 +1,19 @@
 """Times contenders against each other."""
 
+import contextlib
 import logging
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 import torch
 
 
 @dataclass
-class Mishaps:
+class Failures:
     """The contenders that raised, for a run that goes on without them."""
 
     errors: dict[str, str] = field(default_factory=dict)
@@ -19,28 +21,38 @@ class Mishaps:
     fatal: list[str] = field(default_factory=list)
 
 
-# Set by whoever goes on past failures, whose tracebacks are logged at the level INFO.
-mishaps: Mishaps | None = None
 log = logging.getLogger(__name__)
-# A rehearsal only compiles: it calls each contender once, and times nothing.
+_failures: ContextVar[Failures | None] = ContextVar("failures", default=None)
+# Set in a process that is only there to compile: it calls each contender once, and times nothing.
 rehearsing = False
 
 
+@contextlib.contextmanager
+def recording(failures: Failures) -> Iterator[None]:
+    """Inside, a contender that raises gets NaN, and its traceback is logged at the level INFO."""
+    token = _failures.set(failures)
+    try:
+        yield
+    finally:
+        _failures.reset(token)
+
+
 def _works(name: str, run: Callable[[], object], wait: Callable[[], None]) -> bool:
-    if mishaps is None:
+    failures = _failures.get()
+    if failures is None:
         run()
         return True
-    if name in mishaps.fatal:
+    if name in failures.fatal:
         return False
     try:
         run()
         wait()
     except Exception as error:
         log.info("%s did not run", name, exc_info=True)
-        mishaps.errors[name] = f"{type(error).__name__}: {error}".splitlines()[0][:200]
-        mishaps.fatal.append(name)
+        failures.errors[name] = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+        failures.fatal.append(name)
         wait()  # Raises again if the device is spoiled.
-        mishaps.fatal.remove(name)
+        failures.fatal.remove(name)
         return False
     return True
 
@@ -48,10 +60,7 @@ def _works(name: str, run: Callable[[], object], wait: Callable[[], None]) -> bo
 def race(
     contenders: dict[str, Callable[[], object]], device: str, calls: int, rounds: int
 ) -> dict[str, float]:
-    """Median seconds a call, host time included. Contenders take turns, so that drift hits all alike.
-
-    With `mishaps` set, a contender that raises gets NaN.
-    """
+    """Median seconds a call, host time included. Contenders take turns, so that drift hits all alike."""
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
     wait()
     seconds: dict[str, list[float]] = {}
