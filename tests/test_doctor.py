@@ -145,6 +145,7 @@ def a100(monkeypatch):
     # Only our own questions get these answers. torch would go on to start CUDA.
     told = mock.Mock(wraps=torch, cuda=cuda, version=SimpleNamespace(cuda="12.8", hip=None))
     monkeypatch.setattr(backend, "torch", told)
+    monkeypatch.setattr(devices, "torch", told)
     monkeypatch.setattr(command, "torch", told)
     monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: False)
     monkeypatch.setattr(distfp8_kernels, "_told_of_emulation", True)

@@ -168,7 +168,9 @@ def test_recompute_changes_no_bit(run):
 
 
 def test_a_recomputed_multi_token_prediction_layer_trains(run_alone):
-    (plain, names), (full, _) = (run_alone("multi_token_prediction", **recompute)[0] for recompute in ({}, FULL))
+    (plain, names), (full, _) = (
+        run_alone("multi_token_prediction", **recompute)[0] for recompute in ({}, FULL)
+    )
     for ours, theirs in zip(full, plain, strict=True):
         oracle.assert_close(ours, theirs)
     assert names[:2] == ["mtp.layers.0.eh_proj", "mtp.layers.0.self_attention.linear_proj"]

@@ -42,7 +42,8 @@ def check_same_layout(path, tp, wrapper, recipe, shared):
 
 
 @pytest.mark.parametrize(
-    ("wrapper", "scales"), [("ddp", "shared"), ("fsdp", "shared"), ("ddp", "no group"), ("fsdp", "not reduced")]
+    ("wrapper", "scales"),
+    [("ddp", "shared"), ("fsdp", "shared"), ("ddp", "no group"), ("fsdp", "not reduced")],
 )
 def test_the_same_layout_resumes_bit_for_bit(wrapper, scales, ranks, tmp_path):
     recipe = DelayedScaling(amax_history_len=4, reduce_amax=scales != "not reduced", warm_start=True)

@@ -17,6 +17,7 @@ import pytest
 
 from distfp8 import cli
 from distfp8.train.config.arguments import parse_config
+from distfp8.train.errors import LOST_CONTACT
 from ranks import RankPool
 from training_runs import EVERY_STEP, SMALL, checkpoints, log, run, text_log
 
@@ -134,21 +135,22 @@ def launch_in_place_of_python(program):
     os.environ["PYTHON_EXEC"] = str(program)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
     with contextlib.redirect_stderr(io.StringIO()) as err:
-        return cli.main(["train", *BRIEF]), err.getvalue()
+        return cli.main(["train", "--nproc=2", "parallel.timeout=2", *BRIEF]), err.getvalue()
 
 
 @pytest.mark.parametrize(
     ("script", "status", "message"),
     [
-        ("exit 1", 1, "rank 0 failed with exit status 1"),
-        ("kill -KILL $$", 137, "rank 0 was killed by SIGKILL"),
+        ("exit 1", 1, "rank 1 failed with exit status 1"),
+        ("kill -KILL $$", 137, "rank 1 was killed by SIGKILL"),
+        ("kill -STOP $$", 3, "rank 1 was stopped for parallel.timeout=2 seconds, and has been killed"),
         ("kill -HUP $PPID; exec sleep 60", 129, "stopped by SIGHUP"),
     ],
 )
 def test_the_launcher_says_in_one_line_how_a_run_ended(script, status, message, tmp_path):
-    """The rank is a shell script, which need not import torch."""
+    """The ranks are a shell script, which need not import torch. Rank 0 soon gives up on its peer."""
     rank = tmp_path / "rank.sh"
-    rank.write_text(f"#!/bin/sh\n{script}\n")
+    rank.write_text(f'#!/bin/sh\nif [ "$RANK" = 0 ]; then sleep 1.5; exit {LOST_CONTACT}; fi\n{script}\n')
     rank.chmod(0o755)
     # In a process of its own, whose signal handlers, logging and environment torchrun may change.
     with contextlib.closing(RankPool(1)) as pool:
@@ -194,20 +196,18 @@ def rank_ids(launcher):
 
 @linux_only
 @pytest.mark.parametrize(
-    ("size", "victim", "sent", "status", "last_words"),
+    ("size", "sent", "status", "last_words"),
     [
-        (2, "launcher", "SIGTERM", 143, "stopped by SIGTERM"),
-        (2, "rank", "SIGSTOP", 3, "rank 1 was stopped for parallel.timeout=5 seconds, and has been killed"),
-        (1, "launcher", "SIGINT", 130, "stopped by SIGINT"),
-        (1, "launcher", "SIGKILL", -9, "on SIGHUP; resume with out_dir=mon café $$"),
+        (2, "SIGTERM", 143, "stopped by SIGTERM"),
+        (1, "SIGINT", 130, "stopped by SIGINT"),
+        (1, "SIGKILL", -9, "on SIGHUP; resume with out_dir=mon café $$"),
     ],
     ids=lambda value: str(value).split()[0],
 )
 def test_ranks_stay_on_loopback_and_a_signal_leaves_no_process(
-    size, victim, sent, status, last_words, start, tmp_path
+    size, sent, status, last_words, start, tmp_path
 ):
     words = [*SMALL.split(), "checkpoint.every=0", "train.steps=100000", "out_dir=mon café $$"]
-    words += ["parallel.timeout=5"] * (sent == "SIGSTOP")
     hangups = signal.signal(signal.SIGHUP, signal.SIG_IGN if sent == "SIGTERM" else signal.SIG_DFL)
     process = start(ROOT / "launch/local.sh", f"--nproc={size}", *words, TMPDIR=str(tmp_path))
     signal.signal(signal.SIGHUP, hangups)
@@ -222,7 +222,7 @@ def test_ranks_stay_on_loopback_and_a_signal_leaves_no_process(
         for pid in (process.pid, *workers):
             os.kill(pid, signal.SIGHUP)
         read_up_to(process, "step")
-    os.kill(process.pid if victim == "launcher" else workers[-1], signal.Signals[sent])
+    os.kill(process.pid, signal.Signals[sent])
     # The ranks hold the pipes, so this also waits for them.
     _, err = finish(process, status)
     assert err.splitlines()[-1].endswith(last_words) and "Traceback" not in err, err
