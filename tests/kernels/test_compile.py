@@ -27,7 +27,7 @@ def report(arch):
 
 
 def test_every_kernel_is_compiled(report):
-    sources = "".join(path.read_text() for path in GPU_SOURCES.glob("*.py"))
+    sources = "".join(path.read_text() for path in GPU_SOURCES.rglob("*.py"))
     assert len({launch["kernel"] for launch in report.values()}) == sources.count("_kernel(\n")
 
 
