@@ -198,4 +198,5 @@ def test_the_emulation_needs_nothing_that_such_a_gpu_lacks(monkeypatch):
                 y = layer(x)
             y.sum().backward()
         assert x.grad.shape == x.shape
-        assert {"_to_copy"} <= operations.names <= {"_to_copy", "clone", "copy_", "new_zeros", "_unsafe_view"}
+        copies = {"_to_copy", "clone", "copy_", "t_copy"}
+        assert {"_to_copy"} <= operations.names <= {*copies, "new_zeros", "_unsafe_view"}

@@ -26,7 +26,7 @@ def _finite_amax(x: Tensor) -> Tensor:
     """One fp32 element."""
     if not x.numel():
         return x.new_zeros(1, dtype=torch.float32)
-    return _in_fp32(_finite_sizes(x).ravel().amax(0, True))
+    return _in_fp32(_finite_sizes(x).max().view(1))
 
 
 def _divide(limit: float, denominator: Tensor) -> Tensor:
@@ -63,9 +63,13 @@ def scale_inv_from_amax(amax: Tensor, fp8_max: float, rule: ScaleRule) -> Tensor
     return scale_from_amax(amax, fp8_max, rule).reciprocal()
 
 
-def _to_fp8(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    limit = FP8_MAX[dtype]
-    scaled = _in_fp32(x).nan_to_num(math.nan, math.nan, math.nan).mul_(scale).clamp_(-limit, limit)
+def _to_fp8(x: Tensor, scale: Tensor, dtype: torch.dtype, fits: bool) -> Tensor:
+    """`fits` says that the scale came from the amax of `x` itself, so that nothing rounds past the limit."""
+    if fits:
+        scaled = torch.mul(x, scale).nan_to_num_(math.nan, math.nan, math.nan)
+    else:
+        limit = FP8_MAX[dtype]
+        scaled = _in_fp32(x).nan_to_num(math.nan, math.nan, math.nan).mul_(scale).clamp_(-limit, limit)
     return scaled.to(dtype=dtype).contiguous()
 
 
@@ -84,15 +88,15 @@ def cast(
     record_amax: Tensor | None,
     record_scale: Tensor | None,
 ) -> tuple[Tensor | None, Tensor | None, Tensor]:
-    limit = FP8_MAX[dtype]
+    fits = scale is None and amax is None and rule.margin >= 0
     if scale is None:
         amax = _finite_amax(x) if amax is None else amax.amax(0, True)
-        scale = scale_from_amax(amax, limit, rule)
+        scale = scale_from_amax(amax, FP8_MAX[dtype], rule)
     if record_amax is not None:
         record_amax.clamp_min_(_finite_amax(x) if amax is None else amax)
     if record_scale is not None:
         record_scale.copy_(scale)
-    data = _to_fp8(x, scale, dtype)
+    data = _to_fp8(x, scale, dtype, fits)
     return data if rowwise else None, transpose(data) if columnwise else None, scale.reciprocal()
 
 
@@ -128,10 +132,11 @@ def per_element(scales: Tensor, like: Tensor, block: Block) -> Tensor:
 def cast_in_blocks(
     x: Tensor, dtype: torch.dtype, block: Block, rule: ScaleRule, amax: Tensor | None
 ) -> QuantizedMatrix:
+    fits = amax is None and rule.margin >= 0
     amax = _amax_of_blocks(_finite_sizes(x), block) if amax is None else amax
     scale = scale_from_amax(amax, FP8_MAX[dtype], rule)
     scale_inv = scale_inv_from_amax(amax, FP8_MAX[dtype], rule) if rule.e8m0 else scale.reciprocal()
-    return QuantizedMatrix(_to_fp8(x, per_element(scale, x, block), dtype), scale_inv, block)
+    return QuantizedMatrix(_to_fp8(x, per_element(scale, x, block), dtype, fits), scale_inv, block)
 
 
 def cast_blocks(
@@ -150,15 +155,15 @@ def cast_blocks(
         return first, None
     shared = first if block == block.transposed() else None
     second = shared or cast_in_blocks(x, dtype, block.transposed(), rule, column_amax)
-    return first, QuantizedMatrix(
-        transpose(second.data), second.scale_inv.t(), block
-    ) if transposed else second
+    if transposed:
+        second = QuantizedMatrix(transpose(second.data), second.scale_inv.t(), block)
+    return first, second
 
 
 def transpose(data: Tensor) -> Tensor:
     rows, cols = data.shape
-    if rows % 16 == 0 and rows and cols > 1 and data.is_contiguous():
-        return data.t().contiguous()
+    if rows % 16 == 0 and rows:
+        return torch.t_copy(data)
     result = data.new_zeros((cols, aligned(rows)), dtype=torch.uint8)
     result[:, :rows] = data.view(torch.uint8).t()
     return result.view(data.dtype)
