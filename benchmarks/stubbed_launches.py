@@ -94,7 +94,7 @@ def stubbed_launches(on_launch: Callable[..., None] = _ignore) -> Iterator[list[
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(triton.JITFunction, "_do_compile", compile_nothing),
         mock.patch.dict(gpu.runtime.launcher.READY, clear=True),
-        mock.patch.object(gpu.gemms.cublas, "_scaled_mm", _product),
+        mock.patch.object(gpu.gemms.cublas, "scaled_mm", _product),
         mock.patch.object(torch, "_scaled_mm_v2", _product),
     ):
         try:

@@ -59,9 +59,9 @@ class Traffic(TorchDispatchMode):
             self.kernels.append((name, _bytes(inputs, result) + updates * _bytes(args[:1])))
         return result
 
-    def launch(self, kernel: Any, programs: int, args: tuple[Any, ...], **constants: Any) -> None:
+    def launch(self, kernel: Any, programs: int, args: tuple[Any, ...], fixed: Any) -> None:
         named = dict(zip(kernel.arg_names, args, strict=False))
-        again = _bytes(named["out_ptr"]) if constants.get("ACCUMULATE") else 0
+        again = _bytes(named["out_ptr"]) if fixed.values.get("ACCUMULATE") else 0
         self.kernels.append((kernel.fn.__name__, _bytes(args) + again))
 
 

@@ -39,11 +39,6 @@ from distfp8_kernels.producers import (
 )
 
 
-def _check_input(x: Source) -> None:
-    if x.dtype not in HIGH_PRECISION_DTYPES:
-        raise TypeError(f"FP8 casts take float32, bfloat16 or float16 tensors, not {x.dtype}")
-
-
 @functools.cache
 def _check_block(block: Block) -> None:
     if any(extent is not None and 128 % extent for extent in block):
@@ -67,7 +62,8 @@ def materialize(x: Source) -> Tensor:
 
 def _readable(x: Source) -> Source:
     """`x` as its back end casts it. Only the Triton kernels compute a producer on the way."""
-    _check_input(x)
+    if x.dtype not in HIGH_PRECISION_DTYPES:
+        raise TypeError(f"FP8 casts take float32, bfloat16 or float16 tensors, not {x.dtype}")
     if isinstance(x, Tensor) or (x.value is None and producer_backend(x) is not reference):
         return x
     return materialize(x)
@@ -236,13 +232,11 @@ def gemm(
 
 def statistics(x: Tensor, buffer: Tensor) -> None:
     """Fills a blank `statistics_buffer` with the sums and extremes of `x`, in one pass."""
-    _check_input(x)
-    if x.numel():
+    if _readable(x).numel():
         backend_for(x).statistics(x, buffer)
 
 
 def fp8_statistics(x: Tensor, copy: QuantizedMatrix, buffer: Tensor) -> None:
     """Fills a blank `statistics_buffer` with what `copy`, of the same shape, lost of `x`, in one pass."""
-    _check_input(x)
-    if x.numel():
+    if _readable(x).numel():
         backend_for(x).fp8_statistics(x, copy, buffer)

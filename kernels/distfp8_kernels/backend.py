@@ -21,6 +21,11 @@ def backend_for(tensor: Source) -> ModuleType:
     return _backend(backend_variable(), tensor.device)
 
 
+def float64_backend(x: torch.Tensor) -> ModuleType:
+    """As `backend_for`, for operations whose reference also takes float64 on a CPU."""
+    return reference if x.dtype == torch.float64 and x.is_cpu else backend_for(x)
+
+
 def producer_backend(producer: Producer, *more: torch.dtype) -> ModuleType:
     """What computes a producer, with operands of `more` dtypes. Only the reference has float64."""
     backend = backend_for(producer)
@@ -34,7 +39,7 @@ def producer_backend(producer: Producer, *more: torch.dtype) -> ModuleType:
 
 
 @functools.cache
-def _backend(variable: str | bytes, device: torch.device) -> ModuleType:
+def _backend(variable: bytes, device: torch.device) -> ModuleType:
     choice = os.fsdecode(variable)
     if choice not in ("", "triton", "reference"):
         raise ValueError(f"DISTFP8_BACKEND must be 'triton' or 'reference', not {choice!r}")

@@ -19,10 +19,8 @@ def _own_targets(logits: Tensor, target: Tensor, start: int) -> tuple[Tensor, Te
 
 def row_statistics(logits: Tensor, target: Tensor, start: int, with_sum: bool) -> Tensor:
     """In fp32, for each row: the log of its sum of exponentials, its target's logit or 0, and its sum."""
-    if backend_for(logits) is not reference:
-        from distfp8_kernels.gpu import cross_entropy
-
-        return cross_entropy.row_statistics(logits, target, start, with_sum)
+    if (backend := backend_for(logits)) is not reference:
+        return backend.cross_entropy.row_statistics(logits, target, start, with_sum)
     wide, (column, is_own) = logits.float(), _own_targets(logits, target, start)
     statistics = [wide.logsumexp(1), wide.gather(1, column).where(is_own, 0.0)[:, 0]]
     return torch.stack([*statistics, wide.sum(1)] if with_sum else statistics)
@@ -42,10 +40,8 @@ def logits_gradient(
 
     The label has `on_all` for every class, and `on_target` more for the target. `log_sum` spans all classes.
     """
-    if backend_for(logits) is not reference:
-        from distfp8_kernels.gpu import cross_entropy
-
-        return cross_entropy.logits_gradient(
+    if (backend := backend_for(logits)) is not reference:
+        return backend.cross_entropy.logits_gradient(
             logits, target, start, log_sum, dloss, ignored, on_target, on_all
         )
     column, is_own = _own_targets(logits, target, start)

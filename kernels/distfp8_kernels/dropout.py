@@ -3,15 +3,11 @@
 Element i takes word i % 4 of Philox4x32-10 at counter i // 4, on every back end.
 """
 
-import functools
-import importlib
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from distfp8_kernels import reference
-from distfp8_kernels.backend import backend_for
+from distfp8_kernels.backend import float64_backend
 
 _WORD = 2**32 - 1
 _MULTIPLIERS, _KEY_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)
@@ -37,11 +33,6 @@ def _reference(
     return y if residual is None else residual + y
 
 
-@functools.cache
-def _triton() -> Any:
-    return importlib.import_module("distfp8_kernels.gpu.dropout")
-
-
 def dropout(x: Tensor, probability: float, seed: Tensor, part: int, residual: Tensor | None = None) -> Tensor:
     """residual + dropout(x), for a `probability` below 1. `seed` is one int64.
 
@@ -52,7 +43,7 @@ def dropout(x: Tensor, probability: float, seed: Tensor, part: int, residual: Te
             f"the residual must be {tuple(x.shape)} on {x.device}, not {tuple(residual.shape)} on "
             f"{residual.device}"
         )
-    wide = x.dtype == torch.float64 and x.device.type == "cpu"
-    function = _reference if wide or backend_for(x) is reference else _triton().dropout
+    backend = float64_backend(x)
+    function = _reference if backend is reference else backend.dropout.dropout
     start = part * ((x.numel() + 3) // 4)
     return function(x, residual, seed, start, int(probability * 2**31), 1 / (1 - probability))

@@ -1,15 +1,10 @@
 """The environment variables that are read at every call."""
 
+import functools
 import os
 
-# `os.environ.get` raises and catches an exception for a variable that is not set, which takes microseconds.
-_variables, _CHOICE = os.environ._data, os.environ.encodekey("DISTFP8_BACKEND")  # type: ignore[attr-defined]
-_TUNING = os.environ.encodekey("DISTFP8_TUNING")
+from distfp8_kernels._compat import ENVIRONMENT
 
-
-def backend_variable() -> bytes:
-    return _variables.get(_CHOICE, b"")
-
-
-def tuning_variable() -> bytes | None:
-    return _variables.get(_TUNING)
+# Each returns bytes, which are empty if the variable is not set.
+backend_variable = functools.partial(ENVIRONMENT.get, os.environ.encodekey("DISTFP8_BACKEND"), b"")
+tuning_variable = functools.partial(ENVIRONMENT.get, os.environ.encodekey("DISTFP8_TUNING"), b"")

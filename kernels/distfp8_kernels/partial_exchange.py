@@ -39,10 +39,8 @@ def pack_partial(x: Tensor, out: Tensor) -> None:
     _check(out, *x.shape)
     if not x.numel():
         return
-    if backend_for(x) is not reference:
-        from distfp8_kernels.gpu.casts import partial_exchange
-
-        partial_exchange.pack_partial(x, out)
+    if (backend := backend_for(x)) is not reference:
+        backend.partial_exchange.pack_partial(x, out, _RULE)
         return
     cast = reference.cast_in_blocks(x, _DTYPE, BLOCK_1X128, _RULE, None)
     fields = _fields(out, x.shape[1])
@@ -53,16 +51,14 @@ def pack_partial(x: Tensor, out: Tensor) -> None:
 def sum_partials(packed: Tensor, own: Tensor, rank: int, ranks: int) -> Tensor:
     """The sum of a chunk from each rank, in fp32 and in their order, rounded to the type of `own`.
 
-    `own` never travelled, and stands in for chunk `rank` of `packed`, which is not read.
+    `own` never travelled, and takes the place of chunk `rank` of `packed`, which is not read.
     """
     rows, cols = own.shape
     _check(packed, ranks * rows, cols)
     if not own.numel():
         return torch.empty_like(own)
-    if backend_for(own) is not reference:
-        from distfp8_kernels.gpu.casts import partial_exchange
-
-        return partial_exchange.sum_partials(packed, own, rank, ranks)
+    if (backend := backend_for(own)) is not reference:
+        return backend.partial_exchange.sum_partials(packed, own, rank, ranks)
     total = own.new_zeros(own.shape, dtype=torch.float32)
     for source, chunk in enumerate(packed.chunk(ranks)):
         total += own if source == rank else _fields(chunk, cols).dequantize()

@@ -65,8 +65,8 @@ class Producer:
     def numel(self) -> int:
         return self.shape.numel()
 
-    def new_empty(self, size: Any, *, dtype: torch.dtype) -> Tensor:
-        return torch.empty(size, dtype=dtype, device=self.device)
+    def new_empty(self, *size: Any, dtype: torch.dtype) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=self.device)
 
 
 @dataclass(eq=False)

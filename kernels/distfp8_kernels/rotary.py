@@ -3,38 +3,14 @@
 Of the n channels of a head that turn, channel i turns with channel i + n / 2.
 """
 
-import functools
-import importlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from distfp8_kernels import reference
-from distfp8_kernels.backend import backend_for
-
-
-class Packing(NamedTuple):
-    """How heads lie in a tensor of [sequence, batch, features]. `batch_first` swaps the first two."""
-
-    queries_per_group: int
-    channels: int
-    # A group at a time: its queries, its key, its value. Else all queries, all keys, all values.
-    interleaved: bool
-    batch_first: bool
-
-    def heads(self, features: int) -> tuple[int, int, int]:
-        groups = features // (self.channels * (self.queries_per_group + 2))
-        return groups * self.queries_per_group, groups, groups
-
-    def views(self, packed: Tensor) -> list[Tensor]:
-        """Queries, keys and values as [..., heads, channels]. Interleaved queries may be a copy."""
-        counts = self.heads(packed.shape[2])
-        if not self.interleaved:
-            return list(packed.unflatten(2, (sum(counts), self.channels)).split(counts, dim=2))
-        grouped = packed.unflatten(2, (counts[1], self.queries_per_group + 2, self.channels))
-        return [part.flatten(2, 3) for part in grouped.split([self.queries_per_group, 1, 1], dim=3)]
+from distfp8_kernels.backend import float64_backend
+from distfp8_kernels.packing import Packing
 
 
 def _turned(x: Tensor, angles: Tensor | None, batch_first: bool, backwards: bool) -> Tensor:
@@ -73,17 +49,6 @@ def _reference_pack(
     return torch.cat(parts, -2).flatten(2).contiguous()
 
 
-@functools.cache
-def _triton() -> Any:
-    return importlib.import_module("distfp8_kernels.gpu.attention.rotary")
-
-
-def _takes_reference(x: Tensor) -> bool:
-    if x.dtype == torch.float64 and x.device.type == "cpu":
-        return True
-    return backend_for(x) is reference
-
-
 def check_angles(angles: Tensor | None, packed: Tensor, packing: Packing) -> None:
     if angles is None:
         return
@@ -102,7 +67,8 @@ def unpack(
     packed: Tensor, packing: Packing, query_angles: Tensor | None, key_angles: Tensor | None
 ) -> list[Tensor]:
     """Contiguous queries, keys and values, computed in fp32. Angles must have passed `check_angles`."""
-    function = reference_unpack if _takes_reference(packed) else _triton().unpack
+    backend = float64_backend(packed)
+    function = reference_unpack if backend is reference else backend.rotary.unpack
     return function(packed, packing, query_angles, key_angles)
 
 
@@ -110,5 +76,6 @@ def pack_gradients(
     gradients: Sequence[Tensor], packing: Packing, query_angles: Tensor | None, key_angles: Tensor | None
 ) -> Tensor:
     """The gradient of `unpack`'s input."""
-    function = _reference_pack if _takes_reference(gradients[0]) else _triton().pack_gradients
+    backend = float64_backend(gradients[0])
+    function = _reference_pack if backend is reference else backend.rotary.pack_gradients
     return function(gradients, packing, query_angles, key_angles)

@@ -57,7 +57,7 @@ SIGMOID = re.compile(r"(?:ex2|rcp)\.approx\.ftz\.f32")
 
 def operand(name, shape=(256, 512), dtype=E4M3):
     block, rule = BLOCKS.get(name, (kernels.PER_TENSOR, ScaleRule()))
-    return gpu.casts.block_cast.empty_copy(torch.empty(0), shape, dtype, block, rule)
+    return gpu.casts.block_cast.empty_copy(torch.empty(0), *shape, dtype, block, rule)
 
 
 def empty(cols, dtype=BF16, rows=256):
@@ -141,7 +141,7 @@ def everywhere():
     arguments = logits, target, 0, line, line, -100, 0.9, 0.1
     yield "loss gradient aligned", cross_entropy.logits_gradient, arguments
     packed = empty(528, torch.uint8)
-    yield "block pack aligned", partial_exchange.pack_partial, (ALIGNED, packed)
+    yield "block pack aligned", partial_exchange.pack_partial, (ALIGNED, packed, BLOCKS["1x128"][1])
     yield "block sum aligned", partial_exchange.sum_partials, (packed, ALIGNED[:128], 0, 2)
 
 
@@ -260,7 +260,6 @@ def main(arch):
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(devices, "platform", lambda device: devices.Platform(divmod(arch, 10), (13, 0))),
-        mock.patch.object(gpu.casts.cast_transpose, "converts_via_fp16", lambda device: arch < 90),
         mock.patch.object(gpu.producers.norm_gradients, "add_up_into"),
     ):
         for name, launcher, args in launches(arch):

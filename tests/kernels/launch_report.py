@@ -95,10 +95,10 @@ def direct_launches_unlike_tritons():
     """Each launch that skipped Triton is made again through it, and must reach the driver alike."""
     calls, counts, launch = [], collections.Counter(), launcher.launch
 
-    def both_ways(kernel, programs, args, **constants):
+    def both_ways(kernel, programs, args, fixed):
         known = len(launcher.READY)
-        launch(kernel, programs, args, **constants)
-        launcher.through_triton(kernel, programs, args, constants)
+        launch(kernel, programs, args, fixed)
+        launcher.through_triton(kernel, programs, args, fixed)
         ours, tritons = map(described, calls)
         calls.clear()
         counts["direct"] += known == len(launcher.READY)

@@ -37,8 +37,6 @@ def test_fp32_is_rounded_once(device, fp8):
 def test_rounding_survives_the_step_through_fp16_on_sm_89(triton_backend, monkeypatch, fp8):
     from triton.runtime import interpreter
 
-    from distfp8_kernels.gpu.casts import cast_transpose
-
     convert = interpreter._convert_float
 
     def through_fp16(values, source, target, rounding):
@@ -49,7 +47,7 @@ def test_rounding_survives_the_step_through_fp16_on_sm_89(triton_backend, monkey
     monkeypatch.setattr(interpreter, "_convert_float", through_fp16)
     with pytest.raises(AssertionError):
         check_given_scale(near_ties(fp8, "cpu"), fp8, 1.0)
-    monkeypatch.setattr(cast_transpose, "converts_via_fp16", lambda device: True)
+    monkeypatch.setattr(kernels.devices, "platform", lambda device: kernels.devices.Platform((8, 9), (12, 8)))
     check_given_scale(near_ties(fp8, "cpu"), fp8, 1.0)
     check_given_scale(every_value(torch.bfloat16, "cpu"), fp8, 0.37)
 

@@ -58,7 +58,7 @@ def test_every_argument_of_a_launch_is_on_the_layers_device(monkeypatch, recipe)
     """Here "meta" is the other device."""
     devices = set()
 
-    def note(kernel, programs, args, **constants):
+    def note(kernel, programs, args, fixed):
         assert args[0].is_meta
         devices.update(leaf.device.type for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor))
 
@@ -107,6 +107,6 @@ def test_a_launch_takes_the_device_and_the_stream_of_its_tensor(monkeypatch, dir
     for index in order:
         x = torch.empty(4)
         x.get_device = lambda index=index: index
-        launcher.launch(kernel, 1, (x,))
+        launcher.launch(kernel, 1, (x,), launcher.constants())
     assert launches == [(index, index, index) for index in order]
     assert current == [0] and len(launcher.READY) == 2 * direct

@@ -251,7 +251,7 @@ def check_triton_against_reference(recipe):
             # Our accumulating GEMM rounds in another order, so take the route of cuBLAS and an add.
             mock.patch.object(routes, "tunings", lambda _device: {"gemm accumulates up to": 0}),
             # Norms, activations, RoPE and the loss agree only to rounding, so both runs take the kernels.
-            mock.patch.object(rotary, "_takes_reference", lambda _x: False),
+            mock.patch.object(rotary, "float64_backend", lambda _x: gpu),
             mock.patch.object(cross_entropy, "backend_for", lambda _x: gpu),
             mock.patch.multiple(reference, materialize=gpu.materialize, norm_backward=gpu.norm_backward),
         ):

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from distfp8_kernels.gpu.producers.sources import for_rows
-from distfp8_kernels.gpu.runtime.launcher import ceil_div, launch
+from distfp8_kernels.gpu.runtime.launcher import ceil_div, constants, launch
 from distfp8_kernels.gpu.runtime.tuning import tunings
 from distfp8_kernels.gpu.tiles import (
     FP32_MAX,
@@ -105,15 +105,12 @@ def _logits_gradient_kernel(
 def row_statistics(logits: Tensor, target: Tensor, start: int, with_sum: bool) -> Tensor:
     rows, cols = logits.shape
     tile = for_rows(tunings(logits.device)["loss statistics"], cols)
-    out = logits.new_empty((2 + with_sum, rows), dtype=torch.float32)
+    out = logits.new_empty(2 + with_sum, rows, dtype=torch.float32)
     launch(
         _row_statistics_kernel,
         ceil_div(rows, tile.rows) or 1,
         (logits, *logits.stride(), target.contiguous(), out, rows, cols, start),
-        WITH_SUM=with_sum,
-        ROWS=tile.rows,
-        COLS=tile.cols,
-        num_warps=tile.warps,
+        constants(WITH_SUM=with_sum, ROWS=tile.rows, COLS=tile.cols, num_warps=tile.warps),
     )
     return out
 
@@ -135,8 +132,6 @@ def logits_gradient(
         _logits_gradient_kernel,
         ceil_div(rows, tile.rows) * ceil_div(cols, tile.cols) or 1,
         (logits, *logits.stride(), *lines, out, rows, cols, start, ignored, on_target, on_all),
-        ROWS=tile.rows,
-        COLS=tile.cols,
-        num_warps=tile.warps,
+        constants(ROWS=tile.rows, COLS=tile.cols, num_warps=tile.warps),
     )
     return out

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from distfp8_kernels.gpu.runtime.launcher import ceil_div, launch
+from distfp8_kernels.gpu.runtime.launcher import ceil_div, constants, launch
 
 TILE, WARPS = tl.constexpr(2048), 4
 
@@ -44,6 +44,9 @@ def dropout(
     if size := x.numel():
         arguments = x.contiguous(), residual, out, seed, size, start, threshold, factor
         launch(
-            _dropout_kernel, ceil_div(size, TILE.value), arguments, num_warps=WARPS, enable_fp_fusion=False
+            _dropout_kernel,
+            ceil_div(size, TILE.value),
+            arguments,
+            constants(num_warps=WARPS, enable_fp_fusion=False),
         )
     return out

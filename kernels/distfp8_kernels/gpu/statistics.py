@@ -7,12 +7,12 @@ from torch import Tensor
 from distfp8_kernels import statistics_buffer as fields
 from distfp8_kernels.formats import FP8_MAX
 from distfp8_kernels.gpu.blocks import cell_count, extents, load_cells, scale_grid, spread
-from distfp8_kernels.gpu.runtime.launcher import ceil_div, launch
-from distfp8_kernels.gpu.tiles import RUN, is_finite, load_tile, runs, tile_corner, tile_indices
+from distfp8_kernels.gpu.runtime.launcher import ceil_div, constants, launch
+from distfp8_kernels.gpu.tiles import RUN, is_finite, load_tile, runs, tile_corner
 from distfp8_kernels.matrix import QuantizedMatrix
 
 # 8 elements a thread: with 16, the float64 sums spill registers on the unaligned path.
-TILE_ROWS, TILE_COLS, WARPS, PROGRAMS = 8, 256, 8, 1024
+TILE_ROWS, TILE_COLS, WARPS, PROGRAMS = tl.constexpr(8), tl.constexpr(256), 8, 1024
 INF = tl.constexpr(float("inf"))
 
 
@@ -50,8 +50,6 @@ def _statistics_kernel(
     cols: tl.tensor,
     row_stride: tl.tensor,
     col_stride: tl.tensor,
-    TILE_ROWS: tl.constexpr,
-    TILE_COLS: tl.constexpr,
 ) -> None:
     first = tl.load(x_ptr).to(tl.float32)
     pivot = tl.where(is_finite(first), first, 0.0).to(tl.float64)
@@ -63,7 +61,8 @@ def _statistics_kernel(
     neg_min, neg_smallest = largest, largest
     tile = tl.program_id(0)
     while tile < tiles:
-        row, col = tile_indices(tile, cols, TILE_ROWS, TILE_COLS)
+        top, left = tile_corner(tile, cols, TILE_ROWS, TILE_COLS)
+        row, col = top + tl.arange(0, TILE_ROWS), left + tl.arange(0, TILE_COLS)
         inside = (row < rows)[:, None] & (col < cols)[None, :]
         x = load_tile(x_ptr, row, col, rows, cols, row_stride, col_stride).to(tl.float32)
         wide = x.to(tl.float64)
@@ -112,8 +111,6 @@ def _fp8_statistics_kernel(
     LIMIT: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
-    TILE_COLS: tl.constexpr,
 ) -> None:
     largest = tl.full(
         (cell_count(BLOCK_ROWS, TILE_ROWS), cell_count(BLOCK_COLS, TILE_COLS)), -INF, tl.float32
@@ -154,7 +151,7 @@ def _fp8_statistics_kernel(
 
 
 def _tiles(x: Tensor) -> int:
-    return ceil_div(x.shape[0], TILE_ROWS) * ceil_div(x.shape[1], TILE_COLS)
+    return ceil_div(x.shape[0], TILE_ROWS.value) * ceil_div(x.shape[1], TILE_COLS.value)
 
 
 def _programs(x: Tensor) -> int:
@@ -167,32 +164,21 @@ def statistics(x: Tensor, buffer: Tensor) -> None:
         _statistics_kernel,
         _programs(x),
         (x, buffer, _tiles(x), *x.shape, *x.stride()),
-        TILE_ROWS=TILE_ROWS,
-        TILE_COLS=TILE_COLS,
-        num_warps=WARPS,
+        constants(num_warps=WARPS),
     )
 
 
 def fp8_statistics(x: Tensor, copy: QuantizedMatrix, buffer: Tensor) -> None:
     scales, (block_rows, block_cols) = scale_grid(copy), extents(copy.block)
+    strides = *x.stride(), *copy.data.stride(), *scales.stride()
     launch(
         _fp8_statistics_kernel,
         _programs(x),
-        (
-            x,
-            copy.data,
-            scales,
-            buffer,
-            _tiles(x),
-            *x.shape,
-            *x.stride(),
-            *copy.data.stride(),
-            *scales.stride(),
+        (x, copy.data, scales, buffer, _tiles(x), *x.shape, *strides),
+        constants(
+            LIMIT=FP8_MAX[copy.data.dtype] * fields.OVERFLOW_SLACK,
+            BLOCK_ROWS=block_rows,
+            BLOCK_COLS=block_cols,
+            num_warps=WARPS,
         ),
-        LIMIT=FP8_MAX[copy.data.dtype] * fields.OVERFLOW_SLACK,
-        BLOCK_ROWS=block_rows,
-        BLOCK_COLS=block_cols,
-        TILE_ROWS=TILE_ROWS,
-        TILE_COLS=TILE_COLS,
-        num_warps=WARPS,
     )

@@ -11,7 +11,6 @@ from distfp8_kernels import formats
 from distfp8_kernels.gpu.runtime.launcher import INTERPRETED
 
 FP32_MAX = tl.constexpr(formats.FP32_MAX)
-ONE_BITS, EXPONENT_BITS = tl.constexpr(0x3F800000), tl.constexpr(0x7F800000)
 # The interpreter has no inline assembly.
 COMPILED = tl.constexpr(not INTERPRETED)
 # Neighbours that one thread loads. A loop that reduces only those needs no other thread.
@@ -25,14 +24,6 @@ def tile_corner(
     """The first row and column of a tile, in 64 bits because a tensor may pass 2**31 elements."""
     tiles_in_row = tl.maximum(tl.cdiv(cols, TILE_COLS), 1)
     return (tile // tiles_in_row).to(tl.int64) * TILE_ROWS, (tile % tiles_in_row).to(tl.int64) * TILE_COLS
-
-
-@triton.jit
-def tile_indices(
-    tile: tl.tensor, cols: tl.tensor, TILE_ROWS: tl.constexpr, TILE_COLS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    top, left = tile_corner(tile, cols, TILE_ROWS, TILE_COLS)
-    return top + tl.arange(0, TILE_ROWS), left + tl.arange(0, TILE_COLS)
 
 
 @triton.jit
@@ -166,51 +157,3 @@ def largest_finite(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     """
     largest = tl.max(tl.abs(finite_or_nan(x)), axis=AXIS)
     return tl.where(largest > 0, largest, 0.0)
-
-
-@triton.jit
-def scale_from_amax(
-    amax: tl.tensor,
-    FP8_MAX: tl.constexpr,
-    HEADROOM: tl.constexpr,
-    EPSILON: tl.constexpr,
-    POWER_OF_TWO: tl.constexpr,
-) -> tl.tensor:
-    amax = tl.maximum(amax, tl.full((), EPSILON, tl.float32))
-    if POWER_OF_TWO and HEADROOM == 1.0:
-        # The difference of two floats' bits has the exponent of their quotient, at far less than a division.
-        limit = tl.full((), FP8_MAX, tl.float32).to(tl.int32, bitcast=True)
-        bits = tl.minimum(limit - amax.to(tl.int32, bitcast=True), ONE_BITS) + ONE_BITS
-        scale = (bits & EXPONENT_BITS).to(tl.float32, bitcast=True)
-    else:
-        # `/` is approximate on a GPU.
-        scale = tl.div_rn(tl.full((), FP8_MAX, tl.float32), amax)
-        if HEADROOM != 1.0:
-            scale = tl.div_rn(scale, tl.full((), HEADROOM, tl.float32))
-        scale = tl.minimum(scale, FP32_MAX)
-        if POWER_OF_TWO:
-            scale = (scale.to(tl.int32, bitcast=True) & EXPONENT_BITS).to(tl.float32, bitcast=True)
-    return tl.where(amax > 0, scale, 1.0)
-
-
-@triton.jit
-def inverse(scale: tl.tensor, POWER_OF_TWO: tl.constexpr, HEADROOM: tl.constexpr) -> tl.tensor:
-    """Of a result of `scale_from_amax`."""
-    if POWER_OF_TWO and HEADROOM == 1.0:
-        # 2**-127 is the subnormal with only the first mantissa bit set.
-        bits = tl.maximum(-scale.to(tl.int32, bitcast=True) + 2 * ONE_BITS, 0x400000)
-        return bits.to(tl.float32, bitcast=True)
-    else:
-        return tl.div_rn(tl.full((), 1.0, tl.float32), scale)
-
-
-@triton.jit
-def to_fp8(x: tl.tensor, scale: tl.tensor, FP8_MAX: tl.constexpr, VIA_FP16: tl.constexpr) -> tl.tensor:
-    # The conversion saturates by itself.
-    scaled = finite_or_nan(x) * scale
-    if VIA_FP16:
-        # Rounding to odd at 6 mantissa bits makes the step through fp16 exact and keeps the final rounding.
-        bits = scaled.to(tl.int32, bitcast=True)
-        bits = (bits & -0x20000) | tl.where((bits & 0x1FFFF) != 0, 0x20000, 0)
-        scaled = bits.to(tl.float32, bitcast=True)
-    return scaled.to(tl.float8e4nv if FP8_MAX == 448.0 else tl.float8e5)

@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from distfp8_kernels.gpu.runtime.launcher import ceil_div, launch
-from distfp8_kernels.rotary import Packing
+from distfp8_kernels.gpu.runtime.launcher import ceil_div, constants, launch
+from distfp8_kernels.packing import Packing
 
 # Elements in a tile of whole heads: a thread has 8 of each half, and finds their sines once for all heads.
 TILE, WARPS = 2048, 4
@@ -167,17 +167,19 @@ def _run(
             tokens,
             packed.shape[1],
         ),
-        GROUPS=groups,
-        PER_GROUP=packing.queries_per_group,
-        INTERLEAVED=packing.interleaved,
-        BATCH_FIRST=packing.batch_first,
-        QUERY=whole if query_angles is None else _turn(query_angles.shape[3], channels),
-        KEY=whole if key_angles is None else _turn(key_angles.shape[3], channels),
-        VALUE=whole,
-        SAME_ANGLES=same,
-        TOKENS=height,
-        BACK=back,
-        num_warps=WARPS,
+        constants(
+            GROUPS=groups,
+            PER_GROUP=packing.queries_per_group,
+            INTERLEAVED=packing.interleaved,
+            BATCH_FIRST=packing.batch_first,
+            QUERY=whole if query_angles is None else _turn(query_angles.shape[3], channels),
+            KEY=whole if key_angles is None else _turn(key_angles.shape[3], channels),
+            VALUE=whole,
+            SAME_ANGLES=same,
+            TOKENS=height,
+            BACK=back,
+            num_warps=WARPS,
+        ),
     )
 
 
@@ -185,7 +187,7 @@ def unpack(
     packed: Tensor, packing: Packing, query_angles: Tensor | None, key_angles: Tensor | None
 ) -> list[Tensor]:
     outer, inner, features = packed.shape
-    parts = [packed.new_empty((outer, inner, heads, packing.channels)) for heads in packing.heads(features)]
+    parts = [packed.new_empty(outer, inner, heads, packing.channels) for heads in packing.heads(features)]
     _run(packed.contiguous(), parts, packing, query_angles, key_angles, back=False)
     return parts
 

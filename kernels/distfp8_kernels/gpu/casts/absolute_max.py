@@ -10,6 +10,8 @@ from distfp8_kernels.gpu.runtime.launcher import launch
 from distfp8_kernels.gpu.tiles import RUN, largest_finite, runs
 from distfp8_kernels.producers import Source
 
+PARTS = tl.constexpr(AMAX_PARTS)
+
 
 @triton.jit(do_not_specialize=["shares", "rows"])
 def _amax_kernel(
@@ -21,7 +23,6 @@ def _amax_kernel(
     shares: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
-    PARTS: tl.constexpr,
     FORM: tl.constexpr,
 ) -> None:
     program = tl.program_id(0)
@@ -44,11 +45,5 @@ def _amax_kernel(
 
 
 def amax(x: Source, out: Tensor) -> None:
-    source = reading(x, tile_for("amax", x))
-    launch(
-        _amax_kernel,
-        min(source.shares, AMAX_PARTS),
-        (*source.args, out, source.shares, *x.shape),
-        PARTS=AMAX_PARTS,
-        **source.constants,
-    )
+    args, shares, form = reading(x, tile_for("amax", x))
+    launch(_amax_kernel, min(shares, AMAX_PARTS), (*args, out, shares, *x.shape), form)

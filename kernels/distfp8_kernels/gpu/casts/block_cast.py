@@ -1,15 +1,18 @@
 """The amax of blocks, and the cast that makes a row copy and a column copy from one read."""
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from distfp8_kernels.formats import FP8_MAX, PER_ROW, Block, ScaleRule, aligned
+from distfp8_kernels import devices
+from distfp8_kernels.formats import PER_ROW, Block, ScaleRule, aligned
 from distfp8_kernels.gpu.blocks import WHOLE, addressable, cell_amax, cells, extents
-from distfp8_kernels.gpu.casts import cast_transpose
-from distfp8_kernels.gpu.casts.block_quantize import quantize_and_store
-from distfp8_kernels.gpu.casts.transposes import loads_runs
+from distfp8_kernels.gpu.casts.block_quantize import tile_scales
+from distfp8_kernels.gpu.casts.conversion import conversion, to_fp8
+from distfp8_kernels.gpu.casts.transposes import loads_runs, store_transposed
 from distfp8_kernels.gpu.producers.sources import (
     Reading,
     for_rows,
@@ -18,7 +21,7 @@ from distfp8_kernels.gpu.producers.sources import (
     source_tiles,
     tile_for,
 )
-from distfp8_kernels.gpu.runtime.launcher import launch
+from distfp8_kernels.gpu.runtime.launcher import Constants, constants, launch
 from distfp8_kernels.gpu.runtime.tuning import tunings
 from distfp8_kernels.gpu.tiles import store_window
 from distfp8_kernels.matrix import QuantizedMatrix
@@ -103,13 +106,14 @@ def _block_cast_kernel(
     BLOCK_COLS: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     IN_WORDS: tl.constexpr,
-    FP8_MAX: tl.constexpr,
-    HEADROOM: tl.constexpr,
-    EPSILON: tl.constexpr,
-    POWER_OF_TWO: tl.constexpr,
-    VIA_FP16: tl.constexpr,
+    CAST: tl.constexpr,
     FORM: tl.constexpr,
 ) -> None:
+    """Writes the two copies of `cast_blocks`, each unless its pointer is None.
+
+    The scales lie as `empty_copy` has them, with that longer stride. For square blocks the two copies are
+    the same arithmetic, which the compiler merges.
+    """
     for step in range(FORM.steps):
         tiles = source_tiles(
             x_ptr, row_stride, col_stride, operands, tl.program_id(0), step, rows, cols, FORM
@@ -118,27 +122,36 @@ def _block_cast_kernel(
             x, top, left = tiles[side]
             if value_ptr is not None:
                 store_window(value_ptr, x.to(FORM.dtype), top, left, rows, cols)
-            quantize_and_store(
-                x, top, left, rows, cols, padded_rows,
-                first_ptr, first_amax_ptr, first_scale_ptr, first_stride,
-                second_ptr, second_amax_ptr, second_scale_ptr, second_stride,
-                BLOCK_ROWS, BLOCK_COLS, TRANSPOSED, IN_WORDS,
-                FP8_MAX, HEADROOM, EPSILON, POWER_OF_TWO, VIA_FP16,
-            )  # fmt: skip
+            if first_ptr is not None:
+                first_scale = tile_scales(
+                    x, top, left, rows, cols, first_amax_ptr, first_scale_ptr, first_stride,
+                    BLOCK_ROWS == 1, BLOCK_ROWS, BLOCK_COLS, CAST,
+                )  # fmt: skip
+                store_window(first_ptr, to_fp8(x, first_scale, CAST), top, left, rows, cols)
+            if second_ptr is not None:
+                second_scale = tile_scales(
+                    x, top, left, rows, cols, second_amax_ptr, second_scale_ptr, second_stride,
+                    BLOCK_ROWS != 1 if TRANSPOSED else BLOCK_COLS == 1, BLOCK_COLS, BLOCK_ROWS, CAST,
+                )  # fmt: skip
+                second = to_fp8(x, second_scale, CAST)
+                if TRANSPOSED:
+                    store_transposed(second_ptr, second, top, left, padded_rows, cols, IN_WORDS)
+                else:
+                    store_window(second_ptr, second, top, left, rows, cols)
 
 
 def _reading(x: Source, block: Block, columnwise: bool, job: str) -> Reading:
-    unit = block.rows or 1, block.cols or 1
+    height, width = block.rows or 1, block.cols or 1
     if columnwise:
-        unit = max(unit), max(unit)
-    if unit[0] > 64:
+        height = width = max(height, width)
+    if height > 64:
         job = "large square cast"
         if isinstance(x, Tensor) and 1 not in x.stride():
             # Without a contiguous axis, a tall tile spills under Triton 3.6.
             x = x.contiguous()
-    elif unit[0] > 1:
+    elif height > 1:
         job = "small square cast"
-    return reading(x, tile_for(job, x), unit, by_rows=block.rows == 1 and not columnwise)
+    return reading(x, tile_for(job, x), (height, width), block.rows == 1 and not columnwise)
 
 
 def _whole_rows(x: Source) -> Reading | None:
@@ -158,60 +171,80 @@ def _whole_rows(x: Source) -> Reading | None:
 def _kept_value(x: Source) -> Tensor | None:
     """Where the launch that follows must write a producer's values, if they are wanted."""
     if isinstance(x, Producer) and x.keeps_value:
-        x.value = x.new_empty(x.shape, dtype=x.dtype)
+        x.value = x.new_empty(*x.shape, dtype=x.dtype)
         return x.value
     return None
 
 
-def _amax_grids(
-    x: Source, block: Block, rowwise: bool, columnwise: bool
-) -> tuple[Tensor | None, Tensor | None]:
-    shapes = block.grid(*x.shape), block.transposed().grid(*x.shape)
-    # Each starts 16-byte aligned.
-    start = aligned(shapes[0][0] * shapes[0][1]) * rowwise
-    both = x.new_empty(start + shapes[1][0] * shapes[1][1] * columnwise, dtype=torch.float32)
-    if None in block:
-        # Blocks that span tiles are raised from 0 by atomics.
-        both.zero_()
-    return (
-        both.as_strided(shapes[0], (shapes[0][1], 1)) if rowwise else None,
-        both.as_strided(shapes[1], (shapes[1][1], 1), start) if columnwise else None,
-    )
+@functools.lru_cache(1024)
+def _grids(shape: tuple[int, ...], block: Block) -> tuple[tuple[int, int], tuple[int, int]]:
+    return block.grid(*shape), block.transposed().grid(*shape)
+
+
+@functools.cache
+def _with_block(form: Constants, block: Block) -> Constants:
+    block_rows, block_cols = extents(block)
+    return constants(BLOCK_ROWS=block_rows, BLOCK_COLS=block_cols, **form.values)
 
 
 def block_amax(
     x: Source, block: Block, rowwise: bool, columnwise: bool
 ) -> tuple[Tensor | None, Tensor | None]:
-    first, second = _amax_grids(x, block, rowwise, columnwise)
-    source, (block_rows, block_cols) = _reading(x, block, columnwise, "block amax"), extents(block)
+    shape = x.shape
+    grid, other_grid = _grids(shape, block)
+    # Each starts 16-byte aligned.
+    start = aligned(grid[0] * grid[1]) * rowwise
+    both = x.new_empty(start + other_grid[0] * other_grid[1] * columnwise, dtype=torch.float32)
+    if None in block:
+        # Blocks that span tiles are raised from 0 by atomics.
+        both.zero_()
+    first = both.as_strided(grid, (grid[1], 1)) if rowwise else None
+    second = both.as_strided(other_grid, (other_grid[1], 1), start) if columnwise else None
+    args, shares, form = _reading(x, block, columnwise, "block amax")
     launch(
-        _block_amax_kernel,
-        source.shares,
-        (*source.args, _kept_value(x), first, second, *x.shape),
-        BLOCK_ROWS=block_rows,
-        BLOCK_COLS=block_cols,
-        **source.constants,
+        _block_amax_kernel, shares, (*args, _kept_value(x), first, second, *shape), _with_block(form, block)
     )
     return first, second
 
 
+@functools.lru_cache(1024)
+def _layout(rows: int, cols: int, block: Block) -> tuple[int, tuple[int, int], tuple[int, int]]:
+    """The rows that a copy has room for, and the shape and the strides of their scales."""
+    padded_rows = aligned(rows) if block.cols == 128 else rows
+    grid = block.grid(padded_rows, cols)
+    strides = (1, max(grid[0], 1)) if block.rows == 1 and grid[1] > 1 else (max(grid[1], 1), 1)
+    return padded_rows, grid, strides
+
+
 def empty_copy(
-    x: Source, shape: tuple[int, int], dtype: torch.dtype, block: Block, rule: ScaleRule
+    x: Source, rows: int, cols: int, dtype: torch.dtype, block: Block, rule: ScaleRule
 ) -> QuantizedMatrix:
     """Its scales lie as cuBLAS reads them: those of one-row blocks column by column, others row by row.
 
     With blocks of 128, cuBLAS takes rows in multiples of 16. There is room for those, so none are copied.
     """
-    (rows, cols), grid = shape, block.grid(*shape)
-    padded_rows = aligned(rows) if block.cols == 128 else rows
-    room = block.grid(padded_rows, cols)
-    strides = (1, max(room[0], 1)) if block.rows == 1 and grid[1] > 1 else (max(grid[1], 1), 1)
-    scale_dtype = torch.float8_e8m0fnu if rule.e8m0 else torch.float32
-    scale_inv = torch.empty_strided(room, strides, dtype=scale_dtype, device=x.device)
-    data = x.new_empty((padded_rows, cols), dtype=dtype)
+    padded_rows, grid, strides = _layout(rows, cols, block)
+    data = x.new_empty(padded_rows, cols, dtype=dtype)
+    scale_inv = data.new_empty_strided(
+        grid, strides, dtype=torch.float8_e8m0fnu if rule.e8m0 else torch.float32
+    )
     if padded_rows != rows:
-        data, scale_inv = data[:rows], scale_inv[: grid[0]]
+        data, scale_inv = data[:rows], scale_inv[: block.grid(rows, cols)[0]]
     return QuantizedMatrix(data, scale_inv, block)
+
+
+@functools.cache
+def _constants(
+    form: Constants,
+    dtype: torch.dtype,
+    block: Block,
+    rule: ScaleRule,
+    platform: devices.Platform,
+    transposed: bool,
+    in_words: bool,
+) -> Constants:
+    cast = conversion(dtype, rule, platform)
+    return constants(TRANSPOSED=transposed, IN_WORDS=in_words, CAST=cast, **_with_block(form, block).values)
 
 
 def _destination(copy: QuantizedMatrix | None, amax: Tensor | None) -> tuple[object, ...]:
@@ -233,41 +266,28 @@ def cast_blocks(
     column_amax: Tensor | None,
 ) -> tuple[QuantizedMatrix | None, QuantizedMatrix | None]:
     rows, cols = x.shape
-    source = None
+    padded_rows, source = aligned(rows), None
     if None in block and row_amax is None and column_amax is None:
         source = _whole_rows(x) if block == PER_ROW and not columnwise else None
         if source is None:
             row_amax, column_amax = block_amax(x, block, rowwise, columnwise)
             if isinstance(x, Producer) and x.value is not None:
                 x = x.value
-    first = empty_copy(x, (rows, cols), dtype, block, rule) if rowwise else None
+    first = empty_copy(x, rows, cols, dtype, block, rule) if rowwise else None
     second = None
     shared = rowwise and block.rows == block.cols
     if columnwise and transposed:
-        second = empty_copy(x, (cols, aligned(rows)), dtype, block, rule)
+        second = empty_copy(x, cols, padded_rows, dtype, block, rule)
     elif columnwise and not shared:
-        second = empty_copy(x, (rows, cols), dtype, block.transposed(), rule)
-    source = source or _reading(
-        x, block, columnwise, "row and column cast" if None in block else "block cast"
-    )
-    block_rows, block_cols = extents(block)
+        second = empty_copy(x, rows, cols, dtype, block.transposed(), rule)
+    job = "row and column cast" if None in block else "block cast"
+    args, shares, form = source or _reading(x, block, columnwise, job)
+    copies = *_destination(first, row_amax), *_destination(second, row_amax if shared else column_amax)
+    in_words = loads_runs(cols, args[1], args[2])
     launch(
         _block_cast_kernel,
-        source.shares,
-        (
-            *(*source.args, _kept_value(x), rows, cols, aligned(rows)),
-            *_destination(first, row_amax),
-            *_destination(second, row_amax if shared else column_amax),
-        ),
-        BLOCK_ROWS=block_rows,
-        BLOCK_COLS=block_cols,
-        TRANSPOSED=transposed,
-        IN_WORDS=loads_runs(cols, *source.args[1:3]),
-        FP8_MAX=FP8_MAX[dtype],
-        HEADROOM=2.0**rule.margin,
-        EPSILON=rule.epsilon,
-        POWER_OF_TWO=rule.power_of_two,
-        VIA_FP16=cast_transpose.converts_via_fp16(x.device),
-        **source.constants,
+        shares,
+        (*args, _kept_value(x), rows, cols, padded_rows, *copies),
+        _constants(form, dtype, block, rule, devices.platform(x.device), transposed, in_words),
     )
     return first, first if columnwise and second is None else second

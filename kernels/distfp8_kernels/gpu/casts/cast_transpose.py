@@ -7,20 +7,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from distfp8_kernels.formats import AMAX_PARTS, FP8_MAX, ScaleRule, aligned
+from distfp8_kernels import devices
+from distfp8_kernels.formats import AMAX_PARTS, ScaleRule, aligned
 from distfp8_kernels.gpu.casts import absolute_max
+from distfp8_kernels.gpu.casts.absolute_max import PARTS
+from distfp8_kernels.gpu.casts.conversion import conversion, scale_from_amax, to_fp8
 from distfp8_kernels.gpu.casts.transposes import loads_runs, store_transposed
 from distfp8_kernels.gpu.producers.sources import reading, source_tiles, tile_for
-from distfp8_kernels.gpu.runtime.launcher import ceil_div, launch
+from distfp8_kernels.gpu.runtime.launcher import Constants, ceil_div, constants, launch
 from distfp8_kernels.gpu.runtime.tuning import tunings
-from distfp8_kernels.gpu.tiles import (
-    largest_finite,
-    load_window,
-    scale_from_amax,
-    store_window,
-    tile_corner,
-    to_fp8,
-)
+from distfp8_kernels.gpu.tiles import largest_finite, load_window, store_window, tile_corner
 from distfp8_kernels.producers import Source
 
 
@@ -42,12 +38,7 @@ def _cast_kernel(
     rows: tl.tensor,
     cols: tl.tensor,
     padded_rows: tl.tensor,
-    AMAX_PARTS: tl.constexpr,
-    FP8_MAX: tl.constexpr,
-    HEADROOM: tl.constexpr,
-    EPSILON: tl.constexpr,
-    POWER_OF_TWO: tl.constexpr,
-    VIA_FP16: tl.constexpr,
+    CAST: tl.constexpr,
     IN_WORDS: tl.constexpr,
     FORM: tl.constexpr,
 ) -> None:
@@ -58,14 +49,14 @@ def _cast_kernel(
     for step in range(FORM.steps):
         tiles = source_tiles(x_ptr, row_stride, col_stride, operands, share, step, rows, cols, FORM)
         if amax_ptr is not None:
-            amax = tl.max(tl.load(amax_ptr + tl.arange(0, AMAX_PARTS)))
-            scale = scale_from_amax(amax, FP8_MAX, HEADROOM, EPSILON, POWER_OF_TWO)
+            amax = tl.max(tl.load(amax_ptr + tl.arange(0, PARTS)))
+            scale = scale_from_amax(amax, CAST)
         else:
             amax, scale = tl.zeros((), tl.float32), tl.load(scale_ptr)
 
         for side in tl.static_range(len(tiles)):
             x, top, left = tiles[side]
-            data = to_fp8(x, scale, FP8_MAX, VIA_FP16)
+            data = to_fp8(x, scale, CAST)
             if data_ptr is not None:
                 store_window(data_ptr, data, top, left, rows, cols)
             if transposed_ptr is not None:
@@ -103,9 +94,10 @@ def _transpose_kernel(
 
 
 @functools.cache
-def converts_via_fp16(device: torch.device) -> bool:
-    """Before sm_90, Triton may convert fp32 to FP8 through fp16, which rounds twice."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) < (9, 0)
+def _constants(
+    form: Constants, dtype: torch.dtype, rule: ScaleRule, platform: devices.Platform, in_words: bool
+) -> Constants:
+    return constants(CAST=conversion(dtype, rule, platform), IN_WORDS=in_words, **form.values)
 
 
 def cast(
@@ -124,37 +116,33 @@ def cast(
         amax = x.new_empty(AMAX_PARTS, dtype=torch.float32)
         absolute_max.amax(x, amax)
     padded_rows = aligned(rows)
-    data = x.new_empty((rows, cols), dtype=dtype) if rowwise else None
-    transposed = x.new_empty((cols, padded_rows), dtype=dtype) if columnwise else None
+    data = x.new_empty(rows, cols, dtype=dtype) if rowwise else None
+    transposed = x.new_empty(cols, padded_rows, dtype=dtype) if columnwise else None
     scale_inv = x.new_empty(1, dtype=torch.float32)
-    pointers = data, transposed, scale_inv, scale, amax, record_amax, record_scale
-    source = reading(x, tile_for("cast and transpose" if columnwise else "cast", x), by_rows=not columnwise)
+    args, shares, form = reading(
+        x, tile_for("cast and transpose" if columnwise else "cast", x), by_rows=not columnwise
+    )
     launch(
         _cast_kernel,
-        source.shares,
-        (*source.args, *pointers, rows, cols, padded_rows),
-        AMAX_PARTS=AMAX_PARTS,
-        FP8_MAX=FP8_MAX[dtype],
-        HEADROOM=2.0**rule.margin,
-        EPSILON=rule.epsilon,
-        POWER_OF_TWO=rule.power_of_two,
-        VIA_FP16=converts_via_fp16(x.device),
-        IN_WORDS=loads_runs(cols, *source.args[1:3]),
-        **source.constants,
+        shares,
+        (*args, data, transposed, scale_inv, scale, amax, record_amax, record_scale, rows, cols, padded_rows),
+        _constants(form, dtype, rule, devices.platform(x.device), loads_runs(cols, args[1], args[2])),
     )
     return data, transposed, scale_inv
 
 
 def transpose(data: Tensor) -> Tensor:
     (rows, cols), tile = data.shape, tunings(data.device)["transpose"]
-    transposed = data.new_empty((cols, aligned(rows)))
+    transposed = data.new_empty(cols, aligned(rows))
     launch(
         _transpose_kernel,
         max(ceil_div(rows, tile.rows) * ceil_div(cols, tile.cols), 1),
         (data, transposed, rows, cols, aligned(rows), *data.stride()),
-        TILE_ROWS=tile.rows,
-        TILE_COLS=tile.cols,
-        IN_WORDS=loads_runs(cols, *data.stride()),
-        num_warps=tile.warps,
+        constants(
+            TILE_ROWS=tile.rows,
+            TILE_COLS=tile.cols,
+            IN_WORDS=loads_runs(cols, *data.stride()),
+            num_warps=tile.warps,
+        ),
     )
     return transposed

@@ -1,21 +1,15 @@
-"""Packs partial sums as FP8, and adds up those that arrive. The format is that of the parent module."""
+"""Packs partial sums as FP8, and adds up those that arrive. `packed_width` gives the format."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from distfp8_kernels.formats import aligned
-from distfp8_kernels.gpu.casts.cast_transpose import converts_via_fp16
-from distfp8_kernels.gpu.runtime.launcher import ceil_div, launch
-from distfp8_kernels.gpu.tiles import (
-    inverse,
-    largest_finite,
-    load_tile,
-    scale_from_amax,
-    store_tile,
-    tile_corner,
-    to_fp8,
-)
+from distfp8_kernels import devices
+from distfp8_kernels.formats import ScaleRule, aligned
+from distfp8_kernels.gpu.casts.conversion import conversion, inverse, scale_from_amax, to_fp8
+from distfp8_kernels.gpu.runtime.launcher import ceil_div, constants, launch
+from distfp8_kernels.gpu.tiles import largest_finite, load_tile, store_tile, tile_corner
 
 TILE_ROWS, BLOCK, WARPS = tl.constexpr(32), tl.constexpr(128), 4
 
@@ -40,16 +34,16 @@ def _pack_kernel(
     col_stride: tl.tensor,
     width: tl.tensor,
     scales_at: tl.tensor,
-    VIA_FP16: tl.constexpr,
+    CAST: tl.constexpr,
 ) -> None:
     top, left = tile_corner(tl.program_id(0), cols, TILE_ROWS, BLOCK)
     row, col = top + tl.arange(0, TILE_ROWS), left + tl.arange(0, BLOCK)
     x = load_tile(x_ptr, row, col, rows, cols, row_stride, col_stride).to(tl.float32)
-    scale = scale_from_amax(largest_finite(x, 1), 448.0, 1.0, 0.0, True)
+    scale = scale_from_amax(largest_finite(x, 1), CAST)
     data_at, scale_at = _fields(packed_ptr, row, left, width, scales_at)
-    data = to_fp8(x, scale[:, None], 448.0, VIA_FP16).to(tl.uint8, bitcast=True)
+    data = to_fp8(x, scale[:, None], CAST).to(tl.uint8, bitcast=True)
     tl.store(data_at, data, mask=(row < rows)[:, None] & (col < cols)[None, :])
-    tl.store(scale_at, inverse(scale, True, 1.0), mask=row < rows)
+    tl.store(scale_at, inverse(scale, CAST), mask=row < rows)
 
 
 @triton.jit(do_not_specialize=["rows", "rank", "ranks"])
@@ -87,15 +81,16 @@ def _tiles(rows: int, cols: int) -> int:
     return ceil_div(rows, TILE_ROWS.value) * ceil_div(cols, BLOCK.value)
 
 
-def pack_partial(x: Tensor, out: Tensor) -> None:
+def pack_partial(x: Tensor, out: Tensor, rule: ScaleRule) -> None:
     rows, cols = x.shape
+    cast = conversion(torch.float8_e4m3fn, rule, devices.platform(x.device))
     arguments = (x, out, rows, cols, *x.stride(), out.shape[1], aligned(cols))
-    launch(_pack_kernel, _tiles(rows, cols), arguments, VIA_FP16=converts_via_fp16(x.device), num_warps=WARPS)
+    launch(_pack_kernel, _tiles(rows, cols), arguments, constants(CAST=cast, num_warps=WARPS))
 
 
 def sum_partials(packed: Tensor, own: Tensor, rank: int, ranks: int) -> Tensor:
     rows, cols = own.shape
-    out = own.new_empty((rows, cols))
+    out = own.new_empty(rows, cols)
     arguments = (packed, own, out, rows, cols, *own.stride(), packed.shape[1], aligned(cols), rank, ranks)
-    launch(_sum_kernel, _tiles(rows, cols), arguments, num_warps=WARPS)
+    launch(_sum_kernel, _tiles(rows, cols), arguments, constants(num_warps=WARPS))
     return out

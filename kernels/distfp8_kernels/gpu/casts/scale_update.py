@@ -5,10 +5,10 @@ import triton.language as tl
 from torch import Tensor
 
 from distfp8_kernels.formats import ScaleRule
-from distfp8_kernels.gpu.runtime.launcher import ceil_div, launch
-from distfp8_kernels.gpu.tiles import scale_from_amax
+from distfp8_kernels.gpu.casts.conversion import Conversion, scale_from_amax
+from distfp8_kernels.gpu.runtime.launcher import ceil_div, constants, launch
 
-TILE_ROWS, TILE_COLS, WARPS = 256, 16, 8
+TILE_ROWS, TILE_COLS, WARPS = tl.constexpr(256), tl.constexpr(16), 8
 
 
 @triton.jit
@@ -20,12 +20,8 @@ def _update_kernel(
     row_stride: tl.tensor,
     col_stride: tl.tensor,
     scale_stride: tl.tensor,
-    FP8_MAX: tl.constexpr,
-    HEADROOM: tl.constexpr,
-    POWER_OF_TWO: tl.constexpr,
+    CAST: tl.constexpr,
     MOST_RECENT: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
-    TILE_COLS: tl.constexpr,
 ) -> None:
     slot = tl.program_id(0) * TILE_COLS + tl.arange(0, TILE_COLS)
     inside = slot < slots
@@ -47,7 +43,7 @@ def _update_kernel(
         tl.debug_barrier()
         tl.store(here, tl.where(used[None, :], new, old), mask=(row < length) & inside[None, :])
         start += TILE_ROWS
-    scale = scale_from_amax(amax, FP8_MAX, HEADROOM, 0.0, POWER_OF_TWO)
+    scale = scale_from_amax(amax, CAST)
     tl.store(scale_ptr + slot * scale_stride, scale, mask=used)
 
 
@@ -55,13 +51,11 @@ def update_scales(history: Tensor, scale: Tensor, fp8_max: float, rule: ScaleRul
     length, slots = history.shape
     launch(
         _update_kernel,
-        ceil_div(slots, TILE_COLS),
+        ceil_div(slots, TILE_COLS.value),
         (history, scale, length, slots, *history.stride(), scale.stride(0)),
-        FP8_MAX=fp8_max,
-        HEADROOM=2.0**rule.margin,
-        POWER_OF_TWO=rule.power_of_two,
-        MOST_RECENT=most_recent,
-        TILE_ROWS=TILE_ROWS,
-        TILE_COLS=TILE_COLS,
-        num_warps=WARPS,
+        constants(
+            CAST=Conversion(fp8_max, 2.0**rule.margin, 0.0, rule.power_of_two),
+            MOST_RECENT=most_recent,
+            num_warps=WARPS,
+        ),
     )

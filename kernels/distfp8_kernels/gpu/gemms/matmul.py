@@ -12,7 +12,7 @@ from distfp8_kernels.formats import PER_TENSOR, aligned
 from distfp8_kernels.gpu.blocks import WHOLE, addressable, extents, scale_grid
 from distfp8_kernels.gpu.gemms.main_loop import load_scales, tile_sums
 from distfp8_kernels.gpu.gemms.operands import decoded, fitted
-from distfp8_kernels.gpu.runtime.launcher import ceil_div, launch
+from distfp8_kernels.gpu.runtime.launcher import ceil_div, constants, launch
 from distfp8_kernels.gpu.runtime.tuning import GemmTile, tunings
 from distfp8_kernels.gpu.tiles import load_line, window
 from distfp8_kernels.matrix import QuantizedMatrix
@@ -157,15 +157,17 @@ def matmul(
         _gemm_kernel,
         ceil_div(rows, tile.rows) * ceil_div(cols, tile.cols),
         (out, *out.stride(), left, right, *grids, bias, rows, cols, depth),
-        A_BLOCK=extents(a.block),
-        B_BLOCK=extents(b.block),
-        ACCUMULATE=accumulate,
-        TMA=tile.tma,
-        BANDS=tile.rows // band,
-        BAND=band,
-        COLS=tile.cols,
-        DEPTH=step,
-        STAGES=tile.stages,
-        num_warps=tile.warps,
+        constants(
+            A_BLOCK=extents(a.block),
+            B_BLOCK=extents(b.block),
+            ACCUMULATE=accumulate,
+            TMA=tile.tma,
+            BANDS=tile.rows // band,
+            BAND=band,
+            COLS=tile.cols,
+            DEPTH=step,
+            STAGES=tile.stages,
+            num_warps=tile.warps,
+        ),
     )
     return out

@@ -6,17 +6,13 @@ import triton.language as tl
 from torch import Tensor
 
 from distfp8_kernels.gpu.blocks import extents, load_cells, scale_grid, spread
-from distfp8_kernels.gpu.runtime.launcher import ceil_div, launch
+from distfp8_kernels.gpu.runtime.launcher import ceil_div, constants, launch
 from distfp8_kernels.gpu.tiles import load_tile, store_tile, tile_corner
 from distfp8_kernels.matrix import QuantizedMatrix
 
-TILE_ROWS, TILE_COLS, WARPS = 32, 128, 8
+TILE_ROWS, TILE_COLS, WARPS = tl.constexpr(32), tl.constexpr(128), 8
 # cuBLAS reads MXFP8 scales in patches of 128 rows by 4 blocks. A program writes a strip of 8 patches.
 PATCH_ROWS, PATCH_COLS, STRIP = tl.constexpr(128), tl.constexpr(4), tl.constexpr(8)
-
-
-def is_addressable(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() and tensor.storage_offset() * tensor.itemsize % 16 == 0
 
 
 def has_room(tensor: Tensor, elements: int) -> bool:
@@ -25,17 +21,18 @@ def has_room(tensor: Tensor, elements: int) -> bool:
 
 
 def fitted(data: Tensor, rows: int, cols: int) -> Tensor:
-    """`data` as a row-major, 16-byte aligned [rows, cols] matrix, copied only if it is not one.
+    """FP8 `data` as a row-major, 16-byte aligned [rows, cols] matrix, copied only if it is not one.
 
     Added columns are 0. Added rows hold anything, since their products are dropped.
     """
-    if data.shape[1] == data.stride()[0] == cols and is_addressable(data):
-        if data.shape[0] == rows:
+    height, width = data.shape
+    if width == cols and data.stride() == (cols, 1) and data.storage_offset() % 16 == 0:
+        if height == rows:
             return data
         if has_room(data, rows * cols):
             return data.as_strided((rows, cols), (cols, 1))
     padded = data.new_zeros((rows, cols), dtype=torch.uint8)
-    padded[: data.shape[0], : data.shape[1]] = data.view(torch.uint8)
+    padded[:height, :width] = data.view(torch.uint8)
     return padded.view(data.dtype)
 
 
@@ -53,8 +50,6 @@ def _decode_kernel(
     scale_col_stride: tl.tensor,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
-    TILE_COLS: tl.constexpr,
 ) -> None:
     top, left = tile_corner(tl.program_id(0), padded_cols, TILE_ROWS, TILE_COLS)
     row, col = top + tl.arange(0, TILE_ROWS), left + tl.arange(0, TILE_COLS)
@@ -71,16 +66,12 @@ def decoded(matrix: QuantizedMatrix, dtype: torch.dtype, padded_cols: int) -> Te
     """The values of `matrix`, row-major and filled up with zeros."""
     data, scales, (block_rows, block_cols) = matrix.data, scale_grid(matrix), extents(matrix.block)
     rows, cols = data.shape
-    out = data.new_empty((rows, padded_cols), dtype=dtype)
+    out = data.new_empty(rows, padded_cols, dtype=dtype)
     launch(
         _decode_kernel,
-        ceil_div(rows, TILE_ROWS) * ceil_div(padded_cols, TILE_COLS),
+        ceil_div(rows, TILE_ROWS.value) * ceil_div(padded_cols, TILE_COLS.value),
         (data, scales, out, rows, cols, padded_cols, *data.stride(), *scales.stride()),
-        BLOCK_ROWS=block_rows,
-        BLOCK_COLS=block_cols,
-        TILE_ROWS=TILE_ROWS,
-        TILE_COLS=TILE_COLS,
-        num_warps=WARPS,
+        constants(BLOCK_ROWS=block_rows, BLOCK_COLS=block_cols, num_warps=WARPS),
     )
     return out
 
@@ -116,7 +107,6 @@ def swizzled_scales(matrix: QuantizedMatrix) -> Tensor:
         _swizzle_kernel,
         down * ceil_div(across, STRIP.value),
         (scales, out, *scales.shape, across, *scales.stride()),
-        BLOCK_ROWS=extents(matrix.block)[0],
-        num_warps=WARPS,
+        constants(BLOCK_ROWS=extents(matrix.block)[0], num_warps=WARPS),
     )
     return out.view(torch.float8_e8m0fnu)

@@ -31,6 +31,7 @@ def _materialize_kernel(
 
 
 def materialize(x: Producer) -> Tensor:
-    out, source = x.new_empty(x.shape, dtype=x.dtype), reading(x, tile_for("values", x))
-    launch(_materialize_kernel, source.shares, (*source.args, out, *x.shape), **source.constants)
+    out = x.new_empty(*x.shape, dtype=x.dtype)
+    args, shares, form = reading(x, tile_for("values", x))
+    launch(_materialize_kernel, shares, (*args, out, *x.shape), form)
     return out

@@ -10,7 +10,7 @@ from torch import Tensor
 from distfp8_kernels.gpu.producers.norms import load_gain, standardized
 from distfp8_kernels.gpu.producers.partial_sums import add_up_into
 from distfp8_kernels.gpu.producers.sources import Form, ensure_statistics, norm_args, row_tile
-from distfp8_kernels.gpu.runtime.launcher import ceil_div, launch
+from distfp8_kernels.gpu.runtime.launcher import ceil_div, constants, launch
 from distfp8_kernels.gpu.runtime.tuning import tunings
 from distfp8_kernels.gpu.tiles import load_line, load_window, store_line, store_window, window_mask
 from distfp8_kernels.producers import Normalized
@@ -189,16 +189,15 @@ def norm_backward(
     def buffers(parameter: Tensor | None) -> tuple[Tensor, Tensor] | tuple[None, None]:
         if parameter is None or not for_parameters:
             return None, None
-        return parameter.new_empty((programs, cols), dtype=torch.float32), parameter.new_empty(cols)
+        return parameter.new_empty(programs, cols, dtype=torch.float32), parameter.new_empty(cols)
 
-    dx, residual = norm.x.new_empty((rows, cols)), None if residual is None else residual.contiguous()
+    dx, residual = norm.x.new_empty(rows, cols), None if residual is None else residual.contiguous()
     (weight_parts, dweight), (bias_parts, dbias) = buffers(norm.weight), buffers(norm.bias)
     launch(
         kernel,
         programs,
         (*norm_args(norm), dy, *dy.stride(), residual, dx, weight_parts, bias_parts, rows, cols),
-        FORM=form,
-        num_warps=height * width // ELEMENTS_A_WARP,
+        constants(FORM=form, num_warps=height * width // ELEMENTS_A_WARP),
     )
     if weight_parts is not None and dweight is not None:
         add_up_into(weight_parts, dweight, bias_parts, dbias)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from distfp8_kernels.gpu.runtime.launcher import ceil_div, launch
+from distfp8_kernels.gpu.runtime.launcher import ceil_div, constants, launch
 from distfp8_kernels.gpu.tiles import load_window, store_line
 
 # Narrow tiles, so that a few thousand columns are enough to occupy every SM.
@@ -43,7 +43,10 @@ def add_up_into(
     """One launch for one or two contiguous fp32 matrices of the same shape."""
     programs = ceil_div(parts.shape[1], TILE_COLS.value) or 1
     launch(
-        _partial_sums_kernel, programs, (parts, out, other_parts, other_out, *parts.shape), num_warps=WARPS
+        _partial_sums_kernel,
+        programs,
+        (parts, out, other_parts, other_out, *parts.shape),
+        constants(num_warps=WARPS),
     )
 
 

@@ -11,17 +11,12 @@ from torch import Tensor
 from distfp8_kernels.gpu.blocks import scale_grid
 from distfp8_kernels.gpu.producers.activations import activated_tile, gradient_tiles, half_gradient_tile
 from distfp8_kernels.gpu.producers.norms import measure_rows, normalized_tile
-from distfp8_kernels.gpu.runtime.launcher import launch
+from distfp8_kernels.gpu.runtime.dtypes import TRITON_DTYPES
+from distfp8_kernels.gpu.runtime.launcher import Constants, constants, launch
 from distfp8_kernels.gpu.runtime.tuning import Tile, tunings
 from distfp8_kernels.gpu.tiles import load_window, tile_corner
 from distfp8_kernels.matrix import QuantizedMatrix
 from distfp8_kernels.producers import Activated, ActivationGradient, Normalized, Source
-
-_DTYPES: dict[torch.dtype | None, Any] = {
-    torch.float32: tl.float32,
-    torch.bfloat16: tl.bfloat16,
-    torch.float16: tl.float16,
-}
 
 
 class Form(NamedTuple):
@@ -68,13 +63,11 @@ class GradientOperands(NamedTuple):
     scale_col_stride: int = 0
 
 
-class Reading(NamedTuple):
-    # x_ptr, row_stride, col_stride and operands: the first arguments of each kernel that takes a source.
-    args: tuple[Any, ...]
-    # Shares of the work. An axis of length 0 has one too, because there are still scales and sums to write.
-    shares: int
-    # FORM, and Triton's options.
-    constants: dict[str, Any]
+# How a launch reads a source:
+# - x_ptr, row_stride, col_stride and operands, the first arguments of each kernel that takes one;
+# - the shares of the work. An axis of length 0 has one too, because there are still scales and sums to write;
+# - FORM, and Triton's options.
+Reading = tuple[tuple[Any, ...], int, Constants]
 
 
 @triton.jit
@@ -136,16 +129,19 @@ def _count(length: int, step: int) -> int:
 
 
 @functools.cache
-def _constants(
-    tile: Tile, kind: str = "tensor", dtype: torch.dtype | None = None, **more: Any
-) -> dict[str, Any]:
-    form = Form(tile.rows, tile.cols, kind, _DTYPES.get(dtype), **more)
+def _form(tile: Tile, kind: str = "tensor", dtype: torch.dtype | None = None, **more: Any) -> Constants:
+    form = Form(tile.rows, tile.cols, kind, dtype and TRITON_DTYPES[dtype], **more)
     # Left to itself, the compiler might fuse a producer's products and sums differently in each kernel.
-    constants = {"FORM": form, "num_warps": tile.warps, "enable_fp_fusion": kind == "tensor"}
+    options: dict[str, Any] = {"num_warps": tile.warps, "enable_fp_fusion": kind == "tensor"}
     if tile.registers or form.steps > 1:
         # With no limit given, ptxas spills a loop of steps to stay at 80 registers.
-        constants["maxnreg"] = tile.registers or min(2048 // tile.warps, 255)
-    return constants
+        options["maxnreg"] = tile.registers or min(2048 // tile.warps, 255)
+    return constants(FORM=form, **options)
+
+
+@functools.lru_cache(1024)
+def _tiling(shape: tuple[int, ...], tile: Tile, *kind: Any, **more: Any) -> tuple[int, Constants]:
+    return _count(shape[0], tile.rows) * _count(shape[1], tile.cols), _form(tile, *kind, **more)
 
 
 def row_tile(cols: int, widest: int) -> int:
@@ -184,16 +180,14 @@ def _measuring(norm: Normalized) -> Reading:
     norm.rstd = norm.new_empty(rows, dtype=torch.float32)
     norm.mean = None if norm.rms else norm.new_empty(rows, dtype=torch.float32)
     steps = _count(cols, tile.cols)
-    constants = _constants(
-        tile, "norm", norm.dtype, zero_centered=norm.zero_centered, measures=True, steps=steps
-    )
-    return Reading(norm_args(norm), _count(rows, tile.rows), constants)
+    form = _form(tile, "norm", norm.dtype, zero_centered=norm.zero_centered, measures=True, steps=steps)
+    return norm_args(norm), _count(rows, tile.rows), form
 
 
 def ensure_statistics(norm: Normalized) -> None:
     if norm.rstd is None:
-        args, shares, constants = _measuring(norm)
-        launch(_norm_statistics_kernel, shares, (*args, *norm.shape), **constants)
+        args, shares, form = _measuring(norm)
+        launch(_norm_statistics_kernel, shares, (*args, *norm.shape), form)
 
 
 @functools.cache
@@ -219,7 +213,7 @@ def _gradient(source: ActivationGradient, tile: Tile, unit: tuple[int, int]) -> 
     if isinstance(x, QuantizedMatrix):
         grid = scale_grid(x)
         x, scales, scale_run = x.data, (grid, *grid.stride()), 1 if width % 32 else 32  # type: ignore[assignment]
-    constants = _constants(
+    form = _form(
         tile,
         "gradient",
         source.dtype,
@@ -231,10 +225,10 @@ def _gradient(source: ActivationGradient, tile: Tile, unit: tuple[int, int]) -> 
     )
     bands, sums = _count(rows, tile.rows), None
     if source.sums_columns and source.partial_sums is None:
-        sums = source.partial_sums = source.new_empty((bands, cols), dtype=torch.float32)
+        sums = source.partial_sums = source.new_empty(bands, cols, dtype=torch.float32)
     dy_row_stride, dy_col_stride = dy.stride()
     operands = GradientOperands(dy, dy_row_stride, dy_col_stride, width, sums, *scales)
-    return Reading((x, *x.stride(), operands), bands * _count(width if pair else cols, tile.cols), constants)
+    return (x, *x.stride(), operands), bands * _count(width if pair else cols, tile.cols), form
 
 
 _KINDS: dict[type, str] = {Normalized: "norm", Activated: "activation", ActivationGradient: "gradient"}
@@ -252,18 +246,16 @@ def reading(x: Source, tile: Tile, unit: tuple[int, int] = (1, 1), by_rows: bool
     """
     if tile.rows < unit[0] or tile.cols < unit[1]:
         tile = Tile(max(tile.rows, unit[0]), max(tile.cols, unit[1]), tile.warps)
-    if isinstance(x, Normalized):
-        if x.rstd is None and by_rows:
-            return _measuring(x)
-        ensure_statistics(x)
-        args, constants = norm_args(x), _constants(tile, "norm", x.dtype, zero_centered=x.zero_centered)
-    elif isinstance(x, Activated):
-        args = x.x, *x.x.stride(), None
-        constants = _constants(tile, "activation", x.dtype, function=x.function, gated=x.gated)
-    elif isinstance(x, ActivationGradient):
+    if isinstance(x, Tensor):
+        shares, form = _tiling(x.shape, tile)
+        return (x, *x.stride(), None), shares, form
+    if isinstance(x, ActivationGradient):
         return _gradient(x, tile, unit)
-    else:
-        assert isinstance(x, Tensor)
-        args, constants = (x, *x.stride(), None), _constants(tile)
-    rows, cols = x.shape
-    return Reading(args, _count(rows, tile.rows) * _count(cols, tile.cols), constants)
+    if isinstance(x, Activated):
+        shares, form = _tiling(x.shape, tile, "activation", x.dtype, function=x.function, gated=x.gated)
+        return (x.x, *x.x.stride(), None), shares, form
+    assert isinstance(x, Normalized)
+    if x.rstd is None and by_rows:
+        return _measuring(x)
+    ensure_statistics(x)
+    return norm_args(x), *_tiling(x.shape, tile, "norm", x.dtype, zero_centered=x.zero_centered)

@@ -11,14 +11,9 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from distfp8_kernels.formats import FP8_MAX
+from distfp8_kernels.gpu.runtime.dtypes import TRITON_DTYPES
 
-_DTYPES = {
-    tl.float32: torch.float32,
-    tl.float16: torch.float16,
-    tl.bfloat16: torch.bfloat16,
-    tl.float8e4nv: torch.float8_e4m3fn,
-    tl.float8e5: torch.float8_e5m2,
-}
+_DTYPES = {triton_dtype: dtype for dtype, triton_dtype in TRITON_DTYPES.items()}
 
 
 @contextlib.contextmanager
