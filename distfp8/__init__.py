@@ -23,16 +23,17 @@ from distfp8.quantization.quantizers import (
     Float8CurrentScalingQuantizer,
     Float8Quantizer,
     MXFP8Quantizer,
-    RecipeState,
+    Quantizer,
 )
 from distfp8.quantization.tensor import Float8Tensor
-from distfp8.scaling.context import (
+from distfp8.scaling.autocast import (
     autocast,
     fp8_autocast,
     is_fp8_available,
     is_fp8_block_scaling_available,
     is_mxfp8_available,
 )
+from distfp8.scaling.recipe_state import RecipeState
 
 if TYPE_CHECKING:
     from distfp8.nn.styles import ColwiseParallel, RowwiseParallel
@@ -53,6 +54,7 @@ __all__ = [
     "LayerNormMLP",
     "Linear",
     "MXFP8Quantizer",
+    "Quantizer",
     "RMSNorm",
     "RecipeState",
     "RotaryPositionEmbedding",

@@ -2,12 +2,24 @@
 
 import sys
 import types
+from typing import Any
 
 from distfp8.linear.fsdp import shard
 from distfp8.linear.state import LinearState
 from distfp8.ops import lone_cast
 from distfp8.parallel.overlap import Communication
+from distfp8.quantization.quantizers import Quantizer
 from distfp8.scaling import scope
+from distfp8.scaling.recipe_state import RecipeState
+
+
+class _RecipeQuantizer(Quantizer):
+    """What `RecipeState` made for rows and for 32x32 blocks."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        cast = state.pop("_described", None)
+        vars(self).update(state if cast is None else vars(cast.quantizer) | state)
+
 
 _OLD_NAMES: dict[str, dict[str, object]] = {
     "distfp8.functional": {},
@@ -16,6 +28,7 @@ _OLD_NAMES: dict[str, dict[str, object]] = {
     "distfp8.nn.fsdp.shard": {"ShardableWeight": shard.ShardableWeight, "_restored": shard._restored},
     "distfp8.ops.lone_cast": {"CastSite": lone_cast.CastState},
     "distfp8.parallel.pipeline": {"Communication": Communication},
+    "distfp8.quantization.quantizers": {"RecipeState": RecipeState, "_RecipeQuantizer": _RecipeQuantizer},
     "distfp8.quantization.scope": {"ConvertedScope": scope.ConvertedScope},
 }
 

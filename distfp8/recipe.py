@@ -1,14 +1,22 @@
-"""Formats and recipes. A recipe is frozen data and compares by value."""
+"""Formats and recipes. A recipe is frozen data that compares by value, and makes each layer's plan."""
 
 import enum
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal, NamedTuple
 
 from torch import Tensor
 
+import distfp8_kernels as kernels
+from distfp8.quantization.plan import E4M3, E5M2, Cast, Gemm, Plan, Reach, Slot, fp8_plan, slot_for
+from distfp8.quantization.quantizers import Quantizer
+from distfp8_kernels import PER_TENSOR, ScaleRule
+
 __all__ = [
+    "CustomRecipe",
     "DelayedScaling",
+    "DelayedScalingRequest",
     "Float8BlockScaling",
     "Float8CurrentScaling",
     "Float8RowwiseScaling",
@@ -16,6 +24,7 @@ __all__ = [
     "MMParams",
     "MXFP8BlockScaling",
     "MixedScaling",
+    "QuantizerRole",
     "Recipe",
 ]
 
@@ -40,10 +49,52 @@ class MMParams:
     use_split_accumulator: bool = True
 
 
-class Recipe:
-    """The base class of all recipes."""
+@dataclass(frozen=True)
+class QuantizerRole:
+    """What a quantizer is wanted for: the "input", "weight" or "grad_output" of the "linear" layer `name`."""
 
-    fp8_format: Format
+    module_type: str = ""
+    tensor_type: str = ""
+    name: str = ""
+
+
+# Whether fprop, dgrad and wgrad may do without the split accumulator.
+_FAST_FPROP, _NOTHING_FAST = (True, False, False), (False, False, False)
+
+
+class Recipe:
+    """The base class of all recipes. One of your own defines `quantizer`."""
+
+    fp8_format: Format = Format.HYBRID
+
+    def __init_subclass__(cls) -> None:
+        if cls.quantizer is not Recipe.quantizer and cls.plan is not Recipe.plan:
+            raise TypeError(f"{cls.__name__} defines quantizer, so it must subclass Recipe itself")
+
+    def quantizer(self, role: QuantizerRole) -> "Quantizer | DelayedScaling | None":
+        """How one tensor of one layer is cast. None keeps it in high precision."""
+        raise NotImplementedError
+
+    def plan(self, layer_name: str = "") -> Plan:
+        roles = [QuantizerRole("linear", tensor, layer_name) for tensor in ("input", "weight", "grad_output")]
+        answers = [self.quantizer(role) for role in roles]
+        histories = {answer for answer in answers if isinstance(answer, DelayedScaling)}
+        if len(histories) > 1:
+            raise ValueError(f"{layer_name}: the delayed tensors of one layer need equal settings")
+        activation, weight, gradient = map(_slot, roles, answers)
+        fast = all(isinstance(slot, Cast) and slot.block.cols is None for slot in (activation, weight))
+        return fp8_plan(activation, weight, gradient, (fast, False, False), next(iter(histories), None))
+
+    @property
+    def plans_by_layer(self) -> bool:
+        return type(self).plan is Recipe.plan
+
+    def _plan_with(self, activation: Cast, weight: Cast, gradient: Cast, fast_accum: Sequence[bool]) -> Plan:
+        history = self if "delayed" in (activation.source, weight.source, gradient.source) else None
+        return fp8_plan(activation, weight, self._for_gradient(gradient), fast_accum, history)
+
+    def _for_gradient(self, cast: Cast) -> Cast:
+        return cast._replace(dtype=E5M2 if self.fp8_format is Format.HYBRID else E4M3)
 
     def delayed(self) -> bool:
         return isinstance(self, DelayedScaling)
@@ -59,6 +110,9 @@ class Recipe:
 
     def mxfp8(self) -> bool:
         return isinstance(self, MXFP8BlockScaling)
+
+    def custom(self) -> bool:
+        return isinstance(self, CustomRecipe)
 
     def _require(self, field: str, holds: bool, expected: str) -> None:
         if not holds:
@@ -78,6 +132,30 @@ class Recipe:
     def _check_gemms(self) -> None:
         for field in ("fp8_gemm_fprop", "fp8_gemm_dgrad", "fp8_gemm_wgrad"):
             self._require(field, isinstance(getattr(self, field), MMParams), "an MMParams")
+
+
+def _slot(role: QuantizerRole, answer: object) -> Slot:
+    if isinstance(answer, DelayedScaling):
+        cast = _delayed_cast(answer)
+        return answer._for_gradient(cast) if role.tensor_type == "grad_output" else cast
+    if answer is not None and not isinstance(answer, Quantizer):
+        raise TypeError(
+            f"{role.name}: the {role.tensor_type} needs a Quantizer, a DelayedScalingRequest or None, "
+            f"not {answer!r}"
+        )
+    return None if answer is None else slot_for(answer)
+
+
+def _delayed_cast(recipe: "DelayedScaling | MixedScaling") -> Cast:
+    # A warm start never spans the amax group, because ranks in that group may skip the layer.
+    reach = Reach.TP if recipe.reduce_amax else Reach.GATHER
+    rule = ScaleRule(recipe.margin, power_of_two=recipe.use_power_2_scales)
+    return Cast(E4M3, "delayed", rule=rule, reach=reach, warm_start=recipe.warm_start)
+
+
+def _current_cast(recipe: "Float8CurrentScaling | MixedScaling") -> Cast:
+    reach = Reach.GROUP if recipe.reduce_amax else Reach.GATHER
+    return Cast(E4M3, "current", rule=ScaleRule(power_of_two=recipe.use_power_2_scales), reach=reach)
 
 
 def _check_history(recipe: "DelayedScaling | MixedScaling") -> None:
@@ -114,6 +192,10 @@ class DelayedScaling(Recipe):
         compute = self.scaling_factor_compute_algo
         self._require("scaling_factor_compute_algo", compute is None or callable(compute), "a function")
 
+    def plan(self, layer_name: str = "") -> Plan:
+        cast = _delayed_cast(self)
+        return self._plan_with(cast, cast, cast, _FAST_FPROP)
+
 
 @dataclass(frozen=True)
 class Float8CurrentScaling(Recipe):
@@ -132,6 +214,10 @@ class Float8CurrentScaling(Recipe):
     def __post_init__(self) -> None:
         self._check_common("reduce_amax", "use_power_2_scales")
         self._check_gemms()
+
+    def plan(self, layer_name: str = "") -> Plan:
+        cast, gemms = _current_cast(self), (self.fp8_gemm_fprop, self.fp8_gemm_dgrad, self.fp8_gemm_wgrad)
+        return self._plan_with(cast, cast, cast, [not gemm.use_split_accumulator for gemm in gemms])
 
 
 @dataclass(frozen=True)
@@ -166,6 +252,14 @@ class MixedScaling(Recipe):
                 is_default = getattr(self, field) == getattr(MixedScaling, field)
                 self._require(field, is_default, "left out, because no tensor is 'delayed'")
 
+    def plan(self, layer_name: str = "") -> Plan:
+        def cast(source: str | float) -> Cast:
+            if isinstance(source, str):
+                return _delayed_cast(self) if source == "delayed" else _current_cast(self)
+            return Cast(E4M3, "static", static_scale=float(source))
+
+        return self._plan_with(cast(self.activation), cast(self.weight), cast(self.gradient), _FAST_FPROP)
+
 
 @dataclass(frozen=True)
 class Float8RowwiseScaling(Recipe):
@@ -182,6 +276,14 @@ class Float8RowwiseScaling(Recipe):
 
     def __post_init__(self) -> None:
         self._check_common("high_precision_wgrad", "use_power_2_scales", "reduce_amax")
+
+    def plan(self, layer_name: str = "") -> Plan:
+        rule = ScaleRule(power_of_two=self.use_power_2_scales)
+        cast = Cast(E4M3, "current", kernels.PER_ROW, rule, Reach.TP if self.reduce_amax else Reach.GATHER)
+        plan = self._plan_with(cast, cast, cast, _FAST_FPROP)
+        if not self.high_precision_wgrad:
+            return plan
+        return Plan(plan.fprop, Gemm(plan.dgrad.left, cast._replace(block=PER_TENSOR), True))
 
 
 @dataclass(frozen=True)
@@ -213,6 +315,14 @@ class Float8BlockScaling(Recipe):
                 field, squares < 2, "1, because only one of the three tensors can have square blocks"
             )
 
+    def plan(self, layer_name: str = "") -> Plan:
+        def cast(dim: int) -> Cast:
+            block = kernels.BLOCK_1X128 if dim == 1 else kernels.BLOCK_128X128
+            return Cast(E4M3, "current", block, ScaleRule(power_of_two=not self.use_f32_scales))
+
+        x, weight = cast(self.x_block_scaling_dim), cast(self.w_block_scaling_dim)
+        return self._plan_with(x, weight, cast(self.grad_block_scaling_dim), _NOTHING_FAST)
+
 
 @dataclass(frozen=True)
 class MXFP8BlockScaling(Recipe):
@@ -229,9 +339,51 @@ class MXFP8BlockScaling(Recipe):
         self._check_common("enable_2d_quantization")
         self._require("margin", self.margin == 0, "0, because MXFP8 has no margin")
 
+    def plan(self, layer_name: str = "") -> Plan:
+        cast = Cast(E4M3, "current", kernels.BLOCK_1X32, kernels.MX_RULE)
+        weight = cast._replace(block=kernels.BLOCK_32X32) if self.enable_2d_quantization else cast
+        return self._plan_with(cast, weight, cast, _NOTHING_FAST)
+
+
+@dataclass(frozen=True)
+class CustomRecipe(Recipe):
+    """`qfactory(role)` says how each tensor of each layer is cast. `fp8_format` does not."""
+
+    qfactory: Callable[[QuantizerRole], Quantizer | DelayedScaling | None]
+    fp8_format: Format = Format.HYBRID
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
+
+    def __post_init__(self) -> None:
+        self._check_common()
+        self._require("qfactory", callable(self.qfactory), "a function of a QuantizerRole")
+
+    def quantizer(self, role: QuantizerRole) -> Quantizer | DelayedScaling | None:
+        return self.qfactory(role)
+
+
+# Transformer Engine's name for the answer of a `qfactory` that wants delayed scales.
+DelayedScalingRequest = DelayedScaling
+
 
 # The recipes that keep amax histories.
 Stateful = DelayedScaling | MixedScaling
+
+
+@functools.lru_cache(maxsize=64)
+def shared_plan(recipe: Recipe) -> Plan:
+    """For a recipe that is the same in every layer."""
+    return recipe.plan()
+
+
+def checked_recipe(recipe: object) -> Recipe:
+    if not isinstance(recipe, Recipe):
+        raise TypeError(f"recipe must be an instance of a class in distfp8.recipe, not {recipe!r}")
+    if not isinstance(recipe, Hashable):
+        raise TypeError(f"{type(recipe).__name__} must be hashable, as a frozen dataclass is")
+    if recipe.plans_by_layer and type(recipe).quantizer is Recipe.quantizer:
+        raise TypeError(f"{type(recipe).__name__} is no whole recipe: it must define quantizer(role)")
+    return recipe
 
 
 def describe(recipe: Recipe | None) -> str:

@@ -12,7 +12,7 @@ from distfp8.bench.passes import both_passes, input_and_gradient, our_linear, pl
 from distfp8.bench.roofline import Shape, bare_gemms, least_bytes
 from distfp8.bench.tables import Row
 from distfp8.bench.timing import race
-from distfp8.quantization.plan import GEMM_TENSORS, plan_for
+from distfp8.quantization.plan import GEMM_TENSORS
 from distfp8.recipe import Recipe
 
 # From the coarsest scales to the finest.
@@ -47,7 +47,7 @@ def native_recipes(device: str) -> dict[str, Recipe]:
 def _seconds(name: str, chosen: Recipe, shape: Shape, device: str, effort: Effort) -> dict[bool, Row]:
     """Without and with `main_grad`. All that a row compares is timed in one race."""
     x, dy = input_and_gradient(shape[:1], shape[1:], device)
-    plain, plan = plain_linear(x, dy), plan_for(chosen)
+    plain, plan = plain_linear(x, dy), chosen.plan()
     source, target = torch.empty(2, effort.copied_bytes, dtype=torch.uint8, device=device)
     runs = {
         "bf16": both_passes(plain, x, dy),

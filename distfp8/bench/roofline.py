@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 import distfp8_kernels as kernels
-from distfp8.linear.operands import multiply
+from distfp8.linear.gemm import multiply
 from distfp8.quantization.plan import GEMM_TENSORS, Cast, Gemm, Plan, Slot, Uses
-from distfp8.scaling.caster import Operand
+from distfp8_kernels import Operand
 
 BF16 = torch.bfloat16
 

@@ -19,14 +19,27 @@ def never_compile_alone(function: F) -> F:
     return function
 
 
+def is_traced() -> bool:
+    return torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting()
+
+
 def warn(text: str) -> None:
     """Also while a graph is traced, which a plain warning would break."""
     if torch.compiler.is_dynamo_compiling():
-        from distfp8.scaling.traced_context import warn_now
+        from distfp8.compile.effects import warn_now
 
         warn_now(text)
     else:
         warnings.warn(text, stacklevel=2)
+
+
+def call_whole(tensor: Tensor, method: str, *args: Any) -> Any:
+    """Calls a method of a tensor subclass. Dynamo records the call, and does not look inside."""
+    if torch.compiler.is_dynamo_compiling():
+        from distfp8.compile.effects import call_method
+
+        return call_method(tensor, method, *args)
+    return getattr(tensor, method)(*args)
 
 
 def handle_to(

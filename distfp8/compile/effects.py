@@ -1,5 +1,9 @@
-"""Operators that change Python state. Importing this module imports the compiler."""
+"""Operators that change Python state, and calls that dynamo does not trace.
 
+Importing this module imports the compiler.
+"""
+
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -36,3 +40,14 @@ def effect(name: str, function: Callable[..., Any], fake: Callable[..., Any]) ->
     torch.library.define(f"distfp8::{name}", torch.library.infer_schema(function, mutates_args=()))
     torch.library.impl(f"distfp8::{name}", "CompositeImplicitAutograd", untagged)
     return getattr(torch.ops.distfp8, name).default
+
+
+@torch.compiler.assume_constant_result
+def warn_now(text: str) -> bool:
+    warnings.warn(text, stacklevel=1)
+    return True
+
+
+@torch.compiler.allow_in_graph
+def call_method(tensor: torch.Tensor, method: str, *args: Any) -> Any:
+    return getattr(tensor, method)(*args)

@@ -9,24 +9,13 @@ from distfp8.quantization.tensor import Float8Tensor
 from distfp8_kernels import PER_TENSOR, QuantizedMatrix, ScaleRule
 
 
-def copy_of(tensor: Float8Tensor, columnwise: bool) -> QuantizedMatrix | None:
-    """The copy for one of an operand's GEMMs, laid out like the tensor. None if it has only the other."""
-    copy = tensor._matrix()
-    if copy.block.rows == copy.block.cols:
-        return copy
-    if columnwise and tensor._columnwise is not None:
-        return tensor._columnwise.untransposed(tensor.shape[:-1].numel())
-    contracted = copy.block.rows if columnwise else copy.block.cols
-    return None if contracted == 1 else copy
-
-
 def _cast_of(copy: QuantizedMatrix, columnwise: bool, quantizer: Quantizer | None) -> Cast:
     dtype, block = copy.data.dtype, copy.block.transposed() if columnwise else copy.block
     if quantizer is None:
         rule = ScaleRule(e8m0=copy.scale_inv.dtype == torch.float8_e8m0fnu)
         return Cast(dtype, "delayed" if block == PER_TENSOR else "current", block, rule)
     return Cast(
-        dtype, "delayed" if isinstance(quantizer, Float8Quantizer) else "current", block, quantizer._rule()
+        dtype, "delayed" if isinstance(quantizer, Float8Quantizer) else "current", block, quantizer.rule
     )
 
 
@@ -44,16 +33,16 @@ def with_copies(
             raise ValueError(
                 f"a quantized tensor must be a Float8Tensor of shape {tuple(observed.tensor.shape)}"
             )
-        if copy_of(quantized, name == "columnwise") is None:
+        if quantized._operand(name == "columnwise") is None:
             raise ValueError(f"{name}_quantized_tensor has no {name} copy, and its blocks are not square")
     if quantizer is not None and rowwise is None and columnwise is None:
         rowwise = quantizer(observed.tensor)
-    first = None if rowwise is None else copy_of(rowwise, False)
+    first = None if rowwise is None else rowwise._operand(False)
     if columnwise is None and first is not None and first.block.rows == first.block.cols:
         second: QuantizedMatrix | None = first
     else:
         holder = rowwise if columnwise is None else columnwise
-        second = None if holder is None else copy_of(holder, True)
+        second = None if holder is None else holder._operand(True)
     slots = Uses(
         None if first is None else _cast_of(first, False, quantizer),
         None if second is None else _cast_of(second, True, quantizer),

@@ -3,7 +3,7 @@
 import torch
 
 from distfp8 import recipe
-from distfp8.quantization.plan import GEMM_TENSORS, Cast, Gemm, Plan, plan_for
+from distfp8.quantization.plan import GEMM_TENSORS, Cast, Gemm, Plan
 from distfp8_kernels import PER_ROW, PER_TENSOR, Block, QuantizedMatrix
 
 RECIPES = (
@@ -13,7 +13,7 @@ RECIPES = (
     recipe.Float8BlockScaling,
     recipe.MXFP8BlockScaling,
 )
-PLANS = {kind.__name__: plan_for(kind()) for kind in RECIPES}
+PLANS = {kind.__name__: kind().plan() for kind in RECIPES}
 REFERENCE = "PyTorch reference"
 # A size that every block divides.
 WHOLE_BLOCKS = 128

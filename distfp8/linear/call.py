@@ -1,6 +1,6 @@
 """The decisions of one forward pass of one layer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
@@ -8,67 +8,107 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from distfp8.linear.hooks import Watchers
+from distfp8.linear.weights.cache import WeightCache
+from distfp8.linear.weights.wgrad_queue import WgradQueue
+from distfp8.parallel.layout import Layout
+from distfp8.parallel.overlap import Communication
 from distfp8.quantization.plan import Cast, Plan, Reach, Transform
-from distfp8.scaling.caster import Caster, Copies, Operand, ScaleMemo
-from distfp8.scaling.delayed.state import Row
+from distfp8.scaling.caster import Caster, Copies, SavedScales
+from distfp8.scaling.delayed.state import LayerScales, Row
+from distfp8_kernels import Operand
 
 
 @dataclass(slots=True)
 class Call:
-    """What a forward pass decided. Its backward pass and its recomputations follow it."""
+    """What `LinearState.prepare` decided. The backward pass and every recomputation follow it."""
 
     plan: Plan
-    amax_group: ProcessGroup | None
+    scales: LayerScales
+    layout: Layout
+    communication: Communication
     # Of the output, and of the operands of high-precision GEMMs.
     dtype: torch.dtype
-    training: bool
-    fuses_wgrad: bool
-    runs: int
-    watchers: Watchers
+    # A rank's share of the tokens is this many runs, which are not neighbours in the whole tensor.
+    runs: int = 1
+    training: bool = False
+    amax_group: ProcessGroup | None = None
+    watchers: Watchers | None = None
+
+    # Under delayed scaling: the scales, what stays the same until they are updated, and who ran forward.
     row: Row | None = None
+    epoch: object = None
+    thread: int = 0
+    # On the device, 1 if this evaluation must not use its delayed scales.
+    measures: Tensor | None = None
+
+    fuses_wgrad: bool = False
+    # Set if wgrad waits for `backward_dw`.
+    wgrad_queue: WgradQueue | None = None
+    # Both set if the weight's operands are cached.
+    cache: WeightCache | None = None
+    is_first_microbatch: bool | None = None
+
     # FSDP2 frees the weight after forward, so backward casts it again and no whole copy is kept.
     recasts_weight: bool = False
-    memo: ScaleMemo | None = None
+    fp8_all_gather: bool = False
     # Set if the weight is a placeholder, with the scales under which it was supplied.
     source: "WeightSource | None" = None
     supplied_under: object = None
-    epoch: object = None
-    is_first_microbatch: bool | None = None
-    # The weight's operands, if the cache has them.
-    weight: Copies | None = None
+
+    # For a recomputation, and for a cast that backward repeats: forward's scales and cached weight.
+    may_be_replayed: bool = False
     is_replay: bool = False
-    # On the device, 1 if this evaluation must not use its delayed scales.
-    measures: Tensor | None = None
+    saved_scales: SavedScales | None = None
+    cached_weight: Copies | None = None
+
+    # In a split backward, the first pass fills in the gradient's scales, and the second leaves no trace.
+    gradient_scales: SavedScales | None = None
+    is_second_pass: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.scales.identity.name
+
+    def caster(self, records: bool, saved_scales: SavedScales | None) -> Caster:
+        return Caster(
+            self.scales,
+            self.layout,
+            self.row,
+            self.amax_group,
+            self.dtype,
+            records,
+            saved_scales,
+            self.runs,
+            self.measures,
+        )
 
     def can_cast_again(self, name: str) -> bool:
         """Whether backward can make the columnwise copy that forward would, and nobody watches it."""
         rowwise, columnwise = self.plan.uses[name]
-        if name in self.watchers or isinstance(rowwise, Transform) or isinstance(columnwise, Transform):
+        if (
+            name in (self.watchers or ())
+            or isinstance(rowwise, Transform)
+            or isinstance(columnwise, Transform)
+        ):
             return False
         if not isinstance(columnwise, Cast) or columnwise == rowwise:
             return True
         return columnwise.source != "delayed" and columnwise.reach < Reach.GROUP
 
+    def allow_replay(self) -> None:
+        self.may_be_replayed = True
+        if self.saved_scales is None:
+            self.saved_scales = {}
+
     def for_backward(self) -> "Call":
-        """Without the tensors, which a graph would keep alive after its backward pass."""
-        return Call(
-            self.plan,
-            self.amax_group,
-            self.dtype,
-            self.training,
-            self.fuses_wgrad,
-            self.runs,
-            self.watchers,
-            self.row,
-            self.recasts_weight,
-            self.memo,
-            self.source,
-            self.supplied_under,
-        )
+        """Without the cached weight, which a graph would keep alive after its backward pass."""
+        return self if self.cached_weight is None else replace(self, cached_weight=None)
 
 
 class WeightSource(Protocol):
     """Has the values of a weight that is only a placeholder: FSDP2's gather in FP8."""
+
+    scales: LayerScales
 
     def operand(self, call: Call, caster: Caster, columnwise: bool) -> Operand | None:
         """The weight's operand for fprop or dgrad, or None if it has to be made from `whole()`."""

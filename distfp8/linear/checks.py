@@ -8,7 +8,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from distfp8.checks import data_parallel, input_shapes
-from distfp8.checks.amax_group import ALL_RANKS_RUN_IT
+from distfp8.checks.amax_group import ALL_RANKS_RUN_IT, check_amax_group
 from distfp8.checks.compare import check_same, is_simulated
 from distfp8.checks.replicas import Replicas, replicas_of
 from distfp8.linear.call import Call
@@ -44,6 +44,19 @@ class LayerChecks:
         self._number = 0
         self._was_in_train_mode = False
 
+    def run(
+        self, state: Layer, call: Call, block: Scope, scope: Scope, shape: torch.Size, device: torch.device
+    ) -> None:
+        """Before a forward pass under `scope`, inside the `autocast` of `block`."""
+        if block.group is not None and call.training and not group_state(block.group).amax_recipe_checked:
+            check_amax_group(block.description, scope.reduces_over_group, block.group, device)
+        if scope.group is not None and call.training:
+            self._check_mode(state, scope)
+        if call.layout.split_axes:
+            self.compare_with_tp_ranks(state, scope, call, shape, device)
+        if call.fuses_wgrad or call.wgrad_queue is not None or call.layout.mode is not None:
+            self._check_ddp(state, call)
+
     def compare_with_tp_ranks(
         self, state: Layer, scope: Scope, call: Call, shape: torch.Size, device: torch.device
     ) -> None:
@@ -52,8 +65,9 @@ class LayerChecks:
         assert layout.group is not None
         if layout.mode is None and not (call.training and any(c.may_span_tp for c in call.plan.casts)):
             return  # Some ranks may run it alone.
-        if self._layout is not layout or scope.description not in self._recipes:
-            self._compare_all(state, scope.description, call.dtype, shape, device)
+        recipe = scope.describe(state.identity)
+        if self._layout is not layout or recipe not in self._recipes:
+            self._compare_all(state, recipe, call.dtype, shape, device)
         elif shape != self._shape and layout.sends_tokens(call.training):
             input_shapes.check_shape(shape, layout.mode, _ranks_of(state), layout.group)
             self._shape = shape
@@ -86,13 +100,14 @@ class LayerChecks:
                 self._number = self._replicas.new_number()
         self._layout, self._shape = layout, None
 
-    def check_mode(self, state: Layer, scope: Scope, in_train_mode: bool) -> None:
+    def _check_mode(self, state: Layer, scope: Scope) -> None:
         """For a pass with gradients on. A layer that was always in eval mode is no sign of validation."""
+        in_train_mode = getattr(state.module(), "training", True)
         self._was_in_train_mode |= in_train_mode
         if self._was_in_train_mode and not in_train_mode and scope.reduces_over_group:
             state.identity.notify(f"a layer runs in eval mode with gradients on. {ALL_RANKS_RUN_IT}")
 
-    def check_ddp(self, state: Layer, call: Call) -> None:
+    def _check_ddp(self, state: Layer, call: Call) -> None:
         ddp = data_parallel.active_ddp()
         if ddp is None or (self._ddp is not None and self._ddp() is ddp):
             return
@@ -101,6 +116,8 @@ class LayerChecks:
         if layer.layout.mode is not None and layer.layout.group is not None:
             wrapper = "the process_group of DistributedDataParallel"
             data_parallel.check_apart(layer.name, wrapper, ranks, layer.layout.group)
+        if call.wgrad_queue is not None and ranks:
+            raise RuntimeError(f"{layer.name}: DistributedDataParallel cannot wait for delay_wgrad_compute")
         if call.fuses_wgrad and len(ranks) > 1:
             layer.notify(_NOT_AVERAGED)
         self._ddp = weakref.ref(ddp)

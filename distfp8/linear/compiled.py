@@ -15,23 +15,28 @@ from torch.distributed import ProcessGroup
 
 from distfp8.compile.compiler_state import handle_to, object_of
 from distfp8.compile.effects import TAGS, effect
-from distfp8.linear import chain
-from distfp8.linear.chain import FIRST_WEIGHT, SECOND_WEIGHT, Activation, Chain, Kept, Layer, Norm, X
+from distfp8.linear import chain, operands
+from distfp8.linear.call import Call
+from distfp8.linear.chain import FIRST_WEIGHT, SECOND_WEIGHT, Chain, ChainSaved, ChainTensors
 from distfp8.linear.state import LinearState, update_converted
-from distfp8.linear.steps import LinearStep
+from distfp8.linear.steps import Activation, LinearStep, Norm
+from distfp8.linear.weights.wgrad_queue import split_like
 from distfp8.memory.offload import note_compiled_layer
-from distfp8.scaling import traced_context
+from distfp8.quantization.plain_parts import from_plain_parts, to_plain_parts
+from distfp8.quantization.plan import Cast
+from distfp8.quantization.tensor import Float8Tensor
+from distfp8.scaling import traced_autocast
 
 
 @dataclasses.dataclass
-class _Begun:
-    layer: Layer
+class _Prepared:
+    state: LinearState
+    call: Call
     has_run: bool = False
 
-    def next_run(self) -> Layer:
-        state, call = self.layer
+    def next_run(self) -> Call:
         is_replay, self.has_run = self.has_run, True
-        return Layer(state, dataclasses.replace(call, is_replay=True)) if is_replay else self.layer
+        return dataclasses.replace(self.call, is_replay=True) if is_replay else self.call
 
 
 def _object_of(handle: Tensor) -> Any:
@@ -48,57 +53,75 @@ def _blank_handle(*_: Any) -> Tensor:
     return torch.empty(1, dtype=torch.uint8, device="cpu")
 
 
-def _spread(given: Sequence[Tensor], present: Sequence[bool]) -> list[Any]:
-    """A chain's list of tensors, with None where `present` says so."""
-    remaining = iter(given)
-    return [next(remaining) if is_present else None for is_present in present]
+def _spread(listed: Sequence[Any], present: Sequence[bool]) -> ChainTensors:
+    """An operator's list has no None. `present` says where those belong."""
+    remaining = iter(listed)
+    return ChainTensors.from_flat([next(remaining) if is_present else None for is_present in present])
 
 
-def _restore_weights(steps: Chain, tensors: list[Any], in_backward: bool) -> None:
-    for layer, position in ((steps.first, FIRST_WEIGHT), (steps.second, SECOND_WEIGHT)):
-        if layer is not None and in_backward and layer.call.fuses_wgrad:
-            # The graph may hand in an alias of the Parameter, without its `main_grad`.
-            tensors[position] = layer.state.parameter()
-        elif layer is not None and layer.state.source is not None and tensors[position].dim() == 1:
-            # Of a placeholder, an operator gets only the handle.
-            tensors[position] = layer.state.source.placeholder(tensors[position].dtype)
+def _real_weight(
+    state: LinearState | None, call: Call | None, parts: Sequence[Any], in_backward: bool
+) -> Sequence[Any]:
+    if state is None or call is None:
+        return parts
+    if in_backward and (call.fuses_wgrad or call.wgrad_queue is not None):
+        # The graph may hand in an alias of the Parameter, without its `grad` and `main_grad`.
+        return state.parameters()
+    if state.source is not None and parts[0].dim() == 1:
+        # Of a placeholder, an operator gets only the handle.
+        return [state.source.placeholder(parts[0].dtype)]
+    return parts
 
 
-def _unshared(kept: Kept, given: Sequence[Tensor]) -> Kept:
-    """The graph reuses the memory of whatever it thinks is dead. It hands the weights in again."""
-    storages = [tensor.untyped_storage() for tensor in given]
+def _with_real_weights(
+    tensors: ChainTensors, states: Sequence[Any], whole: Chain, in_backward: bool
+) -> ChainTensors:
+    return tensors._replace(
+        first_weight=_real_weight(states[0], whole.first, tensors.first_weight, in_backward),
+        second_weight=_real_weight(states[1], whole.second, [tensors.second_weight], in_backward)[0],
+    )
+
+
+def _unshared(saved: ChainSaved, inputs: Sequence[Tensor]) -> ChainSaved:
+    """The graph reuses the memory of whatever it thinks is dead. It hands plain weights in again."""
+    storages = {id(tensor.untyped_storage()) for tensor in inputs}
     changes = {
-        name: None if name.endswith("weight") else operand.clone()
-        for name, operand in zip(kept._fields, kept, strict=True)
-        if isinstance(operand, Tensor) and any(operand.untyped_storage() is storage for storage in storages)
+        name: None if name.endswith("weight") and isinstance(operand, Tensor) else operand.clone()
+        for name, operand in saved._asdict().items()
+        if operand is not None
+        and any(id(part.untyped_storage()) in storages for part in operands.flatten([operand])[0])
     }
-    return kept._replace(**changes)
+    return saved._replace(**changes)
 
 
-def _decide(
+def _prepare_layer(
     handle: Tensor,
     shape: Sequence[int],
     where: torch.device,
     dtype: torch.dtype,
+    grad_enabled: bool,
     is_first_microbatch: bool | None,
     fuse_wgrad: bool,
-    grad_enabled: bool,
+    delay_wgrad: bool,
     block: int,
 ) -> Tensor:
     """An effect is never recomputed, so a checkpoint inside the graph hands the same handle in again."""
-    state, scope = _object_of(handle)(), traced_context.scope_of(block)
-    call = state.begin(torch.Size(shape), where, dtype, is_first_microbatch, fuse_wgrad, grad_enabled, scope)
-    if call.memo is None and grad_enabled:
-        call.memo = {}
-    return handle_to(_Begun(Layer(state, call)))
+    state, options = (
+        _object_of(handle)(),
+        (is_first_microbatch, fuse_wgrad, delay_wgrad, traced_autocast.scope_of(block)),
+    )
+    call = state.prepare(torch.Size(shape), where, dtype, grad_enabled, *options)
+    if grad_enabled:
+        call.allow_replay()
+    return handle_to(_Prepared(state, call))
 
 
-_begin = effect("begin", _decide, _blank_handle)
+_prepare = effect("prepare", _prepare_layer, _blank_handle)
 
 
 @torch.library.custom_op("distfp8::forward", mutates_args=(), tags=TAGS)
 def _forward(
-    given: list[Tensor],
+    inputs: list[Tensor],
     anchor: Tensor | None,
     first: Tensor | None,
     second: Tensor | None,
@@ -111,23 +134,39 @@ def _forward(
     flags: Sequence[bool],
     shape: Sequence[int],
     dtype: torch.dtype,
+    fp8_input: Tensor | None,
+    fp8_layouts: Sequence[int] | None,
 ) -> tuple[Tensor, Tensor]:
     norm = None if eps is None else Norm(eps, flags[0], flags[1])
     activation = None if function is None else Activation(function, flags[2], flags[3])
-    layers = [None if begun is None else _object_of(begun).next_run() for begun in (first, second)]
-    steps, tensors = Chain(norm, layers[0], activation, layers[1], dtype), _spread(given, present)
-    _restore_weights(steps, tensors, in_backward=False)
+    prepared = [None if handle is None else _object_of(handle) for handle in (first, second)]
+    states, calls = (
+        [each and each.state for each in prepared],
+        [each and each.next_run() for each in prepared],
+    )
+    whole = Chain(norm, calls[0], activation, calls[1], dtype)
+    tensors = _spread(from_plain_parts(inputs, fp8_layouts) if fp8_layouts else inputs, present)
+    if fp8_input is not None:
+        tensors = tensors.with_fp8_input(_object_of(fp8_input))
     if any(needs):
         note_compiled_layer()
     with torch.no_grad():
-        y, kept = chain.forward(steps, tensors, needs if any(needs) else None)
-        ran = (steps.for_backward(), _unshared(kept, given)) if any(needs) else ()
+        tensors = _with_real_weights(tensors, states, whole, in_backward=False)
+        y, _, saved = chain.forward(whole, tensors, ChainTensors.from_flat(needs) if any(needs) else None)
+        ran = (states, whole.for_backward(), _unshared(saved, inputs)) if any(needs) else ()
     return y.contiguous(), handle_to(ran)
 
 
 @_forward.register_fake
-def _(given: list[Tensor], *others: Any) -> tuple[Tensor, Tensor]:
-    return given[X].new_empty(others[-2], dtype=others[-1]), _blank_handle()
+def _(inputs: list[Tensor], *others: Any) -> tuple[Tensor, Tensor]:
+    return inputs[0].new_empty(others[-4], dtype=others[-3]), _blank_handle()
+
+
+@_forward.register_torch_dispatch(Float8Tensor)
+def _(cls: type, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """Any other operator would get the decoded values."""
+    inputs, layouts = to_plain_parts(args[0])
+    return func(inputs, *args[1:-1], layouts)
 
 
 _DTYPES = [None, torch.float32, torch.bfloat16, torch.float16, torch.float64]
@@ -137,25 +176,29 @@ _DTYPES = [None, torch.float32, torch.bfloat16, torch.float16, torch.float64]
 def _backward(
     ran: Tensor,
     dy: Tensor,
-    given: list[Tensor],
+    inputs: list[Tensor],
     present: Sequence[bool],
     needs: Sequence[bool],
     dtype_codes: Sequence[int],
     shapes: Sequence[int],
 ) -> list[Tensor]:
     """`shapes` has (position, rows, cols) for each gradient to return, with -1 rows for a vector."""
-    (steps, kept), tensors = _object_of(ran), _spread(given, present)
-    dtypes = [_DTYPES[code] for code in dtype_codes]
-    _restore_weights(steps, tensors, in_backward=True)
+    (states, whole, saved), dtypes = _object_of(ran), [_DTYPES[code] for code in dtype_codes]
+    tensors = _with_real_weights(_spread(inputs, present), states, whole, in_backward=True)
+    last = whole.second or whole.first
+    if last is not None and last.wgrad_queue is not None and not isinstance(last.plan.wgrad.left, Cast):
+        dy = dy.clone()  # wgrad will read it after the graph has reused its memory.
     with torch.no_grad():
-        found: list[Any] = chain.backward(steps, tensors, dtypes, list(kept), dy, needs)
+        found = chain.backward(
+            whole, tensors, ChainTensors.from_flat(dtypes), list(saved), dy, ChainTensors.from_flat(needs)
+        )
     gradients = [found[position].to(dtypes[position]).contiguous() for position in shapes[::3]]
     return [*gradients, torch.zeros(1, dtype=torch.float32, device="cpu")]
 
 
 @_backward.register_fake
 def _(
-    ran: Tensor, dy: Tensor, given: Any, present: Any, needs: Any, dtype_codes: Any, shapes: Any
+    ran: Tensor, dy: Tensor, inputs: Any, present: Any, needs: Any, dtype_codes: Any, shapes: Any
 ) -> list[Tensor]:
     gradients = [
         dy.new_empty(cols if rows == -1 else (rows, cols), dtype=_DTYPES[dtype_codes[position]])
@@ -165,9 +208,9 @@ def _(
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    given, anchor, _, _, present, needs, returned, keeps_input = inputs[:8]
-    tensors = _spread(given, present)
-    read = [keeps_input, present[1], present[2], False, False, *present[SECOND_WEIGHT:]]
+    listed, anchor, _, _, present, needs, returned, keeps_input = inputs[:8]
+    tensors = _spread(listed, present).flat()
+    read = ChainTensors.from_flat(present)._replace(x=keeps_input, first_bias=False, second_bias=False).flat()
     ctx.save_for_backward(
         output[1], *(tensor for tensor, is_read in zip(tensors, read, strict=True) if is_read)
     )
@@ -182,14 +225,14 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) 
 
 
 def _differentiate(ctx: Any, dy: Tensor, _: Any) -> tuple[Any, ...]:
-    ran, *given = ctx.saved_tensors
+    ran, *inputs = ctx.saved_tensors
     read, *_, shapes = ctx.options
-    *gradients, for_anchor = _backward(ran, dy, given, *ctx.options)
+    *gradients, for_anchor = _backward(ran, dy, inputs, *ctx.options)
     found = dict(zip(shapes[::3], gradients, strict=True))
     every = [found.get(position) for position in range(FIRST_WEIGHT)]
-    every += chain.split_like(found.get(FIRST_WEIGHT), _spread(given, read)[FIRST_WEIGHT:])
+    every += split_like(found.get(FIRST_WEIGHT), _spread(inputs, read).first_weight)
     listed = [gradient for gradient, is_present in zip(every, ctx.present, strict=True) if is_present]
-    return listed, for_anchor if ctx.anchored else None, *[None] * 11
+    return listed, for_anchor if ctx.anchored else None, *[None] * 13
 
 
 def _wait_for(ran: Tensor) -> None:
@@ -197,7 +240,7 @@ def _wait_for(ran: Tensor) -> None:
 
 
 def _update_converted(handles: list[Tensor], group_name: str | None) -> None:
-    update_converted([_object_of(handle)() for handle in handles], traced_context.group_named(group_name))
+    update_converted([_object_of(handle)() for handle in handles], traced_autocast.group_named(group_name))
 
 
 _forward.register_autograd(_differentiate, setup_context=_remember)
@@ -218,28 +261,32 @@ def refuse_export() -> None:
 
 
 def compiled_chain(
-    tensors: list[Any],
+    chain_tensors: ChainTensors,
     norm: Norm | None,
     layers: tuple[LinearStep | None, LinearStep | None],
     activation: Activation | None,
     input_shapes: list[list[int]],
     shape: list[int],
     dtype: torch.dtype,
+    fp8_input: Tensor | None,
 ) -> Tensor:
     refuse_export()
-    training, block, device = torch.is_grad_enabled(), traced_context.innermost(), tensors[X].device
+    training, block, device = torch.is_grad_enabled(), traced_autocast.innermost(), chain_tensors.x.device
+    tensors = chain_tensors.flat()
     needs = [training and tensor is not None and tensor.requires_grad for tensor in tensors]
     returned, anchor = [*needs[:FIRST_WEIGHT], any(needs[FIRST_WEIGHT:])], None
-    begun: list[Tensor | None] = []
+    prepared: list[Tensor | None] = []
     for step, size, position in zip(layers, input_shapes, (FIRST_WEIGHT, SECOND_WEIGHT), strict=True):
         if step is None:
-            begun.append(None)
+            prepared.append(None)
             continue
         is_first = None if step.is_first_microbatch is None else bool(step.is_first_microbatch)
-        begun.append(
-            _begin(step.state.handle, size, device, dtype, is_first, step.fuse_wgrad, training, block)
+        options = is_first, step.fuse_wgrad, step.delay_wgrad, block
+        prepared.append(_prepare(step.state.handle, size, device, dtype, training, *options))
+        stays_out = step.delay_wgrad or (
+            step.fuse_wgrad and not hasattr(step.weight[0], "grad_added_to_main_grad")
         )
-        if step.fuse_wgrad and returned[position] and not hasattr(step.weight[0], "grad_added_to_main_grad"):
+        if stays_out and returned[position]:
             # The compiler would drop a backward pass that returns no gradient, so the anchor gets one.
             returned[position], anchor = False, step.state.anchor
     flags = [False, False] if norm is None else [norm.rms, norm.zero_centered]
@@ -250,7 +297,7 @@ def compiled_chain(
     y, ran = _forward(
         [tensor for tensor in tensors if tensor is not None],
         anchor,
-        *begun,
+        *prepared,
         [tensor is not None for tensor in tensors],
         needs,
         returned,
@@ -260,8 +307,10 @@ def compiled_chain(
         flags,
         (rows, shape[-1] if shape else 1),
         dtype,
+        fp8_input,
+        None,
     )
-    if block != traced_context.OUTSIDE:
+    if block != traced_autocast.OUTSIDE:
         _finish(ran)
     return y.view(shape)
 

@@ -9,13 +9,12 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from distfp8.linear import chain, hooks
 from distfp8.linear.call import Call
-from distfp8.linear.chain import Activation, Chain, Layer, Norm
+from distfp8.linear.chain import Chain, ChainTensors
 from distfp8.linear.state import LinearState
-from distfp8.linear.steps import LinearStep
+from distfp8.linear.steps import Activation, LinearStep, Norm
 from distfp8.quantization.plan import Cast, Plan
-from distfp8.scaling.context import enter_layer
-from distfp8.scaling.delayed.scale_bank import SLOT_OF
 from distfp8.scaling.delayed.state import LayerScales
+from distfp8.scaling.scope import this_thread
 
 _NO_GRADIENTS = (
     "an exported program is for inference: no gradient flows through its distfp8 layers. Export under "
@@ -28,8 +27,7 @@ def _with_present_scales(plan: Plan, scales: LayerScales) -> Plan:
     def fixed(name: str, cast: Cast) -> Cast:
         if cast.source != "delayed" or (cast.warm_start and not scales.has_scale(name)):
             return cast.measuring
-        direction, slot = SLOT_OF[name]
-        scale = 1.0 if scales.home is None else scales.home.slots[direction].scale.tolist()[slot]
+        scale = 1.0 if scales.home is None else scales.home.scale(name).tolist()[0]
         return Cast(cast.dtype, "static", static_scale=scale)
 
     with _disable_current_modes():
@@ -42,8 +40,11 @@ def exported_call(state: LinearState, dtype: torch.dtype) -> Call:
         raise RuntimeError(f"{name} is sharded, which an exported program cannot be. Export a whole copy.")
     if hooks.installed is not None and state.is_watched:
         raise RuntimeError(f"{name} cannot be exported with the debugger. Call debug.end_debug() first.")
-    plan = _with_present_scales(enter_layer().for_layer(state.own_scope).plan, state.scales)
-    return Call(plan, None, dtype, training=False, fuses_wgrad=False, runs=1, watchers={})
+    this_thread.layers_run += 1
+    plan = _with_present_scales(
+        this_thread.scope.for_layer(state.own_scope).plan(state.identity), state.scales
+    )
+    return Call(plan, state.scales, state.identity.layout, state.communication, dtype)
 
 
 def for_inference(tensors: list[Any]) -> list[Any]:
@@ -56,12 +57,13 @@ def for_inference(tensors: list[Any]) -> list[Any]:
 
 
 def exported_chain(
-    tensors: list[Any],
+    tensors: ChainTensors,
     norm: Norm | None,
-    layers: tuple[LinearStep | None, LinearStep | None],
+    steps: tuple[LinearStep | None, LinearStep | None],
     activation: Activation | None,
     dtype: torch.dtype,
+    fp8_input: object,
 ) -> Tensor:
-    tensors = for_inference(tensors)
-    first, second = (step and Layer(step.state, exported_call(step.state, dtype)) for step in layers)
+    tensors = ChainTensors.from_flat(for_inference(tensors.flat())).with_fp8_input(fp8_input)
+    first, second = (step and exported_call(step.state, dtype) for step in steps)
     return chain.forward(Chain(norm, first, activation, second, dtype), tensors, None)[0]

@@ -1,4 +1,4 @@
-"""The one autograd function. Every layer and every fused op is a call of `fused`."""
+"""A norm, up to two linear layers and an activation as one autograd function."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,38 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distfp8.linear import chain, operands, shapes
-from distfp8.linear.chain import (
-    FIRST_BIAS,
-    FIRST_WEIGHT,
-    GAIN,
-    SECOND_BIAS,
-    SECOND_WEIGHT,
-    SHIFT,
-    Activation,
-    Chain,
-    Layer,
-    Norm,
-    X,
-)
+from distfp8.linear import chain, operands, shapes, split_backward
+from distfp8.linear.chain import FIRST_WEIGHT, SECOND_WEIGHT, Chain, ChainTensors
 from distfp8.linear.exported import exported_chain
-from distfp8.linear.state import LinearState
-from distfp8.linear.steps import LinearStep, NormStep, Residual
-from distfp8.memory.autograd_state import will_run
+from distfp8.linear.split_backward import Layer
+from distfp8.linear.steps import Activation, LinearStep, Norm, NormStep, Residual
 from distfp8.memory.offload import is_cpu_offload_enabled, mark_activation_offload
 from distfp8.memory.selective_checkpoint import unseen
-from distfp8.quantization.tensor import as_matrix, plain
-
-
-def linear(
-    state: LinearState,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    is_first_microbatch: bool | None = None,
-    fuse_wgrad: bool = False,
-) -> Tensor:
-    return fused(x, first=LinearStep(state, (weight,), bias, is_first_microbatch, fuse_wgrad))
+from distfp8.quantization.tensor import as_input, as_matrix, plain
 
 
 def fused(
@@ -47,144 +23,121 @@ def fused(
     activation: Activation | None = None,
     second: LinearStep | None = None,
     residual: Residual | None = None,
+    fp8_input: Any = None,
 ) -> Tensor:
     """second(activation(first(norm(x)))), where any step may be left out. `second` needs `activation`.
 
-    `residual` needs a norm, and eager mode.
+    `residual` needs a norm, and eager mode. `fp8_input` is for a traced `ops.Quantize`, which returns decoded
+    values: it is the operand behind `x`, or in a compiled graph a handle to that.
     """
-    x = plain(x)
     dtype = x.dtype if norm is None else shapes.norm_dtype(x, norm.weight)
-    tensors: list[Any] = [as_matrix(x), None, None, None, None, None, None]
     first_shape = shape = list(x.shape)
-    settings = None
-    if norm is not None:
-        settings, tensors[GAIN], tensors[SHIFT] = norm
     if first is not None:
         dtype, shape = shapes.linear_result(first.state, x, shape, first.weight)
-        tensors[FIRST_BIAS] = first.bias
-        tensors[FIRST_WEIGHT:] = first.weight
     if activation is not None:
         shape = shapes.activation_shape(shape, activation.gated)
     second_shape = shape
     if second is not None:
         dtype, shape = shapes.linear_result(second.state, x, shape, second.weight)
-        tensors[SECOND_BIAS], tensors[SECOND_WEIGHT] = second.bias, second.weight[0]
-    layers, inputs = (first, second), [first_shape, second_shape]
+    settings, norm_weight, norm_bias = (None, None, None) if norm is None else norm
+    tensors = ChainTensors(
+        as_input(x) if norm is None and first is not None else as_matrix(plain(x)),
+        None if residual is None or residual.branch is None else as_matrix(residual.branch),
+        norm_weight,
+        norm_bias,
+        None if first is None else first.bias,
+        None if second is None else second.bias,
+        None if second is None else second.weight[0],
+        () if first is None else first.weight,
+    )
+    steps, inputs = (first, second), [first_shape, second_shape]
     if torch.compiler.is_dynamo_compiling():
         from distfp8.linear.compiled import compiled_chain
 
-        return compiled_chain(tensors, settings, layers, activation, inputs, shape, dtype)
+        return compiled_chain(tensors, settings, steps, activation, inputs, shape, dtype, fp8_input)
     if torch.compiler.is_exporting():
-        return exported_chain(tensors, settings, layers, activation, dtype).view(shape)
-    y, stream = unseen(_eager_chain, tensors, settings, layers, activation, inputs, dtype, residual)
+        return exported_chain(tensors, settings, steps, activation, dtype, fp8_input).view(shape)
+    y, stream = unseen(
+        _eager_chain, tensors, settings, steps, activation, inputs, dtype, residual is not None
+    )
     # Outside the function, because a view that is made inside cannot be changed in place.
-    if residual is not None and stream is not None:
+    if residual is not None and stream is not tensors.x:
         residual.stream = stream.view(x.shape)
     return y if len(shape) == 2 else y.view(shape)
 
 
 def _eager_chain(
-    tensors: list[Any],
+    tensors: ChainTensors,
     norm: Norm | None,
-    layers: tuple[LinearStep | None, LinearStep | None],
+    steps: tuple[LinearStep | None, LinearStep | None],
     activation: Activation | None,
-    shapes: list[list[int]],
+    input_shapes: list[list[int]],
     dtype: torch.dtype,
-    residual: Residual | None,
-) -> tuple[Tensor, Tensor | None]:
-    """The result, and the residual stream if that is another tensor than the input."""
-    grad_enabled, device, (first, second) = torch.is_grad_enabled(), tensors[X].device, layers
-    steps = Chain(
-        norm,
-        None if first is None else _begun(first, shapes[0], device, dtype, grad_enabled),
-        activation,
-        None if second is None else _begun(second, shapes[1], device, dtype, grad_enabled),
-        dtype,
-    )
-    if residual is not None and residual.branch is not None:
-        add_and_run = _FusedWithSum.apply if grad_enabled else _sum_without_graph
-        return add_and_run(steps, *tensors, as_matrix(residual.branch))
+    has_residual: bool,
+) -> tuple[Tensor, Tensor]:
+    """The result, and the residual stream."""
+    grad_enabled, device, (first, second) = torch.is_grad_enabled(), tensors.x.device, steps
+    first_call = first and first.prepare(torch.Size(input_shapes[0]), device, dtype, grad_enabled)
+    second_call = second and second.prepare(torch.Size(input_shapes[1]), device, dtype, grad_enabled)
+    whole = Chain(norm, first_call, activation, second_call, dtype)
     if not grad_enabled:
-        return chain.forward(steps, tensors, None)[0], None
-    if residual is None or not tensors[X].requires_grad:
-        return _Fused.apply(steps, *tensors), None
-    return _FusedWithResidual.apply(steps, *tensors)
-
-
-def _begun(
-    step: LinearStep, shape: list[int], device: torch.device, dtype: torch.dtype, grad_enabled: bool
-) -> Layer:
-    state, _, _, is_first_microbatch, fuse_wgrad = step
-    return Layer(
-        state, state.begin(torch.Size(shape), device, dtype, is_first_microbatch, fuse_wgrad, grad_enabled)
-    )
-
-
-def _forward_and_save(
-    ctx: Any, steps: Chain, tensors: Sequence[Any], needs: Sequence[bool], terms: tuple[Tensor, ...] = ()
-) -> Tensor:
-    y, kept = chain.forward(steps, tensors, needs, terms)
-    x = tensors[X] if chain.keeps_input(steps.norm, steps.first is not None, steps.activation) else None
-    saved, ctx.blocks = operands.unpack(kept)
-    if is_cpu_offload_enabled() and any(needs):
-        activations = operands.unpack((kept.first_input, kept.activation_input, kept.second_input))[0]
-        mark_activation_offload(x, *activations)
-    ctx.save_for_backward(x, tensors[1], tensors[2], *saved)
-    # The Parameters themselves, for their `main_grad`.
-    ctx.steps, ctx.weights, ctx.needs = steps.for_backward(), tensors[SECOND_WEIGHT:], needs
-    ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in tensors]
-    return y
+        return chain.forward(whole, tensors, None)[:2]
+    edges = (*tensors[:SECOND_WEIGHT], second and second.edges()[0], *(first.edges() if first else ()))
+    if tensors.branch is not None or (has_residual and tensors.x.requires_grad):
+        return _Fused.apply(whole, tensors, True, *edges)
+    return _Fused.apply(whole, tensors, False, *edges), tensors.x
 
 
 class _Fused(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, steps: Chain, *tensors: Any) -> Tensor:
-        return _forward_and_save(ctx, steps, tensors, ctx.needs_input_grad[1:])
+    """`edges` are `tensors` as autograd sees them. The residual stream may be a second result."""
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor, residual: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        steps: Chain = ctx.steps
-        if torch.is_grad_enabled():
-            layer = steps.first or steps.second
-            name = "distfp8" if layer is None else layer.state.identity.name
-            raise RuntimeError(f"{name}: second derivatives (create_graph) are not supported")
-        needs, saved = list(ctx.needs), ctx.saved_tensors
-        for layer, position in ((steps.first, FIRST_WEIGHT), (steps.second, SECOND_WEIGHT)):
-            if layer is not None and layer.call.fuses_wgrad and needs[position]:
-                # A pass after other gradients would have autograd discard a wgrad, but not from main_grad.
-                edge = sum(dtype is not None for dtype in ctx.dtypes[:position])
-                needs[position] = will_run(ctx.next_functions[edge][0])
-        tensors, kept = (*saved[:3], None, None, *ctx.weights), operands.pack(saved[3:], ctx.blocks)
-        if steps.activation is not None:
-            # Unless the graph is retained, `kept` is then their only owner.
-            del saved
-            ctx.maybe_clear_saved_tensors()
-        *gradients, wgrad = chain.backward(steps, tensors, ctx.dtypes, kept, dy, needs, residual)
-        return None, *gradients, *chain.split_like(wgrad, ctx.weights[1:])
-
-
-class _FusedWithResidual(_Fused):
-    @staticmethod
-    def forward(ctx: Any, steps: Chain, *tensors: Any) -> Any:
-        return _Fused.forward(ctx, steps, *tensors), tensors[X]
-
-
-class _FusedWithSum(torch.autograd.Function):
-    """Its last tensor is a branch, which the norm adds to the first. Both get the gradient of the sum."""
+    def forward(ctx: Any, whole: Chain, tensors: ChainTensors, returns_stream: bool, *edges: Any) -> Any:
+        ctx.needs = ctx.needs_input_grad[3:]
+        y, stream, saved = chain.forward(whole, tensors, ChainTensors.from_flat(ctx.needs))
+        x = stream if chain.keeps_input(whole.norm, whole.first is not None, whole.activation) else None
+        if is_cpu_offload_enabled() and any(ctx.needs):
+            activations = operands.flatten((saved.first_input, saved.activation_input, saved.second_input))[0]
+            mark_activation_offload(x, *activations)
+        flat, ctx.blocks = operands.flatten(saved)
+        ctx.save_for_backward(x, tensors.norm_weight, tensors.norm_bias, *flat)
+        ctx.chain = whole = whole.for_backward()
+        # The Parameters themselves, for their `main_grad`.
+        weights = (
+            (SECOND_WEIGHT, whole.second, [tensors.second_weight]),
+            (FIRST_WEIGHT, whole.first, tensors.first_weight),
+        )
+        ctx.layers = [Layer(position, call, weight) for position, call, weight in weights if call is not None]
+        ctx.dtypes = ChainTensors(*[None if tensor is None else tensor.dtype for tensor in tensors[:-1]])
+        ctx.inputs, ctx.first_pass = 2, None
+        return (y, stream) if returns_stream else y
 
     @staticmethod
-    def forward(ctx: Any, steps: Chain, x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-        *parameters, branch = others
-        total, needs = x.new_empty(x.shape), (True, *ctx.needs_input_grad[2:-1])
-        return _forward_and_save(ctx, steps, (total, *parameters), needs, (x, branch)), total
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor, residual: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = _Fused.backward(ctx, dy, residual)
-        return *gradients, gradients[1 + X]
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, None, *split_backward.gradients(ctx, _backward, *gradients)
 
 
-def _sum_without_graph(steps: Chain, x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    *parameters, branch = others
-    total = x.new_empty(x.shape)
-    return chain.forward(steps, (total, *parameters), None, (x, branch))[0], total
+def _backward(
+    ctx: Any,
+    layers: Sequence[Layer],
+    wanted: Sequence[bool],
+    defers: bool,
+    dy: Tensor,
+    residual: Tensor | None = None,
+) -> list[Any]:
+    x, norm_weight, norm_bias, *flat = ctx.saved_tensors
+    whole, tensors = ctx.chain, ChainTensors(x, None, norm_weight, norm_bias)
+    for position, call, weight in layers:
+        if position == FIRST_WEIGHT:
+            whole, tensors = whole._replace(first=call), tensors._replace(first_weight=weight)
+        else:
+            whole, tensors = whole._replace(second=call), tensors._replace(second_weight=weight[0])
+    saved = operands.unflatten(flat, ctx.blocks)
+    if whole.activation is not None:
+        # Unless the graph is retained, `saved` is then their only owner.
+        del flat
+        ctx.maybe_clear_saved_tensors()
+    found = chain.backward(
+        whole, tensors, ctx.dtypes, saved, dy, ChainTensors.from_flat(wanted), residual, defers
+    )
+    return list(found if whole.first is not None else found[:-1])

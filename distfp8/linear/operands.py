@@ -1,101 +1,165 @@
-"""What the linear function does to an operand, whether it is FP8 or in high precision."""
+"""Makes the operands of a layer's GEMMs: by a cast, from the cache or from FSDP2. Watchers see them here."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import distfp8_kernels as kernels
-from distfp8.parallel.collectives import all_gather
-from distfp8.parallel.layout import Layout
-from distfp8.quantization.plan import Cast, Gemm, Slot
-from distfp8.scaling.caster import Operand, transpose
-from distfp8_kernels import Block, QuantizedMatrix
+from distfp8.linear.call import Call, WeightSource
+from distfp8.quantization.plan import Cast, Slot
+from distfp8.scaling.caster import Caster, Copies, Request, transpose, values_of
+from distfp8.scaling.delayed.updates import await_gradient
+from distfp8_kernels import Block, Operand, QuantizedMatrix, Source
+
+# The rows of one weight, which may be several Parameters.
+Weight = Sequence[Tensor]
+
+_NO_GATHER = (
+    "fp8_all_gather has no effect on a layer whose weight FSDP2 does not gather for it. Call fully_shard "
+    "afterwards, and do not replace the weight."
+)
 
 
-def start_gather(shard: Operand, layout: Layout, runs: int, async_op: bool = False) -> Callable[[], Operand]:
-    """Starts gathering along tokens, and returns the function that waits for it."""
-    assert layout.group is not None
-    if isinstance(shard, Tensor):
-        return all_gather(shard, layout.group, async_op, runs).wait
-    data = all_gather(shard.data, layout.group, async_op, runs)
-    if shard.block.rows is None:
-        # The amax was reduced over the group, so every rank's bytes have these scales.
-        return lambda: QuantizedMatrix(data.wait(), shard.scale_inv, shard.block)
-    scale_inv = all_gather(shard.scale_inv, layout.group, async_op, runs)
-    return lambda: QuantizedMatrix(data.wait(), scale_inv.wait(), shard.block)
+class Needs(NamedTuple):
+    """The gradients that backward will be asked for."""
+
+    input: bool
+    weight: bool
+    bias: bool = False
+
+
+def needs_without_graph(call: Call) -> Needs:
+    """Nothing, unless a reentrant checkpoint will need a scale that only the columnwise cast finds."""
+
+    def has_own_scale(name: str) -> bool:
+        rowwise, columnwise = call.plan.uses[name]
+        return call.training and columnwise is not None and rowwise != columnwise
+
+    return Needs(has_own_scale("weight"), has_own_scale("activation"))
+
+
+def _joined(weight: Weight) -> Tensor:
+    return getattr(weight[0], "plain_shard", weight[0]) if len(weight) == 1 else torch.cat(list(weight))
+
+
+def _source_of(call: Call, weight: Weight) -> WeightSource | None:
+    source = getattr(weight[0], "weight_source", None)
+    if source is None and call.fp8_all_gather:
+        call.scales.identity.notify(_NO_GATHER)
+    elif source is not None and source.scales is not call.scales:
+        raise RuntimeError(f"{call.name}: layers that share a weight cannot use fp8_all_gather")
+    return source
+
+
+def _weight_at_hand(call: Call, caster: Caster, weight: Weight) -> Copies | None:
+    """The weight's operands, if they take no cast."""
+    if call.is_replay and call.cached_weight is not None:
+        return call.cached_weight
+    if call.cache is not None and not (call.is_first_microbatch or call.is_replay):
+        cached = call.cache.get(weight, call.plan.uses["weight"], call.training)
+        if cached is not None:
+            call.cached_weight = cached if call.may_be_replayed else None
+            return cached
+    supplied = None if call.source is None else call.source.operand(call, caster, False)
+    return None if supplied is None else Copies(supplied, None)
+
+
+def _weight_values(call: Call, weight: Weight) -> Tensor:
+    if call.source is None:
+        return _joined(weight)
+    is_kept = call.cache is not None or not call.recasts_weight
+    if is_kept and not all(isinstance(slot, Cast) for slot in call.plan.uses["weight"]):
+        return call.source.whole().clone()  # An operand that is kept must not be a view of FSDP2's buffer.
+    return call.source.whole()
+
+
+def cast_inputs(call: Call, x: Source, weight: Weight, needs: Needs) -> tuple[Copies, Copies]:
+    """The operands of the activation and of the weight."""
+    caster, uses = call.caster(call.training and not call.is_replay, call.saved_scales), call.plan.uses
+    watchers = None if call.is_replay else call.watchers
+    request = Request("activation", x, uses["activation"], True, needs.weight)
+    call.source = _source_of(call, weight)
+    weight_copies = _weight_at_hand(call, caster, weight)
+    if weight_copies is not None:
+        values = _weight_values(call, weight) if watchers and "weight" in watchers else None
+        (x_copies,) = caster.quantize(request)
+    else:
+        values = _weight_values(call, weight)
+        # A later microbatch may need the transposed copy even if this one does not.
+        both = (needs.input and not call.recasts_weight) or (call.cache is not None and call.training)
+        x_copies, weight_copies = caster.quantize(
+            request, Request("weight", values, uses["weight"], True, both)
+        )
+        if call.cache is not None and not call.is_replay:
+            call.cache.put(weight, uses["weight"], call.training, weight_copies)
+            call.cached_weight = weight_copies if call.may_be_replayed else None
+    if watchers:
+        for name, tensor, copies in (("activation", x, x_copies), ("weight", values, weight_copies)):
+            if name in watchers and tensor is not None:
+                watchers[name](values_of(tensor), copies)
+    return x_copies, weight_copies
+
+
+def cast_gradient(
+    call: Call, dy: Source, needs: Needs, bias_dtype: torch.dtype | None
+) -> tuple[Copies, Tensor | None]:
+    """All that reads `dy`: its operands, and the gradient of the bias."""
+    records = not call.is_second_pass
+    if records and call.plan.is_delayed:
+        await_gradient(call.scales, call.row, call.thread)
+    request = Request("gradient", dy, call.plan.uses["gradient"], needs.input, needs.weight)
+    (copies,) = call.caster(records, call.gradient_scales).quantize(request)
+    if call.watchers and "gradient" in call.watchers:
+        call.watchers["gradient"](kernels.materialize(dy), copies)
+    return copies, kernels.column_sums(dy, bias_dtype) if needs.bias else None
+
+
+def cast_again(call: Call, name: str, tensor: Source) -> Operand | None:
+    """The columnwise copy that forward did not keep, under forward's scale."""
+    request = Request(name, tensor, call.plan.uses[name], False, True)
+    return call.caster(False, call.saved_scales).quantize(request)[0].columnwise
+
+
+def weight_again(call: Call, weight: Weight) -> Operand | None:
+    if call.source is None:
+        return cast_again(call, "weight", _joined(weight))
+    supplied = call.source.operand(call, call.caster(False, call.saved_scales), True)
+    return cast_again(call, "weight", call.source.whole()) if supplied is None else supplied
 
 
 def from_gathered(whole: Operand, slot: Slot, columnwise: bool) -> Operand:
     """An operand of a gathered tensor. One that could not be cast before the gather is cast now."""
     if not (isinstance(slot, Cast) and isinstance(whole, Tensor)):
         return transpose(whole) if columnwise else whole
-    copy = kernels.cast_blocks(
-        whole, slot.dtype, slot.block, rule=slot.rule, rowwise=not columnwise, columnwise=columnwise
-    )[columnwise]
+    copy = slot.quantizer.cast(whole, not columnwise, columnwise)[columnwise]
     assert copy is not None
     return copy
 
 
-def unpack(operands: Iterable[Operand | None]) -> tuple[list[Tensor | None], list[Block | None]]:
+def finish(call: Call, name: str, result: Tensor, slot: Slot) -> Tensor:
+    """A GEMM's complete result, after the debugger has changed or seen it."""
+    is_output = name == "output"
+    if slot is not None:
+        records = not is_output or (call.training and not call.is_replay)
+        result = call.caster(records, call.saved_scales if is_output else None).rounded(name, result, slot)
+    if call.watchers and name in call.watchers and not (is_output and call.is_replay):
+        call.watchers[name](result, None)
+    return result
+
+
+def flatten(operands: Iterable[Operand | None]) -> tuple[list[Any], list[Block | None]]:
     """Plain tensors for `save_for_backward`, so that checkpointing and offloading see them."""
-    tensors: list[Tensor | None] = []
+    tensors: list[Any] = []
     blocks: list[Block | None] = []
     for operand in operands:
-        if type(operand) is QuantizedMatrix:
-            tensors += operand.data, operand.scale_inv
-            blocks.append(operand.block)
-        else:
-            tensors.append(operand)  # type: ignore[arg-type]
-            blocks.append(None)
+        parts, block = operand.flatten() if type(operand) is QuantizedMatrix else ([operand], None)
+        tensors += parts
+        blocks.append(block)
     return tensors, blocks
 
 
-def pack(tensors: Sequence[Any], blocks: list[Block | None]) -> list[Operand | None]:
+def unflatten(tensors: Sequence[Any], blocks: list[Block | None]) -> list[Operand | None]:
     take = iter(tensors).__next__
     return [take() if block is None else QuantizedMatrix(take(), take(), block) for block in blocks]
-
-
-def multiply(
-    gemm: Gemm,
-    left: Operand,
-    right: Operand,
-    compute_dtype: torch.dtype,
-    dtype: torch.dtype,
-    bias: Tensor | None = None,
-    out: Tensor | None = None,
-    accumulate: bool = False,
-) -> Tensor:
-    """left @ right.T + bias in `dtype`, written or added to `out` if that is given.
-
-    A high-precision GEMM takes its operands in `compute_dtype`.
-    """
-    if gemm.fp8 and isinstance(left, QuantizedMatrix) and isinstance(right, QuantizedMatrix):
-        return kernels.gemm(
-            left, right, dtype, bias=bias, fast_accum=gemm.fast_accum, out=out, accumulate=accumulate
-        )
-    a, b = (m if isinstance(m, Tensor) else m.dequantize(compute_dtype) for m in (left, right))
-    if a.shape[1] != b.shape[1]:
-        depth = min(a.shape[1], b.shape[1])  # One of them is padded.
-        a, b = a[:, :depth], b[:, :depth]
-    if accumulate:
-        assert out is not None and bias is None
-        if out.dtype == a.dtype:
-            return out.addmm_(a, b.t())
-        if a.is_cuda and out.dtype == torch.float32:
-            return torch.addmm(out, a, b.t(), out_dtype=out.dtype, out=out)
-        return out.add_(multiply(gemm, a, b, compute_dtype, dtype))
-    if dtype == torch.float32 and a.itemsize == 2 and bias is None:
-        # An fp32 gradient gets the accumulator's precision, which is what `main_grad` is for.
-        if a.is_cuda:
-            product = torch.mm(a, b.t(), out_dtype=dtype)
-            return product if out is None else out.copy_(product)
-        a, b = a.float(), b.float()
-    # With `out=`, torch.autocast leaves the types alone.
-    product = out if out is not None and out.dtype == a.dtype else a.new_empty((len(a), len(b)))
-    if bias is None:
-        torch.mm(a, b.t(), out=product)
-    else:
-        torch.addmm(bias, a, b.t(), out=product)
-    return product.to(dtype) if out is None else out if out is product else out.copy_(product)

@@ -1,6 +1,7 @@
-"""A place in a model where a linear GEMM runs: its lasting state, and how it decides a call."""
+"""What a linear layer keeps from one call to the next, and every side effect of a call."""
 
 import dataclasses
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,30 +9,27 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from distfp8 import _compat
 from distfp8.capture import refuse_capture
-from distfp8.checks.amax_group import check_amax_group
 from distfp8.compile.compiler_state import handle_to
 from distfp8.linear import hooks
 from distfp8.linear.call import Call, WeightSource
 from distfp8.linear.checks import LayerChecks
 from distfp8.linear.weights import main_grad
 from distfp8.linear.weights.cache import WeightCache
+from distfp8.linear.weights.wgrad_queue import WgradQueue
 from distfp8.memory import autograd_state, replay
 from distfp8.parallel.distributed_tensors import is_dtensor, layout_of_weight
-from distfp8.parallel.group_state import group_state
 from distfp8.parallel.layout import Layout
 from distfp8.parallel.overlap import Communication
 from distfp8.recipe import Recipe
 from distfp8.scaling import dry_runs
-from distfp8.scaling.context import enter_layer
 from distfp8.scaling.delayed import stored_scales
-from distfp8.scaling.delayed.scale_bank import BACKWARD
 from distfp8.scaling.delayed.state import LayerScales
 from distfp8.scaling.delayed.updates import backward_update
 from distfp8.scaling.identity import LayerIdentity
-from distfp8.scaling.scope import ConvertedScope, Scope
+from distfp8.scaling.scope import ConvertedScope, Scope, this_thread
 
-_UNWATCHED: hooks.Watchers = {}
 _META = torch.device("meta")
 
 
@@ -49,7 +47,7 @@ class LinearState:
     ) -> None:
         self.identity = LayerIdentity(name, in_features, out_features, layout)
         self.scales = LayerScales(self.identity)
-        self.weight_cache = WeightCache()
+        self.weight_cache, self.wgrad_queue = WeightCache(), WgradQueue()
         self.weight_name = weight_name
         self.module: Callable[[], nn.Module | None] = lambda: None
         # What it follows outside `autocast`.
@@ -66,6 +64,7 @@ class LinearState:
         # Names this state in compiled graphs. As an input and not a constant, it lets equal layers share one.
         with torch.inference_mode(False):
             self.handle = handle_to(weakref.ref(self))
+            # Takes the weight's place in a graph that must run backward, but gives the weight no gradient.
             self.anchor = torch.zeros(1, dtype=torch.float32, device="cpu", requires_grad=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -91,83 +90,100 @@ class LinearState:
     def parameter(self) -> Tensor:
         return getattr(self.module(), self.weight_name)
 
+    def parameters(self) -> list[Tensor]:
+        """All parts of the weight."""
+        module = self.module()
+        parts = [names for names in getattr(module, "_weight_names", ()) if names[0] == self.weight_name]
+        return [getattr(module, name) for name in (parts[0] if parts else [self.weight_name])]
+
     def forget_weight(self) -> None:
         self.weight_cache.clear()
         if self.source is not None:
             self.source.clear()
 
-    def begin(
+    def prepare(
         self,
         shape: torch.Size,
         device: torch.device,
         dtype: torch.dtype,
-        is_first_microbatch: bool | None,
-        fuse_wgrad: bool,
         grad_enabled: bool,
-        scope: Scope | None = None,
+        is_first_microbatch: bool | None = None,
+        fuse_wgrad: bool = False,
+        delay_wgrad: bool = False,
+        block: Scope | None = None,
     ) -> Call:
         """Decides a forward pass on an input of `shape`, or recalls the one that is being recomputed.
 
-        `scope` is that of an `autocast` inside a compiled graph.
+        `block` is the scope of an `autocast` inside a compiled graph.
         """
-        phase, innermost = autograd_state.current_phase(grad_enabled), enter_layer()
-        block = scope or innermost
-        scope = block.for_layer(self.own_scope)
-        attributes = vars(self.module() or self)
-        weight = attributes.get("_parameters", {}).get(self.weight_name)
-        if type(weight) is not nn.Parameter and is_dtensor(weight):
-            self.identity.layout = layout_of_weight(weight, self.identity.layout)
-        runs = self.identity.layout.runs(shape)
-        call = Call(scope.plan, scope.group, dtype, phase.training, fuse_wgrad, runs, _UNWATCHED)
+        this_thread.layers_run += 1
+        phase, module = autograd_state.current_phase(grad_enabled), self.module()
+        block = block or this_thread.scope
+        scope, layout = block.for_layer(self.own_scope), self._layout(module)
+        call = Call(
+            scope.plan(self.identity), self.scales, layout, self.communication, dtype, layout.runs(shape)
+        )
+        call.training, call.amax_group, call.fp8_all_gather = phase.training, scope.group, self.fp8_all_gather
+        call.fuses_wgrad, call.wgrad_queue = fuse_wgrad, self.wgrad_queue if delay_wgrad else None
         if phase.replaying is not None:
-            call = self._repeat(scope, replay.recall(phase, self), call)
+            call = self._recall(replay.recall(phase, self), call, scope)
         elif dry_runs.is_dry_run() or (device == _META and self.scales.are_real()):
-            call = Call(scope.plan.measuring, None, dtype, False, False, runs, _UNWATCHED)
-            call.recasts_weight = "_is_fsdp_managed_module" in attributes
-            if self.identity.layout.split_axes and not dry_runs.has_fake_tensors():
-                self.checks.compare_with_tp_ranks(self, scope, call, shape, device)
+            self._leave_no_trace(call, scope, shape, device)
         else:
-            if block.group is not None and call.training and not group_state(block.group).amax_recipe_checked:
-                check_amax_group(block.description, scope.reduces_over_group, block.group, device)
-            if scope.group is not None and call.training:
-                self.checks.check_mode(self, scope, attributes.get("training", True))
-            if self.identity.layout.split_axes:
-                self.checks.compare_with_tp_ranks(self, scope, call, shape, device)
-            if fuse_wgrad or self.identity.layout.mode is not None:
-                self.checks.check_ddp(self, call)
+            self.checks.run(self, call, block, scope, shape, device)
             if scope.recipe is not None and (call.training or self.recipe is None):
                 self.recipe, self.amax_group = scope.recipe, scope.group
-            if call.plan.is_delayed and not call.training:
-                self._follow_weight(call)
-            if call.plan.is_delayed:
-                scope.enrol(self.scales, device, call.training)
-                call.row, call.epoch = self.scales.home, scope.epoch
+            if call.plan.history is not None:
+                self._find_delayed_scales(call, scope, device)
             if hooks.installed is not None and self.is_watched:
                 refuse_capture("the debugger", "Call debug.end_debug() first.")
                 call.plan, call.watchers = hooks.installed(self.identity, call.plan, call.training, shape)
             if is_first_microbatch is not None:
                 self._begin_microbatch(call, is_first_microbatch)
-            if "_is_fsdp_managed_module" in attributes:
-                if fuse_wgrad and call.training and not hasattr(weight, "main_grad"):
-                    raise RuntimeError(
-                        f"{self.identity.name}: FSDP2 cannot reduce the gradients of fuse_wgrad_accumulation"
-                    )
-                if call.can_cast_again("weight"):
-                    call.recasts_weight, call.memo = True, {}
+            if _compat.is_under_fsdp(module):
+                self._prepare_for_fsdp(call)
         if phase.recording:
-            if call.memo is None:
-                call.memo = {}
+            call.allow_replay()
             replay.record(phase, self, call)
         return call
 
-    def await_gradient_update(self, call: Call) -> None:
-        """Has the gradient's scale renewed when this backward pass ends, or by `update_scales`."""
-        self.scales.steps.ran_backward = True
-        table = None if call.row is None else call.row.table
-        if table is not None and table.updated_by == "update_scales":
-            table.waiting[BACKWARD].add(self.scales)
-        elif table is not None:
-            backward_update().add(table, self.scales)
+    def _layout(self, module: nn.Module | None) -> Layout:
+        """A weight that `parallelize_module` has made a DTensor tells its own."""
+        weight = None if module is None else module._parameters.get(self.weight_name)
+        if type(weight) is not nn.Parameter and is_dtensor(weight):
+            self.identity.layout = layout_of_weight(weight, self.identity.layout)
+        return self.identity.layout
+
+    def _recall(self, original: Call | None, ordinary: Call, scope: Scope) -> Call:
+        if original is None:
+            if scope.recipe is not None or self.recipe is not None:
+                raise RuntimeError(
+                    f"{self.identity.name} runs inside a backward pass, but not as the recomputation of a "
+                    "checkpoint, so its FP8 recipe and scales are unknown. Use torch.utils.checkpoint."
+                )
+            return ordinary
+        if original.plan.is_delayed and autograd_state.in_backward():
+            backward_update(original.thread)
+        return dataclasses.replace(original, is_replay=True)
+
+    def _leave_no_trace(self, call: Call, scope: Scope, shape: torch.Size, device: torch.device) -> None:
+        """For a pass that a tool runs only for its shapes."""
+        call.plan, call.training, call.amax_group = call.plan.measuring, False, None
+        call.fuses_wgrad, call.recasts_weight = False, _compat.is_under_fsdp(self.module())
+        call.wgrad_queue = None if call.wgrad_queue is None else WgradQueue()
+        if call.layout.split_axes and not dry_runs.has_fake_tensors():
+            self.checks.compare_with_tp_ranks(self, scope, call, shape, device)
+
+    def _find_delayed_scales(self, call: Call, scope: Scope, device: torch.device) -> None:
+        recipe = call.plan.history
+        if call.training:
+            scope.register(self.scales, recipe, device)
+        else:
+            self._follow_weight(call)
+            if not call.plan.is_delayed:
+                return
+            self.scales.read_only(recipe, device)
+        call.row, call.epoch, call.thread = self.scales.home, scope.epoch, threading.get_ident()
 
     def _follow_weight(self, call: Call) -> None:
         """Evaluation measures its tensors if the weight is no longer that of the delayed scales."""
@@ -178,23 +194,25 @@ class LinearState:
 
     def _begin_microbatch(self, call: Call, is_first: bool) -> None:
         if any(call.plan.uses["weight"]):
-            call.is_first_microbatch = bool(is_first)
+            call.cache, call.is_first_microbatch = self.weight_cache, bool(is_first)
         if is_first:
             self.weight_cache.discard(call.training)
             if call.fuses_wgrad and call.training and self.overwrites_main_grad:
                 main_grad.start_step(self.parameter())
 
-    def _repeat(self, scope: Scope, original: Call | None, ordinary: Call) -> Call:
-        if original is None:
-            if scope.recipe is not None or self.recipe is not None:
-                raise RuntimeError(
-                    f"{self.identity.name} runs inside a backward pass, but not as the recomputation of a "
-                    "checkpoint, so its FP8 recipe and scales are unknown. Use torch.utils.checkpoint."
-                )
-            return ordinary
-        if original.plan.is_delayed and autograd_state.in_backward():
-            backward_update()
-        return dataclasses.replace(original, is_replay=True)
+    def _prepare_for_fsdp(self, call: Call) -> None:
+        if call.training and call.fuses_wgrad and not hasattr(self.parameter(), "main_grad"):
+            raise RuntimeError(f"{call.name}: FSDP2 cannot reduce the gradients of fuse_wgrad_accumulation")
+        if call.training and call.wgrad_queue is not None:
+            raise RuntimeError(f"{call.name}: FSDP2 cannot reduce the gradients of delay_wgrad_compute")
+        if call.can_cast_again("weight"):
+            call.recasts_weight, call.saved_scales = True, {}
+
+    def backward_dw(self, is_delayed: bool) -> None:
+        if self.wgrad_queue:
+            self.wgrad_queue.run_oldest()
+        elif is_delayed and any(part.requires_grad for part in self.parameters()):
+            raise RuntimeError(f"{self.identity.name}: backward_dw() has no backward pass to finish")
 
 
 def named_linear_states(model: nn.Module) -> Iterator[tuple[str, LinearState]]:

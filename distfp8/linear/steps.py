@@ -4,10 +4,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from distfp8.linear.chain import Activation, Norm
+from distfp8.linear.call import Call
 from distfp8.linear.state import LinearState
+
+
+class Norm(NamedTuple):
+    eps: float
+    rms: bool
+    zero_centered: bool
+
+
+class Activation(NamedTuple):
+    """One of `distfp8_kernels.producers.FUNCTIONS`. With `saves_fp8`, backward sees its input rounded."""
+
+    function: str
+    gated: bool
+    saves_fp8: bool = False
+
 
 # Transformer Engine's names.
 ACTIVATIONS = {
@@ -40,6 +56,20 @@ class LinearStep(NamedTuple):
     bias: Tensor | None = None
     is_first_microbatch: bool | None = None
     fuse_wgrad: bool = False
+    delay_wgrad: bool = False
+
+    def prepare(
+        self, shape: torch.Size, device: torch.device, dtype: torch.dtype, grad_enabled: bool
+    ) -> Call:
+        return self.state.prepare(
+            shape, device, dtype, grad_enabled, self.is_first_microbatch, self.fuse_wgrad, self.delay_wgrad
+        )
+
+    def edges(self) -> Sequence[Tensor]:
+        """The weight as autograd sees it. A delayed wgrad must not set off its hooks before it has run."""
+        if not self.delay_wgrad:
+            return self.weight
+        return [self.state.anchor if part.requires_grad else part for part in self.weight]
 
 
 @dataclass(slots=True)

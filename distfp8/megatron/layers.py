@@ -75,6 +75,7 @@ class _Adapter(TensorParallelModule):
             params_dtype=config.params_dtype,
             device=device_of(config),
             name=place.name or name,
+            delay_wgrad_compute=getattr(config, "delay_wgrad_compute", False),
             **own,
         )
         self.config, self._group, self.explicit_expert_comm = config, group, False
@@ -103,7 +104,7 @@ class _Adapter(TensorParallelModule):
             raise ValueError("distfp8 does not support use_megatron_fsdp")
         # Under Megatron's DDP, whatever the config says: its LM head refuses that option without Apex.
         fuses = hasattr(weight, "main_grad") and hasattr(weight, "grad_added_to_main_grad")
-        return LinearStep(step.state, step.weight, step.bias, is_first_microbatch, fuses)
+        return step._replace(fuse_wgrad=fuses)
 
     def _pair(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         caches = not getattr(self.config, "disable_parameter_transpose_cache", False)
@@ -113,9 +114,6 @@ class _Adapter(TensorParallelModule):
         if self.is_first_microbatch:
             self.is_first_microbatch = False
         return result if self.skip_bias_add else (result, None)
-
-    def backward_dw(self) -> None:
-        """Megatron's call for a delayed wgrad. Ours is never delayed."""
 
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: tuple[Any, ...] = (), metadata: dict[str, Any] | None = None

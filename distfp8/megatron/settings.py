@@ -1,5 +1,6 @@
 """What a `TransformerConfig` asks of an FP8 layer."""
 
+import pkgutil
 import warnings
 import weakref
 from typing import Any
@@ -15,7 +16,6 @@ _UNSUPPORTED = {
     "fp4": (None,),
     "use_kitchen": (False,),
     "tp_comm_overlap": (False,),
-    "delay_wgrad_compute": (False,),
     "symmetric_ar_type": (None,),
     "gtp_weight_remat_size": (None, 0, 1),
 }
@@ -24,7 +24,6 @@ _UNSUPPORTED_IN_FP8 = {
     "fp8_dot_product_attention": (False,),
     "fp8_multi_head_attention": (False,),
     "fp8_output_proj": (False,),
-    "fp8_quantizer_factory": (None,),
     "fp8_interval": (1,),
     "quant_recipe": (None,),
     "cuda_graph_impl": ("none",),
@@ -60,15 +59,22 @@ def recipe_of(config: Any) -> recipe.Recipe:
     name = getattr(config.fp8_recipe, "value", config.fp8_recipe)
     if config.fp8 not in _FORMATS:
         raise ValueError(f"config.fp8 must be None, 'e4m3' or 'hybrid', not {config.fp8!r}")
+    factory = getattr(config, "fp8_quantizer_factory", None)
+    if (name == "custom") != bool(factory):
+        raise ValueError("config.fp8_quantizer_factory and fp8_recipe='custom' need each other")
     if name == "delayed":
         history = (config.fp8_amax_history_len, config.fp8_amax_compute_algo)
         return recipe.DelayedScaling(config.fp8_margin, _FORMATS[config.fp8], *history)
-    if name not in _STATELESS:
-        raise ValueError(f"config.fp8_recipe must be one of delayed, {', '.join(_STATELESS)}, not {name!r}")
+    if name not in _STATELESS and not factory:
+        raise ValueError(
+            f"config.fp8_recipe must be one of delayed, custom, {', '.join(_STATELESS)}, not {name!r}"
+        )
     if idle := [
         option for option, default in _DELAYED_DEFAULTS.items() if getattr(config, option) != default
     ]:
         warnings.warn(f"config.{', '.join(idle)}: no effect with fp8_recipe={name!r}", stacklevel=1)
+    if factory:
+        return recipe.CustomRecipe(pkgutil.resolve_name(factory), _FORMATS[config.fp8])
     return _STATELESS[name](fp8_format=_FORMATS[config.fp8])
 
 

@@ -37,14 +37,6 @@ def call_when_backward_ends(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def will_run(node: Any) -> bool:
-    """Whether the running backward pass wants the gradient that goes to `node`."""
-    try:
-        return torch._C._will_engine_execute_node(node)
-    except RuntimeError:
-        return True  # torch refuses to answer for a leaf that `autograd.grad` was asked for.
-
-
 def _pack_hooks() -> list[Callable[..., Any]]:
     """The active saved-tensor hooks, innermost first. torch shows only the top of the stack."""
     pairs = []

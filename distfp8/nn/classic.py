@@ -37,6 +37,7 @@ class _Classic(Linear):
         sequence_parallel_enabled: bool = False,
         sequence_parallel: bool = False,
         name: str | None = None,
+        delay_wgrad_compute: bool = False,
     ) -> None:
         if keep_master_weight_for_test:
             raise ValueError("keep_master_weight_for_test is not supported")
@@ -54,6 +55,7 @@ class _Classic(Linear):
             params_dtype=params_dtype,
             device="cpu" if use_cpu_initialization else "cuda" if on_gpu else None,
             name=name,
+            delay_wgrad_compute=delay_wgrad_compute,
         )
         self.input_size, self.output_size, self.skip_bias_add = input_size, output_size, skip_bias_add
         self._start_again(

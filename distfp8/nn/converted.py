@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from distfp8.linear.fusion import linear
+from distfp8.linear.function import linear
+from distfp8.linear.steps import LinearStep
 from distfp8.nn.module import Fp8Module
 from distfp8.parallel.distributed_tensors import is_dtensor
 
@@ -13,11 +14,14 @@ from distfp8.parallel.distributed_tensors import is_dtensor
 class ConvertedLinear(Fp8Module, nn.Linear):
     def forward(self, input: Tensor, is_first_microbatch: bool | None = None) -> Tensor:
         weight = self.weight
+        step = LinearStep(
+            self._linear_state, (weight,), self.bias, is_first_microbatch, False, self.delay_wgrad_compute
+        )
         if is_dtensor(weight):
-            from distfp8.nn.styles import linear_on_dtensors
+            from distfp8.nn.dtensor_linear import linear_on_dtensors
 
-            return linear_on_dtensors(self._linear_state, input, weight, self.bias, is_first_microbatch)
-        return linear(self._linear_state, input, weight, self.bias, is_first_microbatch)
+            return linear_on_dtensors(input, step)
+        return linear(input, step)
 
     def register_forward_hook(self, hook: Any, **options: Any) -> Any:  # type: ignore[override]
         self._follow(hook)
@@ -25,7 +29,7 @@ class ConvertedLinear(Fp8Module, nn.Linear):
 
     def _follow(self, hook: Any) -> None:
         if is_dtensor(self.weight):
-            from distfp8.nn.styles import follow_output_hook
+            from distfp8.nn.dtensor_linear import follow_output_hook
 
             follow_output_hook(self._linear_state, self.weight, hook)
 
@@ -38,7 +42,7 @@ class ConvertedLinear(Fp8Module, nn.Linear):
         state = self._linear_state
         # Only delayed scaling adds a key to those of nn.Linear.
         if state.scales.home is None and not (
-            state.own_scope is not None and state.own_scope.plan.is_delayed
+            state.own_scope is not None and state.own_scope.plan(state.identity).is_delayed
         ):
             del destination[prefix + "_extra_state"]
 

@@ -44,6 +44,7 @@ class LayerNormLinear(PreNormModule):
         device: torch.device | str | int | None = None,
         name: str | None = None,
         fp8_all_gather: bool = False,
+        delay_wgrad_compute: bool = False,
     ) -> None:
         if parallel_mode == "row":
             raise ValueError("parallel_mode cannot be 'row': a norm needs all of a token's features")
@@ -62,6 +63,7 @@ class LayerNormLinear(PreNormModule):
         self.init_method = init_method or default_init
         returns = (return_layernorm_output, return_layernorm_output_gathered)
         self._add_norm(in_features, eps, normalization, zero_centered_gamma, *returns, params_dtype, device)
+        self.delay_wgrad_compute = delay_wgrad_compute
         self._add_gemm_parameters(bias, params_dtype, device)
         self._start(fp8_all_gather)
 

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from distfp8.linear.chain import Activation
-from distfp8.linear.steps import ACTIVATIONS, Residual
+from distfp8.linear.steps import ACTIVATIONS, Activation, Residual
 from distfp8.memory.recompute import checkpoint as recomputed
 from distfp8.nn.pre_norm import PreNormModule
 from distfp8.nn.tensor_parallel import GemmShape, InitMethod, default_init
@@ -56,6 +55,7 @@ class LayerNormMLP(PreNormModule):
         device: torch.device | str | int | None = None,
         name: str | None = None,
         fp8_all_gather: bool = False,
+        delay_wgrad_compute: bool = False,
     ) -> None:
         if activation not in ACTIVATIONS:
             raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}")
@@ -87,6 +87,7 @@ class LayerNormMLP(PreNormModule):
         self.output_layer_init_method = output_layer_init_method or default_init
         returns = (return_layernorm_output, return_layernorm_output_gathered)
         self._add_norm(hidden_size, eps, normalization, zero_centered_gamma, *returns, params_dtype, device)
+        self.delay_wgrad_compute = delay_wgrad_compute
         self._add_gemm_parameters(bias, params_dtype, device)
         self._start(fp8_all_gather)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from distfp8.linear.fusion import fused
+from distfp8.linear.function import linear
 from distfp8.nn.tensor_parallel import (
     GemmShape,
     InitMethod,
@@ -49,6 +49,7 @@ class Linear(TensorParallelModule):
         device: torch.device | str | int | None = None,
         name: str | None = None,
         fp8_all_gather: bool = False,
+        delay_wgrad_compute: bool = False,
     ) -> None:
         super().__init__(
             [GemmShape(in_features, split_parts(out_features, parameters_split), parallel_mode)],
@@ -63,6 +64,7 @@ class Linear(TensorParallelModule):
         self.in_features, self.out_features = in_features, out_features
         self.parallel_mode, self.return_bias = parallel_mode, return_bias
         self.init_method = init_method or default_init
+        self.delay_wgrad_compute = delay_wgrad_compute
         self._add_gemm_parameters(bias, params_dtype, device)
         self._start(fp8_all_gather)
 
@@ -74,5 +76,5 @@ class Linear(TensorParallelModule):
 
         Returns the output, or with `return_bias` (the output without the bias, the bias or None).
         """
-        output = fused(inp, first=self._step(0, not self.return_bias, is_first_microbatch))
+        output = linear(inp, self._step(0, not self.return_bias, is_first_microbatch))
         return (output, self._returned_bias()) if self.return_bias else output

@@ -79,6 +79,20 @@ def _wrap_weight(state: LinearState) -> None:
 
 
 class Fp8Module(ModuleWithScales):
+    delay_wgrad_compute = False
+    _wgrad_hooks: tuple[Callable[[], Any], ...] = ()
+
+    def backward_dw(self) -> None:
+        """With `delay_wgrad_compute`, adds the weight gradients of the oldest waiting backward pass."""
+        for state in reversed(self._linear_states):
+            state.backward_dw(self.delay_wgrad_compute)
+        for hook in self._wgrad_hooks if self.delay_wgrad_compute else ():
+            hook()
+
+    def register_wgrad_accumulation_and_reduce_hooks(self, hook: Callable[[], Any]) -> None:
+        """`hook()` runs after each `backward_dw`."""
+        self._wgrad_hooks = (*self._wgrad_hooks, hook)
+
     def _own(self, *states: LinearState) -> None:
         self._linear_states, self._linear_state = states, states[0]
         for state in states:

@@ -6,9 +6,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from distfp8.linear.chain import Norm
 from distfp8.linear.fusion import fused
-from distfp8.linear.steps import NormStep
+from distfp8.linear.steps import Norm, NormStep
 from distfp8.nn.tagged import TaggedModule
 
 

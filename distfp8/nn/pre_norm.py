@@ -6,9 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from distfp8.linear.chain import Activation, Norm
 from distfp8.linear.fusion import fused
-from distfp8.linear.steps import LinearStep, NormStep, Residual
+from distfp8.linear.steps import Activation, LinearStep, Norm, NormStep, Residual
 from distfp8.nn.norms import checked_eps, reset_norm
 from distfp8.nn.tensor_parallel import TensorParallelModule
 from distfp8.parallel.differentiable import all_gather

@@ -284,7 +284,9 @@ class TensorParallelModule(Fp8Module):
             [getattr(self, name) for name in self._weight_names[index]],
             self._bias(index) if with_bias else None,
         )
-        return LinearStep(state, weight, bias, is_first_microbatch, self.fuse_wgrad_accumulation)
+        return LinearStep(
+            state, weight, bias, is_first_microbatch, self.fuse_wgrad_accumulation, self.delay_wgrad_compute
+        )
 
     def extra_repr(self) -> str:
         gemms = [

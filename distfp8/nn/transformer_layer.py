@@ -86,6 +86,7 @@ class TransformerLayer(nn.Module):
         name: str | None = None,
         cache_quantized_input: bool = False,
         fp8_all_gather: bool = False,
+        delay_wgrad_compute: bool = False,
     ) -> None:
         super().__init__()
         group = checked_group(tp_group, "tp_group")
@@ -126,6 +127,7 @@ class TransformerLayer(nn.Module):
             "device": device,
             "name": name or default,
             "fp8_all_gather": fp8_all_gather,
+            "delay_wgrad_compute": delay_wgrad_compute,
         }
         norm: dict[str, Any] = {"eps": layernorm_epsilon, "zero_centered_gamma": zero_centered_gamma}
         pre_norm: dict[str, Any] = dict(norm, normalization=normalization, return_layernorm_output=post_norm)
@@ -194,6 +196,11 @@ class TransformerLayer(nn.Module):
     def set_tensor_parallel_group(self, tp_group: ProcessGroup | None) -> None:
         for part in self._parts().values():
             part.set_tensor_parallel_group(tp_group)
+
+    def backward_dw(self) -> None:
+        """With `delay_wgrad_compute`, the weight gradients of the oldest backward pass, in all four GEMMs."""
+        for part in reversed(self._parts().values()):
+            part.backward_dw()
 
     def reset_parameters(self) -> None:
         for part in (*self._parts().values(), self.layernorm):

@@ -10,33 +10,34 @@ from torch import Tensor
 
 from distfp8.compile.compiler_state import handle_to
 from distfp8.compile.effects import TAGS
-from distfp8.linear.compiled import _begin, _blank_handle, _finish, _object_of, refuse_export
+from distfp8.linear.compiled import _blank_handle, _finish, _object_of, _prepare, refuse_export
 from distfp8.linear.state import LinearState
-from distfp8.ops.lone_cast import cast_input, decoded, round_gradient
-from distfp8.scaling import traced_context
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    """An operator may not return its input."""
-    return tensor.clone(memory_format=torch.contiguous_format)
+from distfp8.ops.lone_cast import cast_input, casts, decoded, round_gradient
+from distfp8.scaling import traced_autocast
+from distfp8_kernels import QuantizedMatrix
 
 
 @torch.library.custom_op("distfp8::round_input", mutates_args=(), tags=TAGS)
-def _round_input(x: Tensor, begun: Tensor, forward: bool, backward: bool) -> tuple[Tensor, Tensor]:
-    state, call = _object_of(begun).next_run()
-    y = decoded(cast_input(state, call, x), x.shape, x.dtype) if forward and call.plan.casts else _copy(x)
-    return y, handle_to((state, call))
+def _round_input(x: Tensor, prepared: Tensor, forward: bool, backward: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The decoded values, and handles to the call and to the operand."""
+    call = _object_of(prepared).next_run()
+    operand = cast_input(call, x) if forward and casts(call, "activation") else x
+    return (
+        decoded(operand, x),
+        handle_to(call),
+        handle_to(operand if isinstance(operand, QuantizedMatrix) else ()),
+    )
 
 
 @_round_input.register_fake
-def _(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape), _blank_handle()
+def _(x: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return x.new_empty(x.shape), _blank_handle(), _blank_handle()
 
 
 @torch.library.custom_op("distfp8::round_gradient", mutates_args=(), tags=TAGS)
 def _round_gradient(dy: Tensor, ran: Tensor) -> Tensor:
-    state, call = _object_of(ran)
-    return round_gradient(state, call, dy) if call.plan.casts else _copy(dy)
+    call = _object_of(ran)
+    return round_gradient(call, dy) if casts(call, "gradient") else decoded(dy, dy)
 
 
 @_round_gradient.register_fake
@@ -44,25 +45,25 @@ def _(dy: Tensor, ran: Tensor) -> Tensor:
     return dy.new_empty(dy.shape)
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.rounds = inputs[3]
     ctx.save_for_backward(output[1])
 
 
-def _differentiate(ctx: Any, dy: Tensor, _: Any) -> tuple[Any, ...]:
+def _differentiate(ctx: Any, dy: Tensor, *_: Any) -> tuple[Any, ...]:
     return _round_gradient(dy, *ctx.saved_tensors) if ctx.rounds else dy, None, None, None
 
 
 _round_input.register_autograd(_differentiate, setup_context=_remember)
 
 
-def compiled_cast(state: LinearState, x: Tensor, forward: bool, backward: bool) -> Tensor:
+def compiled_cast(state: LinearState, x: Tensor, forward: bool, backward: bool) -> tuple[Tensor, Tensor]:
     refuse_export()
-    block = traced_context.innermost()
-    begun = _begin(
-        state.handle, list(x.shape), x.device, x.dtype, None, False, torch.is_grad_enabled(), block
+    block = traced_autocast.innermost()
+    prepared = _prepare(
+        state.handle, list(x.shape), x.device, x.dtype, torch.is_grad_enabled(), None, False, False, block
     )
-    y, ran = _round_input(x, begun, forward, backward)
-    if block != traced_context.OUTSIDE:
+    y, ran, operand = _round_input(x, prepared, forward, backward)
+    if block != traced_autocast.OUTSIDE:
         _finish(ran)
-    return y
+    return y, operand

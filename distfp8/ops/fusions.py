@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from distfp8.compile.compiler_state import is_traced
 from distfp8.linear.fusion import fused
 from distfp8.linear.steps import LinearStep
 from distfp8.memory import selective_checkpoint
@@ -14,6 +15,7 @@ from distfp8.ops.basic.add_extra_input import AddExtraInput, AddInto, check_adde
 from distfp8.ops.basic.basic_linear import BasicLinear
 from distfp8.ops.basic.bias import Bias
 from distfp8.ops.basic.norm import NormOperation
+from distfp8.ops.basic.quantize import Quantize
 from distfp8.ops.operation import refuse_fuser_methods
 
 
@@ -53,18 +55,20 @@ def _linear_step(linear: BasicLinear | None, bias: Bias | None) -> LinearStep | 
 class LinearChain(FusedOperation):
     """One call of `fused`. `slots` is norm, linear, bias, activation, linear, bias, each of them or None."""
 
-    def __init__(self, slots: list[Any]) -> None:
-        super().__init__([op for op in slots if op is not None])
-        self.slots = slots
+    def __init__(self, slots: list[Any], quantize: Quantize | None = None) -> None:
+        super().__init__([op for op in (quantize, *slots) if op is not None])
+        self.slots, self.quantize = slots, quantize
 
     def forward(self, input: Tensor, *extra_inputs: Tensor) -> Tensor:
         norm, first, first_bias, activation, second, second_bias = self.slots
+        x, fp8_input = (input, None) if self.quantize is None else self.quantize._run_traced(input)
         return fused(
-            input,
+            x,
             None if norm is None else norm._step(),
             _linear_step(first, first_bias),
             None if activation is None else activation._activation(),
             _linear_step(second, second_bias),
+            fp8_input=fp8_input,
         )
 
 
@@ -91,7 +95,11 @@ def fuse_linear_chains(ops: list[Any]) -> list[Any]:
             fits = end < len(ops) and _fits(ops[end], slots)
             slots.append(ops[end] if fits else None)
             end += fits
-        if end - start > 1 and (slots[1] is not None or slots[4] is not None):
+        before = steps[-1] if steps and slots[0] is None and slots[1] is not None else None
+        if isinstance(before, Quantize) and before._casts_forward and is_traced():
+            # A graph holds no `Float8Tensor` for it, so its bytes reach the GEMM another way.
+            steps[-1], start = LinearChain(slots, before), end
+        elif end - start > 1 and (slots[1] is not None or slots[4] is not None):
             steps.append(LinearChain(slots))
             start = end
         else:

@@ -34,6 +34,7 @@ class Linear(Operation):
         rng_state_tracker_function: Callable[[], Any] | None = None,
         accumulate_into_main_grad: bool = False,
         name: str | None = None,
+        delay_wgrad_compute: bool = False,
     ) -> None:
         super().__init__()
         self.in_features, self.out_features = in_features, out_features
@@ -48,6 +49,7 @@ class Linear(Operation):
             rng_state_tracker_function=rng_state_tracker_function,
             accumulate_into_main_grad=accumulate_into_main_grad,
             name=name,
+            delay_wgrad_compute=delay_wgrad_compute,
         )
         self.basic_ops = nn.ModuleList([linear])
         if bias:
@@ -79,9 +81,16 @@ class Linear(Operation):
     def fp8_meta(self) -> dict[str, Any]:
         return self.basic_ops[0].fp8_meta
 
+    @property
+    def delay_wgrad_compute(self) -> bool:
+        return self.basic_ops[0].delay_wgrad_compute
+
+    def backward_dw(self) -> None:
+        self.basic_ops[0].backward_dw()
+
     def __setattr__(self, name: str, value: Any) -> None:
         # nn.Module would take a Parameter for its own, past a property's setter.
-        if name in ("weight", "name"):
+        if name in ("weight", "name", "delay_wgrad_compute"):
             setattr(self.basic_ops[0], name, value)
         elif name != "bias":
             super().__setattr__(name, value)

@@ -1,6 +1,5 @@
 """A cast by the recipe with no GEMM after it, and the same for its gradient."""
 
-import torch
 from torch import Tensor
 
 from distfp8.linear.call import Call
@@ -9,7 +8,8 @@ from distfp8.linear.state import LinearState
 from distfp8.quantization.plan import Uses
 from distfp8.quantization.tensor import as_matrix, plain
 from distfp8.scaling.caster import Caster, Request
-from distfp8_kernels import QuantizedMatrix
+from distfp8.scaling.delayed.updates import await_gradient
+from distfp8_kernels import Operand
 
 _NO_WEIGHT = (
     "ops.Quantize evaluates with the scales of a load or a copy, and cannot tell whether the weights before "
@@ -27,32 +27,36 @@ class CastState(LinearState):
             self.identity.notify(_NO_WEIGHT)
 
 
-def _cast(caster: Caster, call: Call, name: str, tensor: Tensor) -> QuantizedMatrix:
-    uses = Uses(call.plan.uses[name].rowwise, None)
-    operand = caster.prepare(Request(name, as_matrix(tensor), uses, True, False))[0].rowwise
-    assert isinstance(operand, QuantizedMatrix)
+def _cast(caster: Caster, call: Call, name: str, tensor: Tensor) -> Operand:
+    request = Request(name, as_matrix(tensor), Uses(call.plan.uses[name].rowwise, None), True, False)
+    operand = caster.quantize(request)[0].rowwise
+    assert operand is not None
     return operand
 
 
-def cast_input(state: LinearState, call: Call, x: Tensor) -> QuantizedMatrix:
-    records = call.training and not call.is_replay
-    caster = Caster(state.scales, call.row, call.amax_group, x.dtype, records, call.memo)
-    return _cast(caster, call, "activation", x)
+def casts(call: Call, name: str) -> bool:
+    return call.plan.uses[name].rowwise is not None
 
 
-def exported_cast(state: LinearState, x: Tensor) -> Tensor:
+def cast_input(call: Call, x: Tensor) -> Operand:
+    return _cast(call.caster(call.training and not call.is_replay, call.saved_scales), call, "activation", x)
+
+
+def exported_cast(state: LinearState, x: Tensor) -> tuple[Tensor, Operand | None]:
     """Decoded again, since a program that is loaded elsewhere has no `Float8Tensor`."""
     (detached,), call = for_inference([x]), exported_call(state, x.dtype)
-    return decoded(cast_input(state, call, detached), x.shape, x.dtype) if call.plan.casts else x
+    operand = cast_input(call, detached) if casts(call, "activation") else None
+    return x if operand is None else decoded(operand, x), operand
 
 
-def round_gradient(state: LinearState, call: Call, dy: Tensor) -> Tensor:
+def round_gradient(call: Call, dy: Tensor) -> Tensor:
     """In high precision again, because any backward function may be the next to read it."""
     if call.plan.is_delayed:
-        state.await_gradient_update(call)
-    caster = Caster(state.scales, call.row, call.amax_group, dy.dtype, True)
-    return decoded(_cast(caster, call, "gradient", plain(dy)), dy.shape, dy.dtype)
+        await_gradient(call.scales, call.row, call.thread)
+    return decoded(_cast(call.caster(True, None), call, "gradient", plain(dy)), dy)
 
 
-def decoded(matrix: QuantizedMatrix, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-    return matrix.dequantize(dtype).reshape(shape).contiguous()
+def decoded(operand: Operand, like: Tensor) -> Tensor:
+    """Always a new tensor, because an operator may not return its input."""
+    values = operand.clone() if isinstance(operand, Tensor) else operand.dequantize(like.dtype)
+    return values.reshape(like.shape).contiguous()

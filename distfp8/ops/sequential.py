@@ -50,6 +50,12 @@ class Sequential(nn.Module):
         """The fusions that a call applies, as things stand. Each prints as the ops that it replaces."""
         return [step for step in fuser.plan(self) if isinstance(step, FusedOperation)]
 
+    def backward_dw(self) -> None:
+        """Of every module in it that has a wgrad to delay."""
+        for module in reversed(list(self)):
+            if (backward_dw := getattr(module, "backward_dw", None)) is not None:
+                backward_dw()
+
     def _key(self, index: int) -> str:
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"index {index} is out of range for a Sequential of {len(self)} modules")

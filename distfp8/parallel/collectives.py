@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from distfp8.capture import refuse_capture
+from distfp8_kernels import Operand, QuantizedMatrix
 from distfp8_kernels.partial_exchange import pack_partial, packed_width, sum_partials
 
 T = TypeVar("T")
@@ -50,6 +51,22 @@ def all_gather(shard: Tensor, group: ProcessGroup, async_op: bool = False, runs:
     gather = _spelled("all_gather_single", "all_gather_into_tensor")
     work = gather(*buffers, group=group, async_op=async_op)
     return InFlight(whole, work, (group.size(), runs) if runs > 1 else None)
+
+
+def all_gather_operand(
+    shard: Operand, group: ProcessGroup, async_op: bool, runs: int
+) -> Callable[[], Operand]:
+    """Starts gathering a matrix with its scales, and returns the function that waits for it."""
+    if isinstance(shard, Tensor):
+        return all_gather(shard, group, async_op, runs).wait
+    data = all_gather(shard.data, group, async_op, runs)
+    # Scales that cover all rows come from an amax that was reduced over the group, so all ranks have them.
+    scale_inv = (
+        InFlight(shard.scale_inv)
+        if shard.block.rows is None
+        else all_gather(shard.scale_inv, group, async_op, runs)
+    )
+    return lambda: QuantizedMatrix(data.wait(), scale_inv.wait(), shard.block)
 
 
 def reduce_scatter(partial: Tensor, group: ProcessGroup, async_op: bool = False, runs: int = 1) -> InFlight:

@@ -27,7 +27,7 @@ class GroupState:
     obstacles: dict[torch.device, str] = field(default_factory=dict)
     # For FSDP2's gather in FP8: how many weights take part, and those that share a reduction of their amax.
     gathered_weights: int = 0
-    cohorts: dict[object, Any] = field(default_factory=dict)
+    amax_buckets: dict[object, Any] = field(default_factory=dict)
 
 
 GROUP_STATES: "weakref.WeakKeyDictionary[ProcessGroup, GroupState]" = weakref.WeakKeyDictionary()

@@ -11,8 +11,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from distfp8.parallel.collectives import gather_objects
+from distfp8.parallel.collectives import all_gather, gather_objects
 from distfp8.parallel.group_state import group_state
+from distfp8_kernels import Operand, QuantizedMatrix
 
 
 class Communication(NamedTuple):
@@ -102,6 +103,28 @@ def gather_and_consume(
         consume_bytes(chunks[rank - step], (rank - step) % size)
     chunks[rank].copy_(raw)
     return whole.view(dtype)
+
+
+def gather_operand(
+    shard: Operand,
+    consume: Callable[[Operand, int], None],
+    group: ProcessGroup,
+    symmetric_memory: bool | None,
+) -> Operand:
+    """`gather_and_consume` for a matrix that may have scales, which go ahead in one piece."""
+    if isinstance(shard, Tensor):
+        return gather_and_consume(shard, consume, group, symmetric_memory)
+    scale_inv, by_rank = shard.scale_inv, [shard.scale_inv] * group.size()
+    if shard.block.rows is not None:
+        scale_inv = all_gather(scale_inv, group).wait()
+        by_rank = list(scale_inv.chunk(group.size()))
+
+    def consume_data(data: Tensor, rank: int) -> None:
+        consume(QuantizedMatrix(data, by_rank[rank], shard.block), rank)
+
+    return QuantizedMatrix(
+        gather_and_consume(shard.data, consume_data, group, symmetric_memory), scale_inv, shard.block
+    )
 
 
 def produce_and_exchange(

@@ -2,25 +2,14 @@
 
 import enum
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-import distfp8_kernels as kernels
-from distfp8.recipe import (
-    DelayedScaling,
-    Float8BlockScaling,
-    Float8CurrentScaling,
-    Float8RowwiseScaling,
-    Format,
-    MixedScaling,
-    MXFP8BlockScaling,
-    Recipe,
-    Stateful,
-)
+from distfp8.quantization.quantizers import Float8Quantizer, Quantizer, shared_quantizer
 from distfp8_kernels import PER_TENSOR, PLAIN_RULE, Block, QuantizedMatrix, ScaleRule
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -35,7 +24,7 @@ class Reach(enum.IntEnum):
 
 
 class Cast(NamedTuple):
-    """One way to quantize. Slots with equal casts share one launch.
+    """A quantizer, by value, and the source of its scales. Slots with equal casts share one launch.
 
     `block` describes the operand, whose last axis is the one that the GEMM contracts. `rule` and `reach`
     apply when the scale is measured: always for "current", and for "delayed" in a warm start.
@@ -48,6 +37,10 @@ class Cast(NamedTuple):
     reach: Reach = Reach.TP
     warm_start: bool = False
     static_scale: float = 1.0
+
+    @property
+    def quantizer(self) -> Quantizer:
+        return shared_quantizer(self.dtype, self.block, self.rule)
 
     @property
     def is_symmetric(self) -> bool:
@@ -65,19 +58,30 @@ class Cast(NamedTuple):
     def block_over_tensor(self, columnwise: bool) -> Block:
         return self.block.transposed() if columnwise else self.block
 
+    def could_make(self, copy: QuantizedMatrix, columnwise: bool) -> bool:
+        """Whether `copy`, which is laid out like its tensor, has this cast's formats and blocks."""
+        has_e8m0 = copy.scale_inv.dtype == torch.float8_e8m0fnu
+        return (copy.dtype, copy.block, has_e8m0) == (
+            self.dtype,
+            self.block_over_tensor(columnwise),
+            self.rule.e8m0,
+        )
+
     def reduces(self, columnwise: bool, split_axis: int | None) -> bool:
         """Whether one block takes in the parts of all ranks, which split the tensor along `split_axis`."""
         return split_axis is not None and self.block_over_tensor(columnwise)[split_axis] is None
 
 
 class Transform(NamedTuple):
-    """A user's function in place of the cast `default`.
+    """A user's code in place of the cast `default`.
 
-    It takes the 2-D tensor and a function that casts as `default` would, or None in high precision.
+    `function` takes the 2-D tensor and a quantizer that casts as `default` would, or None in high
+    precision. That is the user's own `quantizer`, if there is one.
     """
 
-    function: Callable[[Tensor, Callable[[Tensor], QuantizedMatrix] | None], Tensor | QuantizedMatrix]
+    function: Callable[[Tensor, Quantizer | None], Tensor]
     default: Cast | None
+    quantizer: Quantizer | None = None
 
 
 # None keeps the operand in high precision.
@@ -110,6 +114,8 @@ class Plan:
     fprop: Gemm = Gemm()  # activation, weight
     dgrad: Gemm = Gemm()  # gradient, weight
     wgrad: Gemm = Gemm()  # gradient, activation
+    # The recipe that says how the delayed casts keep their amax histories.
+    history: Any = None
 
     @functools.cached_property
     def uses(self) -> dict[str, Uses]:
@@ -129,17 +135,30 @@ class Plan:
     def is_delayed(self) -> bool:
         return any(cast.source == "delayed" for cast in self.casts)
 
+    @functools.cached_property
+    def description(self) -> str:
+        """The same on all ranks that cast alike."""
+
+        def described(slot: Slot) -> str:
+            if isinstance(slot, Transform):
+                return f"{type(slot.quantizer).__name__}({described(slot.default)})"
+            return "None" if slot is None else f"{slot.source} {slot.dtype} in {slot.block} by {slot.rule}"
+
+        return ", ".join(f"{name} {described(uses.rowwise)}" for name, uses in self.uses.items())
+
     def with_casts(self, change: Callable[[str, Cast], Cast]) -> "Plan":
         """`change` gets each operand's cast, with the name of its tensor."""
 
         def changed(name: str, slot: Slot) -> Slot:
+            if isinstance(slot, Transform) and slot.default is not None:
+                return slot._replace(default=change(name, slot.default))
             return change(name, slot) if isinstance(slot, Cast) else slot
 
         gemms = {}
         for name, (left, right, _) in GEMM_TENSORS.items():
             gemm = getattr(self, name)
             gemms[name] = replace(gemm, left=changed(left, gemm.left), right=changed(right, gemm.right))
-        return Plan(**gemms)
+        return replace(self, **gemms)
 
     @functools.cached_property
     def measuring(self) -> "Plan":
@@ -156,91 +175,35 @@ GEMM_TENSORS = {
 }
 
 
-def gradient_dtype(recipe: Recipe) -> torch.dtype:
-    return E5M2 if recipe.fp8_format is Format.HYBRID else E4M3
-
-
-def _fp8_plan(recipe: Recipe, activation: Cast, weight: Cast, gradient: Cast, fast_accum: list[bool]) -> Plan:
-    gradient = gradient._replace(dtype=gradient_dtype(recipe))
+def fp8_plan(
+    activation: Slot, weight: Slot, gradient: Slot, fast_accum: Sequence[bool], history: Any = None
+) -> Plan:
+    """Each tensor is cast alike for both its GEMMs. `fast_accum` is for fprop, dgrad and wgrad."""
     pairs = ((activation, weight), (gradient, weight), (gradient, activation))
-    return Plan(*(Gemm(*pair, True, fast) for pair, fast in zip(pairs, fast_accum, strict=True)))
-
-
-_FAST_FPROP = [True, False, False]
-
-
-def _delayed_cast(recipe: Stateful) -> Cast:
-    # A warm start never spans the amax group, because ranks in that group may skip the layer.
-    reach = Reach.TP if recipe.reduce_amax else Reach.GATHER
-    rule = ScaleRule(recipe.margin, power_of_two=recipe.use_power_2_scales)
-    return Cast(E4M3, "delayed", rule=rule, reach=reach, warm_start=recipe.warm_start)
-
-
-def _current_cast(recipe: Float8CurrentScaling | MixedScaling) -> Cast:
-    reach = Reach.GROUP if recipe.reduce_amax else Reach.GATHER
-    return Cast(E4M3, "current", rule=ScaleRule(power_of_two=recipe.use_power_2_scales), reach=reach)
-
-
-@functools.singledispatch
-def _make_plan(recipe: Recipe) -> Plan:
-    raise TypeError(f"recipe must be an instance of a class in distfp8.recipe, not {recipe!r}")
-
-
-@_make_plan.register
-def _(recipe: DelayedScaling) -> Plan:
-    cast = _delayed_cast(recipe)
-    return _fp8_plan(recipe, cast, cast, cast, _FAST_FPROP)
-
-
-@_make_plan.register
-def _(recipe: Float8CurrentScaling) -> Plan:
-    cast, gemms = _current_cast(recipe), (recipe.fp8_gemm_fprop, recipe.fp8_gemm_dgrad, recipe.fp8_gemm_wgrad)
-    return _fp8_plan(recipe, cast, cast, cast, [not gemm.use_split_accumulator for gemm in gemms])
-
-
-@_make_plan.register
-def _(recipe: MixedScaling) -> Plan:
-    def cast(source: str | float) -> Cast:
-        if isinstance(source, str):
-            return _delayed_cast(recipe) if source == "delayed" else _current_cast(recipe)
-        return Cast(E4M3, "static", static_scale=float(source))
-
-    return _fp8_plan(recipe, cast(recipe.activation), cast(recipe.weight), cast(recipe.gradient), _FAST_FPROP)
-
-
-@_make_plan.register
-def _(recipe: Float8RowwiseScaling) -> Plan:
-    rule = ScaleRule(power_of_two=recipe.use_power_2_scales)
-    cast = Cast(E4M3, "current", kernels.PER_ROW, rule, Reach.TP if recipe.reduce_amax else Reach.GATHER)
-    plan = _fp8_plan(recipe, cast, cast, cast, _FAST_FPROP)
-    if not recipe.high_precision_wgrad:
-        return plan
-    return Plan(plan.fprop, Gemm(plan.dgrad.left, cast._replace(block=PER_TENSOR), True))
-
-
-@_make_plan.register
-def _(recipe: Float8BlockScaling) -> Plan:
-    def cast(dim: int) -> Cast:
-        block = kernels.BLOCK_1X128 if dim == 1 else kernels.BLOCK_128X128
-        return Cast(E4M3, "current", block, ScaleRule(power_of_two=not recipe.use_f32_scales))
-
-    x, weight, gradient = (
-        recipe.x_block_scaling_dim,
-        recipe.w_block_scaling_dim,
-        recipe.grad_block_scaling_dim,
+    fprop, dgrad, wgrad = (
+        Gemm(*pair, None not in pair, fast) for pair, fast in zip(pairs, fast_accum, strict=True)
     )
-    return _fp8_plan(recipe, cast(x), cast(weight), cast(gradient), [False] * 3)
+    return Plan(fprop, dgrad, wgrad, history)
 
 
-@_make_plan.register
-def _(recipe: MXFP8BlockScaling) -> Plan:
-    cast = Cast(E4M3, "current", kernels.BLOCK_1X32, kernels.MX_RULE)
-    weight = cast._replace(block=kernels.BLOCK_32X32) if recipe.enable_2d_quantization else cast
-    return _fp8_plan(recipe, cast, weight, cast, [False] * 3)
+def slot_for(quantizer: Quantizer) -> Slot:
+    """How a layer runs a user's quantizer."""
+    cast = None
+    # The layer shares the scales over the ranks, unless the user has taken charge of them.
+    if not (isinstance(quantizer, Float8Quantizer) or quantizer.with_amax_reduction):
+        reach = Reach.GROUP if quantizer.block_shape == PER_TENSOR else Reach.TP
+        cast = Cast(quantizer.dtype, "current", quantizer.block_shape, quantizer.rule, reach)
+    kind = type(quantizer)
+    if cast is not None and kind.quantize is Quantizer.quantize and kind.__call__ is Quantizer.__call__:
+        return cast
+    return Transform(_quantize, cast, quantizer)
 
 
-_cached_plan = functools.lru_cache(maxsize=64)(_make_plan)
-
-
-def plan_for(recipe: Recipe) -> Plan:
-    return _cached_plan(recipe) if isinstance(recipe, Recipe) else _make_plan(recipe)
+def _quantize(tensor: Tensor, quantizer: Quantizer | None) -> Tensor:
+    assert quantizer is not None
+    result = quantizer(tensor)
+    if not isinstance(result, Tensor) or result.shape != tensor.shape:
+        raise TypeError(
+            f"{type(quantizer).__name__}.quantize must return a tensor of shape {tuple(tensor.shape)}"
+        )
+    return result

@@ -1,7 +1,9 @@
-"""Quantizers: casts that users call themselves."""
+"""Quantizers: the one place that turns a tensor into FP8, for users, layers, FSDP2 and the debugger."""
 
-from collections.abc import Sequence
-from typing import Any
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -9,35 +11,156 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 import distfp8_kernels as kernels
+from distfp8.parallel.collectives import all_reduce_max
 from distfp8.parallel.layout import checked_group
-from distfp8.quantization.plan import Cast, plan_for
-from distfp8.quantization.standalone import Quantize, cast_matrix
-from distfp8.quantization.tensor import Float8Tensor, as_matrix, plain
-from distfp8.recipe import Recipe, Stateful
-from distfp8.scaling.delayed.scale_bank import initial_state
-from distfp8_kernels import PER_TENSOR, Block, QuantizedMatrix, ScaleRule
+from distfp8.quantization.tensor import Float8Tensor, Quantize, as_matrix, plain
+from distfp8_kernels import PER_TENSOR, PLAIN_RULE, Block, QuantizedMatrix, ScaleRule, Source
+
+# For the rowwise and the columnwise copy: a grid with each block's amax, or the parts of one for both.
+Amax = tuple[Tensor | None, Tensor | None]
+Fp8Copies = tuple[QuantizedMatrix | None, QuantizedMatrix | None]
 
 
-def _checked_epsilon(epsilon: float) -> float:
-    if not 0 <= epsilon < float("inf"):
-        raise ValueError(f"amax_epsilon must be finite and not negative, not {epsilon}")
-    return epsilon
+class LayerCast(NamedTuple):
+    """How a layer casts one copy, with its own scales and reductions."""
+
+    block: Block
+    function: Callable[[Tensor], QuantizedMatrix]
 
 
 class Quantizer:
-    """Makes `Float8Tensor`s in the FP8 type `dtype`. Gradients pass straight through."""
+    """Makes `Float8Tensor`s with a scale for each block of `block_shape`. Gradients pass straight through.
 
-    def __init__(self, fp8_dtype: torch.dtype, rowwise: bool, columnwise: bool) -> None:
+    A subclass may override `quantize`, and return a `Float8Tensor` or a plain tensor.
+    """
+
+    force_pow_2_scales, amax_epsilon, with_amax_reduction = False, 0.0, False
+    _block, _margin, _e8m0 = PER_TENSOR, 0.0, False
+    _layer_cast: LayerCast | None = None
+
+    def __init__(
+        self,
+        fp8_dtype: torch.dtype = torch.float8_e4m3fn,
+        *,
+        rowwise: bool = True,
+        columnwise: bool = True,
+        block_shape: tuple[int | None, int | None] = (None, None),
+        force_pow_2_scales: bool = False,
+        amax_epsilon: float = 0.0,
+    ) -> None:
         if fp8_dtype not in kernels.FP8_MAX:
             raise ValueError(f"fp8_dtype must be torch.float8_e4m3fn or torch.float8_e5m2, not {fp8_dtype!r}")
-        self.dtype = fp8_dtype
+        if len(block_shape) != 2 or any(
+            side not in (None, 1, 2, 4, 8, 16, 32, 64, 128) for side in block_shape
+        ):
+            raise ValueError(
+                f"block_shape must have two sides that divide 128 or are None, not {block_shape}"
+            )
+        if not 0 <= amax_epsilon < float("inf"):
+            raise ValueError(f"amax_epsilon must be finite and not negative, not {amax_epsilon}")
+        self.dtype, self._block = fp8_dtype, Block(*block_shape)
         self.rowwise_usage, self.columnwise_usage = rowwise, columnwise
+        self.force_pow_2_scales, self.amax_epsilon = force_pow_2_scales, amax_epsilon
 
-    def _block(self) -> Block:
-        return PER_TENSOR
+    def __init_subclass__(cls) -> None:
+        if hasattr(cls, "quantize_impl") and cls.quantize is Quantizer.quantize:
+            raise TypeError(f"{cls.__name__}: distfp8 never calls quantize_impl; override quantize")
 
-    def _rule(self) -> ScaleRule:
-        return kernels.PLAIN_RULE
+    @property
+    def block_shape(self) -> Block:
+        return self._block
+
+    @property
+    def rule(self) -> ScaleRule:
+        return ScaleRule(self._margin, float(self.amax_epsilon), self.force_pow_2_scales, self._e8m0)
+
+    def measure(self, matrix: Source, rowwise: bool, columnwise: bool, out: Tensor | None = None) -> Amax:
+        """The amax, for ranks to reduce before they `cast`. `out` takes the parts of a whole tensor's."""
+        if self.block_shape != PER_TENSOR:
+            return kernels.block_amax(matrix, self.block_shape, rowwise=rowwise, columnwise=columnwise)
+        parts = kernels.amax(matrix, out)
+        return parts, parts
+
+    def cast(
+        self,
+        matrix: Source,
+        rowwise: bool,
+        columnwise: bool,
+        transposed: bool = True,
+        amax: Amax | None = None,
+        scale: Tensor | None = None,
+        record_amax: Tensor | None = None,
+        record_scale: Tensor | None = None,
+    ) -> Fp8Copies:
+        """The copies that are asked for. Without an `amax` or a `scale`, `matrix` is measured on the way.
+
+        Unless `transposed`, the columnwise copy is laid out like `matrix`, so that it can be gathered.
+        The last three arguments are for one scale a tensor.
+        """
+        block = self.block_shape
+        if columnwise and not transposed and block.rows == block.cols:
+            copy = self.cast(
+                matrix,
+                True,
+                False,
+                True,
+                amax and (amax[not rowwise], None),
+                scale,
+                record_amax,
+                record_scale,
+            )[0]
+            return copy if rowwise else None, copy
+        if block != PER_TENSOR:
+            return kernels.cast_blocks(
+                matrix,
+                self.dtype,
+                block,
+                rule=self.rule,
+                rowwise=rowwise,
+                columnwise=columnwise,
+                transposed=transposed,
+                amax=amax,
+            )
+        return kernels.cast(
+            matrix,
+            self.dtype,
+            scale=scale,
+            amax=amax and amax[0],
+            rule=self.rule if scale is None else PLAIN_RULE,
+            rowwise=rowwise,
+            columnwise=columnwise,
+            record_amax=record_amax,
+            record_scale=record_scale,
+        )
+
+    def cast_alone(
+        self,
+        matrix: Tensor,
+        rowwise: bool,
+        columnwise: bool,
+        scale: Tensor | None,
+        amax: Tensor | None,
+        group: ProcessGroup | None,
+    ) -> Fp8Copies:
+        """Outside a layer. With `scale`, the amax is folded into `amax`. Else it is reduced over `group`."""
+        if scale is not None and amax is not None:
+            return self.cast(
+                matrix, rowwise, columnwise, scale=scale.detach().view(1), record_amax=amax.detach().view(1)
+            )
+        if group is None:
+            return self.cast(matrix, rowwise, columnwise)
+        parts = kernels.amax(matrix)
+        all_reduce_max(parts, group)
+        return self.cast(matrix, rowwise, columnwise, amax=(parts, parts))
+
+    @contextlib.contextmanager
+    def in_layer(self, cast: LayerCast) -> Iterator[None]:
+        """While a layer hands this quantizer to a user's code, its casts are the layer's."""
+        self._layer_cast = cast
+        try:
+            yield
+        finally:
+            self._layer_cast = None
 
     def _state(self, device: torch.device) -> tuple[Tensor | None, Tensor | None]:
         """The scale to use, and where the amax goes."""
@@ -46,13 +169,11 @@ class Quantizer:
     def _group(self) -> ProcessGroup | None:
         return None
 
-    def _cast(
-        self, matrix: Tensor, rowwise: bool, columnwise: bool
-    ) -> tuple[QuantizedMatrix | None, QuantizedMatrix | None]:
-        state, group = self._state(matrix.device), self._group()
-        return cast_matrix(
-            matrix, self.dtype, self._block(), self._rule(), *state, group, rowwise, columnwise
-        )
+    def _cast(self, matrix: Tensor, rowwise: bool, columnwise: bool) -> Fp8Copies:
+        """Pickles of a `Float8Tensor` name this method."""
+        if self._layer_cast is not None:
+            return self._layer_cast.function(matrix), None
+        return self.cast_alone(matrix, rowwise, columnwise, *self._state(matrix.device), self._group())
 
     def __call__(self, tensor: Tensor) -> Float8Tensor:
         return self.quantize(tensor)
@@ -73,11 +194,11 @@ class Quantizer:
             return Quantize.apply(tensor, self._cast, dtype, *usage)
         from distfp8.quantization import traced_casts
 
-        block, rule, group = self._block(), self._rule(), self._group()
-        options = (rule.epsilon, rule.power_of_two, rule.e8m0), None if group is None else group.group_name
-        extents = block.rows or 0, block.cols or 0
+        block, rule, group = self.block_shape, self.rule, self._group()
+        extents, name = (block.rows or 0, block.cols or 0), None if group is None else group.group_name
+        options = (float(rule.margin), rule.epsilon, rule.power_of_two, rule.e8m0)
         return traced_casts.quantize(
-            tensor, *self._state(tensor.device), dtype, usage, self.dtype, extents, *options
+            tensor, *self._state(tensor.device), dtype, usage, self.dtype, extents, options, name
         )
 
     def update_quantized(self, src: Tensor, dst: Float8Tensor) -> Float8Tensor:
@@ -88,11 +209,11 @@ class Quantizer:
         self, shape: Sequence[int], *, dtype: torch.dtype = torch.float32, device: Any = None
     ) -> Float8Tensor:
         """A tensor of zeros to write into."""
-        zeros, usage = (
-            as_matrix(torch.zeros(tuple(shape), device=device)),
-            (self.rowwise_usage, self.columnwise_usage),
-        )
-        copies = cast_matrix(zeros, self.dtype, self._block(), self._rule(), None, None, None, *usage)
+        zeros = as_matrix(torch.zeros(tuple(shape), device=device))
+        if self._layer_cast is None:
+            copies = self.cast(zeros, self.rowwise_usage, self.columnwise_usage)
+        else:
+            copies = shared_quantizer(self.dtype, self._layer_cast.block, self.rule).cast(zeros, True, False)
         return Float8Tensor(shape, dtype, *copies, self._cast)
 
     def set_usage(self, *, rowwise: bool | None = None, columnwise: bool | None = None) -> None:
@@ -113,7 +234,7 @@ class Float8Quantizer(Quantizer):
         rowwise: bool = True,
         columnwise: bool = True,
     ) -> None:
-        super().__init__(fp8_dtype, rowwise, columnwise)
+        super().__init__(fp8_dtype, rowwise=rowwise, columnwise=columnwise)
         for name, value in (("scale", scale), ("amax", amax)):
             if not isinstance(value, Tensor) or value.dtype != torch.float32 or value.numel() != 1:
                 raise ValueError(f"{name} must be a float32 tensor with one element")
@@ -143,15 +264,17 @@ class Float8CurrentScalingQuantizer(Quantizer):
         force_pow_2_scales: bool = False,
         amax_epsilon: float = 0.0,
     ) -> None:
-        super().__init__(fp8_dtype, rowwise, columnwise)
+        super().__init__(
+            fp8_dtype,
+            rowwise=rowwise,
+            columnwise=columnwise,
+            force_pow_2_scales=force_pow_2_scales,
+            amax_epsilon=amax_epsilon,
+        )
         if amax_reduction_group is not None and not with_amax_reduction:
             raise ValueError("amax_reduction_group needs with_amax_reduction=True")
         self.device = device
         self.with_amax_reduction, self.amax_reduction_group = with_amax_reduction, amax_reduction_group
-        self.force_pow_2_scales, self.amax_epsilon = force_pow_2_scales, _checked_epsilon(amax_epsilon)
-
-    def _rule(self) -> ScaleRule:
-        return ScaleRule(epsilon=float(self.amax_epsilon), power_of_two=self.force_pow_2_scales)
 
     def _group(self) -> ProcessGroup | None:
         if not self.with_amax_reduction:
@@ -173,82 +296,45 @@ class Float8BlockQuantizer(Quantizer):
         force_pow_2_scales: bool = True,
         block_scaling_dim: int = 2,
     ) -> None:
-        super().__init__(fp8_dtype, rowwise, columnwise)
+        super().__init__(
+            fp8_dtype,
+            rowwise=rowwise,
+            columnwise=columnwise,
+            force_pow_2_scales=force_pow_2_scales,
+            amax_epsilon=amax_epsilon,
+        )
         if block_scaling_dim not in (1, 2):
             raise ValueError(f"block_scaling_dim must be 1 or 2, not {block_scaling_dim!r}")
         self.block_scaling_dim = block_scaling_dim
-        self.force_pow_2_scales, self.amax_epsilon = force_pow_2_scales, _checked_epsilon(amax_epsilon)
 
-    def _block(self) -> Block:
+    @property
+    def block_shape(self) -> Block:
         return kernels.BLOCK_1X128 if self.block_scaling_dim == 1 else kernels.BLOCK_128X128
-
-    def _rule(self) -> ScaleRule:
-        return ScaleRule(epsilon=float(self.amax_epsilon), power_of_two=self.force_pow_2_scales)
 
 
 class MXFP8Quantizer(Quantizer):
     """One E8M0 scale for 32 values."""
 
+    _block, _e8m0 = kernels.BLOCK_1X32, True
+
     def __init__(self, fp8_dtype: torch.dtype, *, rowwise: bool = True, columnwise: bool = True) -> None:
-        super().__init__(fp8_dtype, rowwise, columnwise)
-
-    def _block(self) -> Block:
-        return kernels.BLOCK_1X32
-
-    def _rule(self) -> ScaleRule:
-        return kernels.MX_RULE
+        super().__init__(fp8_dtype, rowwise=rowwise, columnwise=columnwise, block_shape=kernels.BLOCK_1X32)
 
 
-class _RecipeQuantizer(Quantizer):
-    """For the casts of recipes that have no quantizer class of their own."""
+def new_quantizer(dtype: torch.dtype, block: Block, rule: ScaleRule) -> Quantizer:
+    """Of the class that users know these blocks by."""
+    quantizer: Quantizer
+    if block == PER_TENSOR:
+        quantizer = Float8CurrentScalingQuantizer(dtype)
+    elif block in (kernels.BLOCK_1X128, kernels.BLOCK_128X128):
+        quantizer = Float8BlockQuantizer(dtype, block_scaling_dim=1 + (block.rows == block.cols))
+    elif block == kernels.BLOCK_1X32 and rule.e8m0:
+        quantizer = MXFP8Quantizer(dtype)
+    else:
+        quantizer = Quantizer(dtype, block_shape=block)
+    quantizer._margin, quantizer.amax_epsilon, quantizer.force_pow_2_scales, quantizer._e8m0 = rule
+    return quantizer
 
-    def __init__(self, cast: Cast) -> None:
-        super().__init__(cast.dtype, True, True)
-        self._described = cast
 
-    def _block(self) -> Block:
-        return self._described.block
-
-    def _rule(self) -> ScaleRule:
-        return self._described.rule
-
-
-class RecipeState:
-    """Quantizers for a recipe, with `scale` and `amax_history` if it is delayed. No layer updates them."""
-
-    def __init__(self, recipe: Recipe, *, mode: str, num_quantizers: int = 1, device: Any = None) -> None:
-        if mode not in ("forward", "backward"):
-            raise ValueError(f"mode must be 'forward' or 'backward', not {mode!r}")
-        uses = plan_for(recipe).uses
-        # Slots in turn: activation, weight, output; or gradient, dgrad.
-        names = ("activation", "weight", "activation") if mode == "forward" else ("gradient",)
-        casts = [cast for name in names if isinstance(cast := uses[name].rowwise, Cast)]
-        self._casts = [casts[slot % len(casts)] for slot in range(num_quantizers)]
-        self.recipe, self.mode, self.num_quantizers, self.dtype = recipe, mode, num_quantizers, casts[0].dtype
-        self.device = torch.get_default_device() if device is None else torch.device(device)
-        if isinstance(recipe, Stateful):
-            self.scale, self.amax_history = initial_state(
-                recipe.amax_history_len, num_quantizers, self.device
-            )
-            for slot, cast in enumerate(self._casts):
-                self.scale[slot] = cast.static_scale
-
-    @classmethod
-    def create(
-        cls, recipe: Recipe, *, mode: str, num_quantizers: int = 1, device: Any = None
-    ) -> "RecipeState":
-        return cls(recipe, mode=mode, num_quantizers=num_quantizers, device=device)
-
-    def make_quantizers(self) -> list[Quantizer]:
-        return [self._quantizer(slot, cast) for slot, cast in enumerate(self._casts)]
-
-    def _quantizer(self, slot: int, cast: Cast) -> Quantizer:
-        dtype, power_of_two = cast.dtype, cast.rule.power_of_two
-        if cast.source != "current":
-            return Float8Quantizer(self.scale[slot : slot + 1], self.amax_history[0, slot : slot + 1], dtype)
-        if cast.block == PER_TENSOR:
-            return Float8CurrentScalingQuantizer(dtype, self.device, force_pow_2_scales=power_of_two)
-        if cast.block in (kernels.BLOCK_1X128, kernels.BLOCK_128X128):
-            dim = 1 + cast.is_symmetric
-            return Float8BlockQuantizer(dtype, force_pow_2_scales=power_of_two, block_scaling_dim=dim)
-        return MXFP8Quantizer(dtype) if cast.block == kernels.BLOCK_1X32 else _RecipeQuantizer(cast)
+# For the library's own casts. Users never see these, so nobody changes them.
+shared_quantizer = functools.cache(new_quantizer)

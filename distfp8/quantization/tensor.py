@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 import distfp8_kernels as kernels
+from distfp8.compile.compiler_state import call_whole
 from distfp8_kernels import PER_TENSOR, Block, QuantizedMatrix
 
 # Casts a 2-D tensor: (tensor, rowwise, columnwise) -> the two copies.
@@ -27,6 +28,34 @@ def as_matrix(tensor: Tensor) -> Tensor:
 
 def _matrix_of(data: Tensor | None, scale_inv: Tensor | None, block: Any) -> QuantizedMatrix | None:
     return None if data is None or scale_inv is None else QuantizedMatrix(data, scale_inv, Block(*block))
+
+
+class Quantize(torch.autograd.Function):
+    """Gradients pass straight through."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, tensor: Tensor, cast: CastFunction, dtype: torch.dtype, rowwise: bool, columnwise: bool
+    ) -> "Float8Tensor":
+        return Float8Tensor(tensor.shape, dtype, *cast(as_matrix(tensor), rowwise, columnwise), cast)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient, None, None, None, None
+
+
+class _AsMatrix(torch.autograd.Function):
+    """Unlike torch's views, this keeps both copies, whatever their blocks."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: "Float8Tensor") -> "Float8Tensor":
+        ctx.shape = tensor.shape
+        shape = tensor.shape[:-1].numel(), tensor.shape[-1]
+        return Float8Tensor(shape, tensor.dtype, tensor._rowwise, tensor._columnwise)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient.reshape(ctx.shape)
 
 
 class Dequantize(torch.autograd.Function):
@@ -145,11 +174,23 @@ class Float8Tensor(Tensor):
 
     def dequantize(self, *, dtype: torch.dtype | None = None) -> Tensor:
         """The values in high precision. Gradients pass straight through."""
-        if torch.compiler.is_dynamo_compiling():
-            from distfp8.quantization import traced_casts
+        return call_whole(self, "_dequantize", dtype or self.dtype)
 
-            return traced_casts.dequantize(self, dtype or self.dtype)
-        return Dequantize.apply(self, dtype or self.dtype)
+    def _dequantize(self, dtype: torch.dtype) -> Tensor:
+        return Dequantize.apply(self, dtype)
+
+    def _as_matrix(self) -> "Float8Tensor":
+        return _AsMatrix.apply(self)
+
+    def _operand(self, columnwise: bool) -> QuantizedMatrix | None:
+        """The copy for one of its GEMMs, laid out like the tensor. None if it has only the other."""
+        copy = self._matrix()
+        if copy.block.rows == copy.block.cols:
+            return copy
+        if columnwise and self._columnwise is not None:
+            return self._columnwise.untransposed(self.shape[:-1].numel())
+        contracted = copy.block.rows if columnwise else copy.block.cols
+        return None if contracted == 1 else copy
 
     def quantize_(self, source: Tensor) -> "Float8Tensor":
         """Replaces the contents by `source`, cast with the quantizer that made this tensor."""
@@ -168,9 +209,12 @@ class Float8Tensor(Tensor):
         if source.shape != self.shape:
             raise ValueError(f"cannot write shape {tuple(source.shape)} into shape {tuple(self.shape)}")
         ours = (self._rowwise, self._columnwise)
-        for old, new in zip(ours, cast(as_matrix(plain(source).detach()), *map(bool, ours)), strict=True):
+        made = cast(as_matrix(plain(source).detach()), *map(bool, ours))
+        for old, new in zip(ours, made, strict=True):
             if old is not None and new is not None:
                 old.copy_(new)
+        if ours[0] is not None and made[1] is None:
+            self._hold(ours[0], None)  # A layer's quantizer makes one copy, and the other would be stale.
         torch.autograd.graph.increment_version(self)
         return self
 
@@ -224,3 +268,10 @@ class Float8Tensor(Tensor):
 
 def plain(tensor: Tensor) -> Tensor:
     return tensor.dequantize() if isinstance(tensor, Float8Tensor) else tensor
+
+
+def as_input(tensor: Tensor) -> Tensor:
+    """`as_matrix` for a GEMM, which may use the bytes of a `Float8Tensor`."""
+    if isinstance(tensor, Float8Tensor) and tensor.dim() != 2:
+        return call_whole(tensor, "_as_matrix")
+    return as_matrix(tensor)

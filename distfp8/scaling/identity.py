@@ -1,5 +1,6 @@
 """What a layer is called and how it is laid out: all that its scales and the debugger know of it."""
 
+import functools
 import itertools
 import warnings
 from dataclasses import dataclass, field
@@ -28,6 +29,8 @@ class LayerIdentity:
     def __post_init__(self) -> None:
         self.default_name = None if self.given_name else next_default_name()
         self._notices: set[str] = set()
+        # A user's quantizers may have state, so a layer asks a recipe for them only once.
+        self.own_plan = functools.lru_cache(maxsize=8)(lambda recipe, name: recipe.plan(name))
         LayerIdentity.any_was_built = True
 
     def notify(self, text: str) -> None:

@@ -13,10 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from distfp8.capture import is_capturing
 from distfp8.parallel.distributed_tensors import is_dtensor
-
-
-class Cache(Protocol):
-    def clear(self) -> None: ...
+from distfp8.scaling.weak_set import SharedWeakSet
 
 
 class Listener(Protocol):
@@ -24,8 +21,7 @@ class Listener(Protocol):
         """`parameters` has the `id` of each that the optimizer holds."""
 
 
-_listeners: "weakref.WeakSet[Listener]" = weakref.WeakSet()
-_filled: "weakref.WeakSet[Cache]" = weakref.WeakSet()
+_listeners: SharedWeakSet[Listener] = SharedWeakSet()
 _count = _sharded_count = 0
 # Optimizers whose step is in a CUDA graph. Nothing tells when that is replayed.
 captured: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()
@@ -37,11 +33,9 @@ def _stepped(optimizer: torch.optim.Optimizer, *_: object) -> None:
     if is_capturing():
         captured.add(optimizer)
     _sharded_count += any(is_dtensor(p) for group in optimizer.param_groups for p in group["params"])
-    while _filled:
-        _filled.pop().clear()
-    if _listeners:
+    if listeners := _listeners.members():
         parameters = {id(p) for group in optimizer.param_groups for p in group["params"]}
-        for listener in list(_listeners):
+        for listener in listeners:
             listener.stepped(parameters)
 
 
@@ -66,8 +60,3 @@ def tell(listener: Listener) -> None:
     """Of every later step, for as long as it lives."""
     watch()
     _listeners.add(listener)
-
-
-def clear_after_next(cache: Cache) -> None:
-    watch()
-    _filled.add(cache)

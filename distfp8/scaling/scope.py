@@ -2,18 +2,21 @@
 
 import dataclasses
 import functools
+import threading
 from typing import Any
 
 import torch
 from torch.distributed import ProcessGroup
 
-from distfp8.quantization.plan import HIGH_PRECISION, Gemm, Reach, plan_for
-from distfp8.recipe import Recipe, Stateful, describe
+from distfp8.quantization.plan import HIGH_PRECISION, Gemm, Plan, Reach
+from distfp8.recipe import DelayedScaling, Recipe, Stateful, checked_recipe, describe, shared_plan
 from distfp8.scaling.delayed.reminder import Reminder
 from distfp8.scaling.delayed.scale_bank import BACKWARD, FORWARD
 from distfp8.scaling.delayed.state import LayerScales, ScaleTable
 from distfp8.scaling.delayed.updates import PendingUpdate
+from distfp8.scaling.identity import LayerIdentity
 
+_DEFAULT_RECIPE = DelayedScaling()
 _OLD_SCALES = (
     "a layer has other weights than its delayed scales were measured with, and a pass with gradients on goes "
     "on from those scales. Use warm_start=True, or evaluate under torch.no_grad()."
@@ -30,26 +33,40 @@ class Scope:
         group: ProcessGroup | None,
         update: PendingUpdate | None,
         names_recipe: bool = True,
+        fp8_wgrad: bool = True,
     ) -> None:
-        self.recipe, self.group, self.names_recipe = recipe, group, names_recipe
-        self.plan = HIGH_PRECISION if recipe is None else plan_for(recipe)
+        self.recipe, self.group, self.names_recipe, self.fp8_wgrad = recipe, group, names_recipe, fp8_wgrad
+        # None if each layer has its own.
+        self._plan: Plan | None = HIGH_PRECISION
+        if recipe is not None:
+            self._plan = None if checked_recipe(recipe).plans_by_layer else self._edited(shared_plan(recipe))
         # Shared by nested blocks, and run by the outermost.
         self.update = update
         # The same object for as long as the delayed forward scales stay as they are.
         self.epoch: object = update
-        self._tables: dict[torch.device, ScaleTable] = {}
+        self._tables: dict[tuple[Stateful, torch.device], ScaleTable] = {}
         self._with_own_recipe: dict[Scope, Scope] = {}
+
+    def _edited(self, plan: Plan) -> Plan:
+        return plan if self.fp8_wgrad else dataclasses.replace(plan, wgrad=Gemm())
+
+    def plan(self, layer: LayerIdentity) -> Plan:
+        return self._plan or self._edited(layer.own_plan(self.recipe, layer.name))
 
     @functools.cached_property
     def description(self) -> str:
-        has_fp8_wgrad = self.recipe is None or self.plan.wgrad == plan_for(self.recipe).wgrad
-        return describe(self.recipe) + ("" if has_fp8_wgrad else " without FP8 in wgrad")
+        return describe(self.recipe) + ("" if self.fp8_wgrad else " without FP8 in wgrad")
+
+    def describe(self, layer: LayerIdentity) -> str:
+        """With what a user's recipe has made of this layer."""
+        return self.description if self._plan else f"{self.description}: {self.plan(layer).description}"
 
     @property
     def reduces_over_group(self) -> bool:
+        if self.group is None or self._plan is None:
+            return self.group is not None
         # A delayed cast that spans the TP ranks reaches the group in its update.
-        reaches = (cast.reach + (cast.source == "delayed") for cast in self.plan.casts)
-        return self.group is not None and any(reach >= Reach.GROUP for reach in reaches)
+        return any(cast.reach + (cast.source == "delayed") >= Reach.GROUP for cast in self._plan.casts)
 
     def for_layer(self, own: "Scope | None") -> "Scope":
         """A converted layer keeps its own recipe, unless an `autocast` names one or switches FP8 off."""
@@ -58,28 +75,25 @@ class Scope:
         if self.update is None:
             return own
         if own not in self._with_own_recipe:
-            self._with_own_recipe[own] = Scope(own.recipe, self.group, self.update)
-            self._with_own_recipe[own].plan = own.plan
+            self._with_own_recipe[own] = Scope(own.recipe, self.group, self.update, True, own.fp8_wgrad)
         return self._with_own_recipe[own]
 
-    def enrol(self, layer: LayerScales, device: torch.device, training: bool) -> None:
-        """Readies a layer's delayed scales for a forward pass."""
-        assert isinstance(self.recipe, Stateful)
-        if not training:
-            layer.read_only(self.recipe, device)
-            return
-        table = self._tables.get(device)
-        if table is None:
-            table = self._tables[device] = self._table(self.recipe, device)
+    def register(self, layer: LayerScales, recipe: Stateful, device: torch.device) -> None:
+        """Readies a layer's delayed scales for a forward pass in training."""
+        table = self._tables.get((recipe, device)) or self._new_table(recipe, device)
         if layer.has_another_models_weight():
             # Without a warm start, the scale 1 would be no better than the old ones.
-            if self.recipe.warm_start:
+            if recipe.warm_start:
                 layer.reset()
             else:
                 layer.identity.notify(_OLD_SCALES)
         layer.weight.note_training()
         layer.move_to(table)
         self._await_update(table, layer)
+
+    def _new_table(self, recipe: Stateful, device: torch.device) -> ScaleTable:
+        self._tables[recipe, device] = self._table(recipe, device)
+        return self._tables[recipe, device]
 
     def _table(self, recipe: Stateful, device: torch.device) -> ScaleTable:
         return ScaleTable.get(recipe, device, self.group)
@@ -109,8 +123,6 @@ class ConvertedScope(Scope):
 
     def update_scales(self, layers: list[LayerScales], group: ProcessGroup | None) -> None:
         """Does the same work whether or not `layers` ran, so that a CUDA graph may replay it."""
-        if not (self.plan.is_delayed and isinstance(self.recipe, Stateful) and self.recipe.reduce_amax):
-            group = None
         if group is not None:
             self._share(layers, group)
         for layer in layers:
@@ -118,19 +130,27 @@ class ConvertedScope(Scope):
             if table is not None and table.updated_by == "update_scales":
                 for waiting in table.waiting:
                     waiting.add(layer)
-        for table in self._tables.values():
-            table.update(FORWARD, group)
-            table.update(BACKWARD, group)
+        # Not in order of use, which differs between ranks that skip layers.
+        for table in sorted(self._tables.values(), key=lambda table: table.description):
+            for direction in (FORWARD, BACKWARD):
+                table.update(direction, group if table.recipe.reduce_amax else None)
         self.epoch, self._reminder = object(), Reminder(_CALL_UPDATE)
 
     def _share(self, layers: list[LayerScales], group: ProcessGroup) -> None:
-        if not self._tables:
-            # This rank has run none of them, and the others wait for it.
-            weight = layers[0].weight.parameter()
-            assert isinstance(self.recipe, Stateful) and weight is not None
-            self._tables[weight.device] = self._table(self.recipe, weight.device)
-        for table in self._tables.values():
-            table.share(layers, group)
+        by_recipe: dict[Stateful, list[LayerScales]] = {}
+        for layer in layers:
+            recipe = self.plan(layer.identity).history
+            if recipe is not None and recipe.reduce_amax:
+                by_recipe.setdefault(recipe, []).append(layer)
+        for recipe, members in by_recipe.items():
+            tables = [table for table in self._tables.values() if table.recipe == recipe]
+            if not tables:
+                # This rank has run none of them, and the others wait for it.
+                weight = members[0].weight.parameter()
+                assert weight is not None
+                tables = [self._new_table(recipe, weight.device)]
+            for table in tables:
+                table.share(members, group)
 
 
 class SelfUpdatingScope(Scope):
@@ -141,9 +161,7 @@ class SelfUpdatingScope(Scope):
     """
 
     def __init__(self, recipe: Recipe, group: ProcessGroup | None, fp8_wgrad: bool) -> None:
-        super().__init__(recipe, group, None)
-        if not fp8_wgrad:
-            self.plan = dataclasses.replace(self.plan, wgrad=Gemm())
+        super().__init__(recipe, group, None, True, fp8_wgrad)
 
     def __deepcopy__(self, memo: dict[int, object]) -> "SelfUpdatingScope":
         return self
@@ -159,3 +177,27 @@ class SelfUpdatingScope(Scope):
         if layer in table.waiting[FORWARD]:
             table.update(FORWARD)
         table.waiting[FORWARD].add(layer)
+
+
+def block_scope(
+    enabled: bool, recipe: Recipe | None, group: ProcessGroup | None, update: PendingUpdate
+) -> Scope:
+    """For the arguments of an `autocast`."""
+    if not enabled:
+        return Scope(None, group, update)
+    return Scope(
+        _DEFAULT_RECIPE if recipe is None else recipe, group, update, names_recipe=recipe is not None
+    )
+
+
+class _ThreadState(threading.local):
+    # That of the innermost `autocast`.
+    scope = Scope(None, None, None, names_recipe=False)
+    layers_run = 0
+
+    def __init__(self) -> None:
+        # For each open block: the block, the scope around it, and `layers_run` at its start.
+        self.open: list[tuple[object, Scope, int]] = []
+
+
+this_thread = _ThreadState()

@@ -30,6 +30,10 @@ class QuantizedMatrix:
     def dtype(self) -> torch.dtype:
         return self.data.dtype
 
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
     def is_mx(self) -> bool:
         return self.block.cols == 32 and self.scale_inv.dtype == torch.float8_e8m0fnu
 

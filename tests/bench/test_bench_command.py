@@ -11,7 +11,6 @@ import probes
 from distfp8 import cli
 from distfp8.bench import linears, sweep, trainer_layers
 from distfp8.bench.roofline import bare_gemms
-from distfp8.quantization.plan import plan_for
 from distfp8.train.config.arguments import parse_config
 from distfp8.train.model.gpt import GPT, Sharding
 
@@ -59,7 +58,7 @@ def test_the_bare_gemms_are_those_of_a_layer(name):
     recipe = distfp8.recipe.DelayedScaling(warm_start=True) if name == "delayed" else linears.RECIPES[name]
     with distfp8.autocast(recipe=recipe):
         y = layer(x)
-    gemms = bare_gemms(plan_for(recipe), x, layer.weight, dy)
+    gemms = bare_gemms(recipe.plan(), x, layer.weight, dy)
     for key, expected in zip(gemms, (y, *torch.autograd.grad(y, (x, layer.weight), dy)), strict=False):
         assert torch.equal(gemms[key](), expected), key
 
@@ -67,7 +66,7 @@ def test_the_bare_gemms_are_those_of_a_layer(name):
 def test_the_bare_gemms_accumulate_as_the_recipe_does(triton_backend):
     x, weight = torch.ones(16, 32).bfloat16(), torch.ones(32, 32).bfloat16()
     with probes.gemms_of((9, 0)):
-        for run in bare_gemms(plan_for(linears.RECIPES["rowwise"]), x, weight, x).values():
+        for run in bare_gemms(linears.RECIPES["rowwise"].plan(), x, weight, x).values():
             run()
     assert torch._scaled_mm.fast_accum == [True, False, False, False]
 

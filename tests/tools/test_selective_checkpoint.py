@@ -12,7 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 import distfp8
 from distfp8 import ops
-from distfp8.linear import operands
+from distfp8.linear import core
 from distfp8.recipe import DelayedScaling
 from recipes import MAIN
 from tool_models import assert_same
@@ -111,8 +111,8 @@ def test_ops_and_an_autocast_inside_the_region():
 
 @pytest.mark.parametrize(("policy", "count"), [(gemms, 6), (every_second_gemm, 7)])
 def test_a_saved_gemm_does_not_run_again(monkeypatch, policy, count):
-    calls, multiply, model = [], operands.multiply, mlp()
-    monkeypatch.setattr(operands, "multiply", lambda *args: calls.append(1) or multiply(*args))
+    calls, multiply, model = [], core.multiply, mlp()
+    monkeypatch.setattr(core, "multiply", lambda *args: calls.append(1) or multiply(*args))
     train(model, selectively(model, policy), DelayedScaling(), torch.randn(1, 16, 32))
     assert len(calls) == count
 

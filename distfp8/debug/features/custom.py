@@ -20,13 +20,9 @@ from distfp8.debug.config.targets import (
 )
 from distfp8.debug.observed_tensor import ObservedTensor
 from distfp8.debug.rules import ChangeSlot, DisableGemm, EditContext, Rule, Watch
-from distfp8.debug.user_tensors import copy_of
-from distfp8.quantization.plan import GEMM_TENSORS, Cast, Slot, Transform
-from distfp8.quantization.quantizers import Float8Quantizer, Quantizer, _RecipeQuantizer
-from distfp8.quantization.tensor import Float8Tensor
-from distfp8_kernels import PER_TENSOR, Block, QuantizedMatrix
-
-_COLUMNWISE_SLOTS = (("dgrad", "weight"), ("wgrad", "gradient"), ("wgrad", "activation"))
+from distfp8.quantization.plan import GEMM_TENSORS, Slot, Transform
+from distfp8.quantization.quantizers import Float8Quantizer, Quantizer, new_quantizer
+from distfp8_kernels import PER_TENSOR, QuantizedMatrix
 
 
 @functools.lru_cache(maxsize=256)
@@ -35,26 +31,6 @@ def _keywords(function: Callable[..., Any]) -> frozenset[str] | None:
     parameters = inspect.signature(function).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     return None if takes_any else frozenset(parameters)
-
-
-class _DefaultQuantizer(Quantizer):
-    """Casts as the layer would have, with the same scale, recording and reduction."""
-
-    def __init__(self, cast: Cast, columnwise: bool, function: Callable[[Tensor], QuantizedMatrix]) -> None:
-        super().__init__(cast.dtype, rowwise=True, columnwise=False)
-        self._shape, self._function = cast.block_over_tensor(columnwise), function
-        self._made: list[QuantizedMatrix] = []
-
-    def _block(self) -> Block:
-        return self._shape
-
-    def _cast(self, matrix: Tensor, rowwise: bool, columnwise: bool) -> tuple[QuantizedMatrix, None]:
-        self._made.append(self._function(matrix))
-        return self._made[-1], None
-
-    def original(self, copy: QuantizedMatrix) -> QuantizedMatrix:
-        """The layer gathers in FP8 only the very object that it made."""
-        return next((made for made in self._made if made.data is copy.data), copy)
 
 
 def _quantizer_of(observed: ObservedTensor) -> Quantizer | None:
@@ -69,7 +45,7 @@ def _quantizer_of(observed: ObservedTensor) -> Quantizer | None:
     if copy.block == PER_TENSOR:
         return Float8Quantizer(copy.scale_inv.reciprocal(), torch.zeros_like(copy.scale_inv), copy.data.dtype)
     cast = slot.default if isinstance(slot, Transform) else slot
-    return None if cast is None else _RecipeQuantizer(cast)
+    return None if cast is None else new_quantizer(cast.dtype, cast.block, cast.rule)
 
 
 class _Hooks(NamedTuple):
@@ -102,31 +78,21 @@ class _Hooks(NamedTuple):
     def change_slot(self, default: Slot, context: EditContext) -> Slot:
         if not self.asks("modify_tensor_enabled", *context):
             return default
-        assert not isinstance(default, Transform)
-        return Transform(functools.partial(self.modify, context, default), default)
+        modify = functools.partial(self.modify, context)
+        return (
+            default._replace(function=modify)
+            if isinstance(default, Transform)
+            else Transform(modify, default)
+        )
 
-    def modify(
-        self,
-        context: EditContext,
-        default: Cast | None,
-        tensor: Tensor,
-        cast: Callable[[Tensor], QuantizedMatrix] | None,
-    ) -> Tensor | QuantizedMatrix:
-        columnwise = (self.gemm, self.tensor) in _COLUMNWISE_SLOTS
-        quantizer = None if default is None or cast is None else _DefaultQuantizer(default, columnwise, cast)
-        result = self.call("modify_tensor", *context, tensor=tensor.detach(), default_quantizer=quantizer)
+    def modify(self, context: EditContext, tensor: Tensor, quantizer: Quantizer | None) -> Tensor:
+        result = self.call("modify_tensor", *context, tensor=tensor, default_quantizer=quantizer)
         if not isinstance(result, Tensor) or result.shape != tensor.shape:
             raise TypeError(
                 f"{type(self.feature).__name__}.modify_tensor must return a tensor of shape "
                 f"{tuple(tensor.shape)} for the {self.tensor} of {context.layer}"
             )
-        if not isinstance(result, Float8Tensor):
-            return result
-        copy = copy_of(result, columnwise)
-        if copy is None:
-            # No FP8 GEMM takes blocks that lie across its sum.
-            return result.dequantize(dtype=torch.float32)
-        return copy if quantizer is None else quantizer.original(copy)
+        return result
 
     def inspect(self, observed: ObservedTensor) -> None:
         if self.asks("inspect_tensor_enabled", observed.layer, observed.step):

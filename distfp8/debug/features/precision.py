@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from distfp8.debug.config.settings import Settings
 from distfp8.debug.config.targets import GEMM_KEYS, OPERANDS, TENSOR_KEYS, TENSORS, each_gemm, tensors_of_gemm
 from distfp8.debug.rules import ChangeSlot, DisableGemm, EditContext, Rule
-from distfp8.quantization.plan import E4M3, E5M2, GEMM_TENSORS, Cast, Slot
+from distfp8.quantization.plan import E4M3, E5M2, GEMM_TENSORS, Cast, Slot, Transform
 from distfp8_kernels import BLOCK_1X32, MX_RULE, ScaleRule
 
 _FORMATS = {"FP8E4M3": E4M3, "FP8E5M2": E5M2, "E4M3": E4M3, "E5M2": E5M2}
@@ -34,7 +34,9 @@ def disable_layer(settings: Settings) -> list[Rule]:
 def _to_current(
     where: str, gemm: str, tensor: str, rule: ScaleRule, slot: Slot, context: EditContext
 ) -> Slot:
-    if not isinstance(slot, Cast):
+    if isinstance(slot, Transform):
+        raise RuntimeError(f"{where}: the {tensor} of {context.layer} has a quantizer of the recipe's own")
+    if slot is None:
         warnings.warn(f"{where}: no effect where {gemm} runs in high precision", stacklevel=2)
         return slot
     if slot.source == "current":

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-import distfp8_kernels as kernels
 from distfp8.debug.observed_tensor import ObservedTensor, Recast
 from distfp8.parallel.collectives import all_reduce_max_each
+from distfp8.quantization.quantizers import Quantizer, shared_quantizer
 from distfp8.quantization.tensor import as_matrix
 from distfp8_kernels import PER_TENSOR, QuantizedMatrix
 
@@ -25,7 +25,7 @@ class ShardCast:
         self.amax: Tensor | None = None
         group = observed.tp_group if observed.sharded else None
         if self._block == PER_TENSOR:
-            self.group, self.amax = group, kernels.amax(matrix)
+            self.group, self.amax = group, self._quantizer().measure(matrix, True, False)[0]
         elif group is None:
             return
         elif observed.split_axis is None:
@@ -33,7 +33,7 @@ class ShardCast:
                 observed, "may be split along any axis, so the blocks of a what-if cast stay within each part"
             )
         elif (extent := self._block[observed.split_axis]) is None:
-            self.group, self.amax = group, kernels.block_amax(matrix, self._block)[0]
+            self.group, self.amax = group, self._quantizer().measure(matrix, True, False)[0]
         elif observed.run_length(matrix) % extent and observed.gathered:
             self.group, self.amax = group, self._amax_in_whole(matrix, group, observed.runs, extent)
         elif observed.run_length(matrix) % extent:
@@ -48,20 +48,19 @@ class ShardCast:
         # Pieces of this height cross neither the end of a run nor that of a block.
         height = math.gcd(length, extent)
         self._block = self._block._replace(rows=height)
-        pieces = kernels.block_amax(matrix, self._block)[0]
+        pieces = self._quantizer().measure(matrix, True, False)[0]
         assert pieces is not None
         own = torch.arange(0, len(matrix), height, device=matrix.device)
         self._places = ((own // length * group.size() + group.rank()) * length + own % length) // extent
         whole = pieces.new_zeros(-(-len(matrix) * group.size() // extent), pieces.shape[1])
         return whole.scatter_reduce_(0, self._places[:, None].expand_as(pieces), pieces, "amax")
 
+    def _quantizer(self) -> Quantizer:
+        return shared_quantizer(self._cast.dtype, self._block, self._cast.rule)
+
     def finish(self, matrix: Tensor) -> QuantizedMatrix:
-        dtype, rule, amax = self._cast.dtype, self._cast.rule, self.amax
-        if self._block == PER_TENSOR:
-            copy = kernels.cast(matrix, dtype, amax=amax, rule=rule)[0]
-        else:
-            given = None if amax is None else (amax if self._places is None else amax[self._places], None)
-            copy = kernels.cast_blocks(matrix, dtype, self._block, rule=rule, amax=given)[0]
+        amax = self.amax if self.amax is None or self._places is None else self.amax[self._places]
+        copy = self._quantizer().cast(matrix, True, False, amax=None if amax is None else (amax, None))[0]
         assert copy is not None
         return copy
 

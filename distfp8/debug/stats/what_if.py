@@ -3,27 +3,29 @@
 from distfp8.debug.observed_tensor import Copy, ObservedTensor, Recast
 from distfp8.debug.stats import stat_names
 from distfp8.debug.stats.stat_names import COLUMNWISE, DELAYED_PREFIX, Source
-from distfp8.quantization.plan import Cast, Slot, plan_for
+from distfp8.quantization.plan import Cast, Slot
 from distfp8.recipe import Float8BlockScaling, Float8CurrentScaling, Float8RowwiseScaling, MXFP8BlockScaling
-from distfp8_kernels import PER_ROW, PER_TENSOR
+from distfp8_kernels import BLOCK_1X128, BLOCK_128X128, PER_ROW, PER_TENSOR
 
 _WHAT_IF_PLANS = {
-    stat_names.CURRENT_PREFIX: plan_for(Float8CurrentScaling()),
-    stat_names.ROWWISE_PREFIX: plan_for(Float8RowwiseScaling()),
-    stat_names.BLOCK_PREFIX: plan_for(Float8BlockScaling()),
-    stat_names.MX_PREFIX: plan_for(MXFP8BlockScaling()),
+    stat_names.CURRENT_PREFIX: Float8CurrentScaling().plan(),
+    stat_names.ROWWISE_PREFIX: Float8RowwiseScaling().plan(),
+    stat_names.BLOCK_PREFIX: Float8BlockScaling().plan(),
+    stat_names.MX_PREFIX: MXFP8BlockScaling().plan(),
 }
 
 
 def _prefix_of(slot: Slot) -> str | None:
-    """A static scale has none."""
+    """A static scale has none, nor have blocks that no built-in recipe uses."""
     if not isinstance(slot, Cast) or slot.source == "static":
         return None
     if slot.block == PER_TENSOR:
         return DELAYED_PREFIX if slot.source == "delayed" else stat_names.CURRENT_PREFIX
     if slot.block == PER_ROW:
         return stat_names.ROWWISE_PREFIX
-    return stat_names.MX_PREFIX if slot.rule.e8m0 else stat_names.BLOCK_PREFIX
+    if slot.rule.e8m0:
+        return stat_names.MX_PREFIX
+    return stat_names.BLOCK_PREFIX if slot.block in (BLOCK_1X128, BLOCK_128X128) else None
 
 
 def described_copy(observed: ObservedTensor, source: Source) -> Copy:

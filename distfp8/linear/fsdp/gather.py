@@ -1,7 +1,7 @@
 """Decides what FSDP2 gathers of one weight, and hands it to the layer.
 
-FSDP2 gathers before the layer runs, so what it will ask for is a forecast. If that is wrong, the layer gets
-the weight by a gather of its own, and the next forecast is better. The numbers never depend on it.
+FSDP2 gathers before the layer runs, so what it will ask for is a prediction. If that is wrong, the layer gets
+the weight by a gather of its own, and the next prediction is better. The numbers never depend on it.
 """
 
 from typing import Any, NamedTuple
@@ -27,7 +27,7 @@ from distfp8.parallel.group_state import group_state
 from distfp8.quantization.plan import Cast, Uses
 from distfp8.scaling import optimizer_steps
 from distfp8.scaling.caster import Caster, Operand
-from distfp8.scaling.context import current_scope
+from distfp8.scaling.scope import this_thread
 from distfp8_kernels import QuantizedMatrix
 
 _IN_HIGH_PRECISION = "fp8_all_gather saves no bytes for a weight that {}, so it is gathered in high precision"
@@ -38,7 +38,7 @@ _NEW_SCALE = "stays gathered while its delayed scale changes"
 _TWO_COPIES = "is needed in two FP8 copies after one gather (reshard_after_forward=False, or recompute)"
 
 
-class _Forecast(NamedTuple):
+class _Prediction(NamedTuple):
     backward: bool
     uses: Uses
 
@@ -46,6 +46,7 @@ class _Forecast(NamedTuple):
 class WeightGather:
     def __init__(self, state: LinearState, group: ProcessGroup, shape: torch.Size) -> None:
         self.state, self.group, self.shape = state, group, shape
+        self.scales = state.scales
         self._scaling = WeightScaling(state, group, self._shard, self._stamp)
         group_state(group).gathered_weights += 1
         # The same on all ranks, which gather their weights in one order.
@@ -53,8 +54,8 @@ class WeightGather:
         self._sharded: Any = None
         self._dtype, self._device = torch.float32, torch.device("cpu")
         self._loads, self._last_stamp = 0, object()
-        # What layers asked for beyond the forecast: copies, or the reason why they needed more than FP8.
-        self._lessons: dict[_Forecast, list[Copy | str]] = {}
+        # What layers asked for beyond the prediction: copies, or the reason why they needed more than FP8.
+        self._misses: dict[_Prediction, list[Copy | str]] = {}
         # Of the last gather in a forward pass, which a gather in backward repeats.
         self._forward: tuple[Uses, Measurement | None] = (Uses(None, None), None)
         # Since a first microbatch: its scales, and the shard's bytes under them.
@@ -63,7 +64,7 @@ class WeightGather:
         # FSDP2's outputs. Their number is fixed by the first gather.
         self._buffers: list[Tensor | None] = []
         # The gather at hand.
-        self._forecast = _Forecast(False, Uses(None, None))
+        self._prediction = _Prediction(False, Uses(None, None))
         self._measurement: Measurement | None = None
         self._payload: Payload | None = None
         self._matrices: dict[Copy, QuantizedMatrix] = {}
@@ -97,12 +98,15 @@ class WeightGather:
             self._last_stamp, self._cached, self._payloads = stamp, None, {}
             self.state.weight_cache.clear()
         backward = autograd_state.in_backward()
-        scope = current_scope().for_layer(self.state.own_scope)
-        uses = self._forward[0] if backward else scope.plan.uses["weight"]
+        scope = this_thread.scope.for_layer(self.state.own_scope)
+        uses = self._forward[0] if backward else scope.plan(self.state.identity).uses["weight"]
         if not self._buffers and self.group.size() > 1:
-            settings = {"recipe": scope.description, "weight": f"{tuple(self.shape)} of {dtype}"}
+            settings = {
+                "recipe": scope.describe(self.state.identity),
+                "weight": f"{tuple(self.shape)} of {dtype}",
+            }
             check_same(settings, f"{self.state.identity.name}: the FSDP ranks", self.group, values.device)
-        self._forecast = _Forecast(backward, uses)
+        self._prediction = _Prediction(backward, uses)
         copies, self._reason = self._choose(values)
         self._measurement = self._payload = None
         if copies:
@@ -119,16 +123,16 @@ class WeightGather:
 
     def _choose(self, values: Tensor) -> tuple[tuple[Copy, ...], str]:
         """The copies to gather, or why there are none."""
-        backward, uses = self._forecast
-        slot, lessons = uses[backward], self._lessons.get(self._forecast, [])
-        reasons = [lesson for lesson in lessons if isinstance(lesson, str)]
+        backward, uses = self._prediction
+        slot, misses = uses[backward], self._misses.get(self._prediction, [])
+        reasons = [miss for miss in misses if isinstance(miss, str)]
         if self.group.size() == 1:
             return (), _ONE_RANK
         if values.shape[1] != self.shape[1]:
             return (), _OTHER_AXIS
         if reasons or not isinstance(slot, Cast):
             return (), reasons[0] if reasons else _NOT_FP8
-        copies = (Copy.of(slot, backward), *(lesson for lesson in lessons if isinstance(lesson, Copy)))
+        copies = (Copy.of(slot, backward), *(miss for miss in misses if isinstance(miss, Copy)))
         return (copies, "") if len(copies) < self._dtype.itemsize else ((), _TWO_COPIES)
 
     def _measure(self, uses: Uses, values: Tensor) -> Measurement:
@@ -179,11 +183,11 @@ class WeightGather:
     def whole(self) -> Tensor:
         if self._plain is not None:
             return self._plain
-        self._check_company()
+        self._check_same_layer()
         shard = self._shard()
         return all_gather(shard.padded(shard.values), self.group).wait()[: self.shape[0]]
 
-    def _check_company(self) -> None:
+    def _check_same_layer(self) -> None:
         """Shards of different weights would make a whole that looks sound. This waits for the device."""
         numbers, names = zip(
             *gather_objects((self._number, self.state.identity.name), self.group, self._device), strict=True
@@ -199,11 +203,13 @@ class WeightGather:
             if call.training and self._reason:
                 self.state.identity.notify(_IN_HIGH_PRECISION.format(self._reason))
             return None
-        if "weight" in call.watchers or self._scaling.layout is not self.state.identity.layout:
+        if "weight" in (call.watchers or ()) or self._scaling.layout is not self.state.identity.layout:
             return None
         copy = Copy.of(slot, columnwise) if isinstance(slot, Cast) and call.recasts_weight else None
         if copy is None or copy not in self._matrices:
-            self._learn(call, copy if copy is not None and copy in _copies(self._forecast.uses) else _NOT_FP8)
+            self._note_miss(
+                call, copy if copy is not None and copy in _copies(self._prediction.uses) else _NOT_FP8
+            )
             return None
         is_original = not (columnwise or call.is_replay)
         if copy.cast.source == "delayed" and not self._has_scale_of(call, is_original):
@@ -223,7 +229,7 @@ class WeightGather:
             if not fits and call.is_first_microbatch and call.training:
                 self._cached, self._payloads = None, {}
         if not fits and will_recur:
-            self._learn(call, _NEW_SCALE)
+            self._note_miss(call, _NEW_SCALE)
         return fits
 
     def _note_use(
@@ -231,8 +237,8 @@ class WeightGather:
     ) -> None:
         """Leaves the traces that casting the whole weight here would."""
         call.supplied_under = measurement
-        if copy in measurement.scale and call.memo is not None:
-            call.memo["weight", copy.cast] = measurement.scale[copy]
+        if copy in measurement.scale and call.saved_scales is not None:
+            call.saved_scales["weight", copy.cast] = measurement.scale[copy]
         reused = call.is_first_microbatch is False and measurement is self._cached
         if copy.cast.source == "delayed" and not reused:
             caster.record("weight", measurement.amax[copy])
@@ -240,10 +246,10 @@ class WeightGather:
             self._cached = measurement
             self._payloads = {} if payload is None else {tuple(self._matrices): payload}
 
-    def _learn(self, call: Call, lesson: Copy | str) -> None:
-        lessons = self._lessons.setdefault(self._forecast, [])
-        if call.training and lesson not in lessons:
-            lessons.append(lesson)
+    def _note_miss(self, call: Call, miss: Copy | str) -> None:
+        misses = self._misses.setdefault(self._prediction, [])
+        if call.training and miss not in misses:
+            misses.append(miss)
 
 
 def _copies(uses: Uses) -> tuple[Copy, ...]:

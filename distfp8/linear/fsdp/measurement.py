@@ -68,7 +68,7 @@ class _Place:
     last_round: int
 
 
-class Cohort:
+class AmaxBucket:
     """The weights that are sharded over the same ranks.
 
     Ranks collect garbage at different times, so only gathers, which they do together, change the message.
@@ -79,7 +79,7 @@ class Cohort:
         self._places: dict[int, _Place] = {}
         self._round = 0
 
-    def attend(self, key: int) -> bool:
+    def note_gather(self, key: int) -> bool:
         """Notes that a weight is being gathered, and tells whether it has a place."""
         if key in self._places:
             self._places[key].last_round = self._round
@@ -146,5 +146,5 @@ class Cohort:
             all_reduce_max(flat[:spanning], tp_group)
 
 
-def cohort_for(group: ProcessGroup, tp_group: ProcessGroup | None, device: torch.device) -> Cohort:
-    return group_state(group).cohorts.setdefault((tp_group, device), Cohort(group, tp_group, device))
+def bucket_for(group: ProcessGroup, tp_group: ProcessGroup | None, device: torch.device) -> AmaxBucket:
+    return group_state(group).amax_buckets.setdefault((tp_group, device), AmaxBucket(group, tp_group, device))

@@ -1,14 +1,15 @@
 """One rank's FP8 bytes of a weight, and the whole weight's operands once all ranks' have arrived."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import distfp8_kernels as kernels
 from distfp8.linear.fsdp.measurement import Copy, Measurement
 from distfp8_kernels import FP8_MAX, PER_TENSOR, Block, QuantizedMatrix, reference
+
+T = TypeVar("T")
 
 
 class Shard(NamedTuple):
@@ -44,17 +45,13 @@ class Shard(NamedTuple):
     def amax(self, copy: Copy) -> Tensor:
         """Its maximum over the ranks is the whole weight's."""
         cast, columnwise = copy
-        if cast.block == PER_TENSOR:
-            return kernels.amax(self.values)
         block = cast.block_over_tensor(columnwise)
-        grid = self.values.new_zeros(block.grid(*self.shape), dtype=torch.float32)
+        values, _, rows = self._in_blocks(block)
+        if block == PER_TENSOR:
+            return _present(cast.quantizer.measure(values, True, False)[0])
+        grid = values.new_zeros(block.grid(*self.shape), dtype=torch.float32)
         if len(self.values):
-            values, _, rows = self._in_blocks(block)
-            ours = kernels.block_amax(values, cast.block, rowwise=not columnwise, columnwise=columnwise)[
-                columnwise
-            ]
-            assert ours is not None
-            grid[rows] = ours
+            grid[rows] = _present(cast.quantizer.measure(values, not columnwise, columnwise)[columnwise])
         return grid
 
     def cast(self, copy: Copy, measurement: Measurement) -> QuantizedMatrix:
@@ -64,23 +61,12 @@ class Shard(NamedTuple):
             return self._cast_per_tensor(copy, measurement)
         block, grid = cast.block_over_tensor(columnwise), measurement.amax.get(copy)
         values, lead, rows = self._in_blocks(block)
+        if grid is None:
+            return _present(cast.quantizer.cast(values, not columnwise, columnwise, False)[columnwise])
         data = self.values.new_empty(self.values.shape, dtype=cast.dtype)
         if len(self.values):
-            matrix = kernels.cast_blocks(
-                values,
-                cast.dtype,
-                cast.block,
-                rule=cast.rule,
-                rowwise=not columnwise,
-                columnwise=columnwise,
-                transposed=False,
-                amax=None if grid is None else (grid[rows], grid[rows]),
-            )[columnwise]
-            assert matrix is not None
-            if grid is None:
-                return matrix
-            data = matrix.data[lead:]
-        assert grid is not None
+            copies = cast.quantizer.cast(values, not columnwise, columnwise, False, (grid[rows], grid[rows]))
+            data = _present(copies[columnwise]).data[lead:]
         return QuantizedMatrix(
             data, reference.scale_inv_from_amax(grid, FP8_MAX[cast.dtype], cast.rule), block
         )
@@ -91,15 +77,17 @@ class Shard(NamedTuple):
             # Not the layers' cached one: this runs on FSDP2's stream, which does not wait for its fill.
             scales[copy] = self.values.new_full((1,), cast.static_scale, dtype=torch.float32)
         if copy in scales:
-            matrix = kernels.cast(self.values, cast.dtype, scale=scales[copy])[0]
-        else:
-            amax = measurement.amax[copy]
-            scales[copy] = amax.new_empty(1)
-            matrix = kernels.cast(
-                self.values, cast.dtype, amax=amax, rule=cast.rule, record_scale=scales[copy]
-            )[0]
-        assert matrix is not None
-        return matrix
+            return _present(cast.quantizer.cast(self.values, True, False, scale=scales[copy])[0])
+        amax = measurement.amax[copy]
+        scales[copy] = amax.new_empty(1)
+        return _present(
+            cast.quantizer.cast(self.values, True, False, amax=(amax, amax), record_scale=scales[copy])[0]
+        )
+
+
+def _present(value: T | None) -> T:
+    assert value is not None
+    return value
 
 
 class Payload:

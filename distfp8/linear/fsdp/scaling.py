@@ -6,16 +6,13 @@ import torch
 from torch.distributed import ProcessGroup
 
 from distfp8.capture import refuse_capture
-from distfp8.linear.fsdp.measurement import Copy, Measured, Measurement, Piece, cohort_for, sizes_of
+from distfp8.linear.fsdp.measurement import Copy, Measured, Measurement, Piece, bucket_for, sizes_of
 from distfp8.linear.fsdp.payload import Shard
 from distfp8.linear.state import LinearState
 from distfp8.quantization.plan import Cast, Reach
 from distfp8.scaling import optimizer_steps
-from distfp8.scaling.context import current_scope
-from distfp8.scaling.delayed.scale_bank import SLOT_OF
+from distfp8.scaling.scope import this_thread
 from distfp8_kernels import AMAX_PARTS, FP8_MAX, reference
-
-_DIRECTION, _SLOT = SLOT_OF["weight"]
 
 
 class WeightScaling:
@@ -33,7 +30,7 @@ class WeightScaling:
 
     def _epoch(self) -> object:
         delayed = any(copy.cast.source == "delayed" for copy in self._copies)
-        return current_scope().for_layer(self.state.own_scope).epoch if delayed else None
+        return this_thread.scope.for_layer(self.state.own_scope).epoch if delayed else None
 
     def current(self, copies: tuple[Copy, ...], values: torch.Tensor, is_offloaded: bool) -> Measurement:
         """Collective if the weight or its delayed scale has changed, for all weights at once.
@@ -49,12 +46,12 @@ class WeightScaling:
         self._copies, self.layout = copies, layout
         if not copies:
             return Measurement(self._stamp(), None)
-        cohort, latest = cohort_for(self.group, layout.group, values.device), self._latest
+        bucket, latest = bucket_for(self.group, layout.group, values.device), self._latest
         is_stale = latest is None or latest.stamp != self._stamp() or latest.epoch is not self._epoch()
-        if is_new or latest is None or (is_stale if is_offloaded else not cohort.attend(key)):
-            cohort.reduce_alone(key, self, self._measure(self._shard(values)), joins=not is_offloaded)
+        if is_new or latest is None or (is_stale if is_offloaded else not bucket.note_gather(key)):
+            bucket.reduce_alone(key, self, self._measure(self._shard(values)), joins=not is_offloaded)
         elif is_stale:
-            cohort.measure_all()
+            bucket.measure_all()
         assert self._latest is not None
         return self._latest
 
@@ -79,7 +76,7 @@ class WeightScaling:
             return like.new_zeros(1)
         if scales.home is None:
             return like.new_ones(1)
-        return scales.home.slots[_DIRECTION].scale_of[_SLOT].to(like.device)
+        return scales.home.scale("weight").to(like.device)
 
     def accept(self, measurement: Measurement) -> None:
         for copy, values in measurement.amax.items():

@@ -1,5 +1,6 @@
 """FP8 weights kept from one microbatch to the next."""
 
+import threading
 import warnings
 import weakref
 from collections.abc import Sequence
@@ -36,6 +37,13 @@ class WeightCache:
 
     def __init__(self) -> None:
         self._entries: dict[bool, tuple[tuple[object, ...], Copies]] = {}
+        # Who filled it last, and the `id` of each part of the weight.
+        self._thread, self._parts = 0, set[int]()
+
+    def stepped(self, parameters: set[int]) -> None:
+        """Any optimizer may hold this weight's master copy, but one in another thread has its own model."""
+        if threading.get_ident() == self._thread or not self._parts.isdisjoint(parameters):
+            self.clear()
 
     def clear(self) -> None:
         self._entries.clear()
@@ -56,5 +64,6 @@ class WeightCache:
         return copies if stamp == _stamp(weight, uses) else None
 
     def put(self, weight: Sequence[Tensor], uses: Uses, training: bool, copies: Copies) -> None:
-        optimizer_steps.clear_after_next(self)
+        optimizer_steps.tell(self)
+        self._thread, self._parts = threading.get_ident(), set(map(id, weight))
         self._entries[training] = _stamp(weight, uses), copies

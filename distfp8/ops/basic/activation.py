@@ -4,9 +4,8 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from distfp8.linear.chain import Activation
 from distfp8.linear.fusion import fused
-from distfp8.linear.steps import ACTIVATIONS
+from distfp8.linear.steps import ACTIVATIONS, Activation
 from distfp8.ops.operation import BasicOperation, check_floating
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from distfp8.linear.fusion import fused
+from distfp8.linear.function import linear
 from distfp8.linear.steps import LinearStep
 from distfp8.nn.tensor_parallel import GemmShape, InitMethod, TensorParallelModule
 from distfp8.ops.operation import BasicOperation
@@ -37,6 +37,7 @@ class BasicLinear(TensorParallelModule, BasicOperation):
         rng_state_tracker_function: Callable[[], Any] | None = None,
         accumulate_into_main_grad: bool = False,
         name: str | None = None,
+        delay_wgrad_compute: bool = False,
     ) -> None:
         if tensor_parallel_mode not in (None, "column", "row"):
             raise ValueError(
@@ -57,6 +58,7 @@ class BasicLinear(TensorParallelModule, BasicOperation):
         )
         self.in_features, self.out_features, self._ranks = in_features, out_features, ranks
         self.tensor_parallel_mode, self.tensor_parallel_size = tensor_parallel_mode, ranks.size
+        self.delay_wgrad_compute = delay_wgrad_compute
         self._add_gemm_parameters(False, dtype, device)
         self.local_out_features, self.local_in_features = self.weight.shape
         self._start(False)
@@ -69,7 +71,14 @@ class BasicLinear(TensorParallelModule, BasicOperation):
         return [_like_torch]
 
     def _linear_step(self, bias: Tensor | None) -> LinearStep:
-        return LinearStep(self._linear_state, [self.weight], bias, None, self.fuse_wgrad_accumulation)
+        return LinearStep(
+            self._linear_state,
+            [self.weight],
+            bias,
+            None,
+            self.fuse_wgrad_accumulation,
+            self.delay_wgrad_compute,
+        )
 
     def _run(self, x: Tensor) -> Tensor:
-        return fused(x, first=self._linear_step(None))
+        return linear(x, self._linear_step(None))

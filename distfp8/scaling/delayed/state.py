@@ -1,6 +1,7 @@
 """Delayed-scaling state: the tables that update many layers at once, and each layer's place in them."""
 
 import gc
+import threading
 import warnings
 import weakref
 from typing import Literal
@@ -29,21 +30,22 @@ from distfp8.scaling.delayed.scale_bank import (
 )
 from distfp8.scaling.delayed.weight_stamp import Change, WeightStamp
 from distfp8.scaling.identity import LayerIdentity
+from distfp8.scaling.weak_set import SharedWeakSet
 
-# A layer keeps its rows in this many tables, so that going back to a recipe needs no new roll call.
+# A layer keeps its rows in this many tables, so that ranks need not match layers again for an old recipe.
 _TABLES_A_LAYER = 4
 _LEFT_BEHIND = (
     "delayed scales have moved, for another recipe or for layers that were built later. A CUDA graph "
     "that was captured earlier goes on with its own copy of them: capture it again."
 )
 
-_layers: "weakref.WeakSet[LayerScales]" = weakref.WeakSet()
+_layers: "SharedWeakSet[LayerScales]" = SharedWeakSet()
 _tables: "weakref.WeakValueDictionary[object, ScaleTable]" = weakref.WeakValueDictionary()
 
 
 def live_layers() -> list[LayerIdentity]:
     """Every layer that exists in this process."""
-    return [layer.identity for layer in _layers]
+    return [layer.identity for layer in _layers.members()]
 
 
 class Row:
@@ -65,6 +67,15 @@ class Row:
     def limits(self) -> tuple[float, float]:
         return self.slots[FORWARD].fp8_max, self.slots[BACKWARD].fp8_max
 
+    def scale(self, name: str) -> Tensor:
+        direction, slot = SLOT_OF[name]
+        return self.slots[direction].scale_of[slot]
+
+    def amax(self, name: str) -> Tensor:
+        """The newest entry of the tensor's history."""
+        direction, slot = SLOT_OF[name]
+        return self.slots[direction].amax_of[slot]
+
     def copy_(self, source: "Row") -> "Row":
         for ours, theirs in zip(self.slots, source.slots, strict=True):
             ours.copy_(theirs)
@@ -82,7 +93,7 @@ class LayerScales:
     def __init__(self, identity: LayerIdentity) -> None:
         self.identity = identity
         self.home: Row | None = None
-        # Besides its home, a layer has rows that roll calls set aside for it.
+        # Besides its home, a layer has rows in other tables, where other ranks may have run it.
         self.rows: dict[ScaleTable, Row] = {}
         self.has_run = False
         # The layers of its module, which get neighbouring rows so that `fp8_meta` can be one view.
@@ -126,17 +137,20 @@ class LayerScales:
         return self.rows[table]
 
     def move_to(self, table: "ScaleTable") -> None:
+        if not (self.has_run and self.home is not None and self.home.table is table):
+            self._move(table)
+        self._note_capture()
+
+    def _move(self, table: "ScaleTable") -> None:
         if self.home is None or self.home.table is not table:
             refuse_capture("the first step of a layer under a delayed recipe")
             self.announce_move()
-        if not self.has_run:
-            optimizer_steps.tell(self)
+        optimizer_steps.tell(self)
         row = self.row_in(table)
         # If the layer never ran here, the row may hold what other ranks measured, and that is newer.
         if self.has_run and self.home is not None and self.home is not row:
             row.copy_(self.home)
         self.home, self.has_run = row, True
-        self._note_capture()
 
     def _note_capture(self) -> None:
         if is_capturing() and self.home is not None:
@@ -233,10 +247,13 @@ class ScaleTable:
 
     @classmethod
     def get(cls, recipe: Stateful, device: torch.device, group: ProcessGroup | None) -> "ScaleTable":
-        key = (recipe, device, group if recipe.reduce_amax else None)
+        group = group if recipe.reduce_amax else None
+        # An update takes in a whole table, so it must not hold another thread's pass. The ranks of a group
+        # need the same tables, whichever threads they run in.
+        key = (recipe, device, threading.get_ident() if group is None else group)
         table = _tables.get(key)
         if table is None:
-            table = _tables[key] = cls(*key)
+            table = _tables[key] = cls(recipe, device, group)
         return table
 
     def new_rows(self, count: int) -> list[Row]:
@@ -259,10 +276,10 @@ class ScaleTable:
         # Room for every layer built so far, so that the buffers move only if more are built later.
         # Multiples of 16 keep the update kernel on its aligned path.
         # A model that is converted block by block has a table for each.
-        expected = 1 if self.updated_by == "update_scales" else len(_layers)
+        expected = 1 if self.updated_by == "update_scales" else len(_layers.members())
         size = -(-max(2 * len(self._rows), expected) // 16) * 16
         rows = [row for held in self._rows if held and (row := held())]
-        for layer in _layers:
+        for layer in _layers.members():
             if layer.home is not None and layer.home.table is self:
                 layer.announce_move()
         self._rows += [None] * (size - len(self._rows))
@@ -275,7 +292,7 @@ class ScaleTable:
         """Before updates that are given `group`. Its ranks pass the same layers."""
         members = group, [layer.identity.serial for layer in layers]
         if members != self._shared_with:
-            self._call_roll(group, layers)
+            self._match_layers(group, layers)
             self._shared_with = members
 
     def update(self, direction: int, shared_with: ProcessGroup | None = None) -> None:
@@ -294,7 +311,7 @@ class ScaleTable:
                 bank.reduce(tuple(listed), tp_group)
         if self.group is not None and not self._shared_set.issuperset(indices):
             gc.collect()  # Discarded models must not answer on some ranks only.
-            self._call_roll(self.group, list(_layers))
+            self._match_layers(self.group, _layers.members())
         if (group := self.group or shared_with) is not None:
             check_in_step(PASSES[direction], group, self.device)
             bank.reduce(self._shared_columns[direction], group)
@@ -325,7 +342,7 @@ class ScaleTable:
             return range(0)
         return columns[SLOT_OF[gathered][1] :][:1]
 
-    def _call_roll(self, group: ProcessGroup, layers: list[LayerScales]) -> None:
+    def _match_layers(self, group: ProcessGroup, layers: list[LayerScales]) -> None:
         """Gives every layer a place in the message, so that ranks may skip it or start it late."""
         refuse_capture("the first step of an amax_reduction_group")
         layers = sorted(layers, key=lambda layer: layer.identity.serial)

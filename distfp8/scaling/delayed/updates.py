@@ -7,7 +7,7 @@ from distfp8.memory import autograd_state
 from distfp8.scaling import optimizer_steps
 from distfp8.scaling.delayed.reminder import Reminder
 from distfp8.scaling.delayed.scale_bank import BACKWARD, FORWARD
-from distfp8.scaling.delayed.state import LayerScales, ScaleTable
+from distfp8.scaling.delayed.state import LayerScales, Row, ScaleTable
 
 _LEAVE_AUTOCAST = "leaving autocast updates them, so put it around the forward pass and not the whole loop"
 
@@ -43,20 +43,29 @@ class PendingUpdate:
             table.update(self.direction)
 
 
-# Only the autograd engine holds the update, so a backward pass that raises takes it along.
-_backward: "weakref.ref[PendingUpdate] | None" = None
+# By the thread of the forward pass. Only the autograd engine holds an update, so a backward pass that raises
+# takes it along.
+_backward: "weakref.WeakValueDictionary[int, PendingUpdate]" = weakref.WeakValueDictionary()
 
 
-def backward_update() -> PendingUpdate:
+def backward_update(thread: int) -> PendingUpdate:
     """The update that runs when this backward pass ends.
 
     A reentrant checkpoint runs a backward pass of its own inside ours. Its recomputation calls this
     first, from the outer pass, so there is still one update.
     """
-    global _backward
-    update = _backward() if _backward else None
+    update = _backward.get(thread)
     if update is None or update.done:
-        update = PendingUpdate(BACKWARD)
-        _backward = weakref.ref(update)
+        update = _backward[thread] = PendingUpdate(BACKWARD)
         autograd_state.call_when_backward_ends(update)
     return update
+
+
+def await_gradient(layer: LayerScales, row: Row | None, thread: int) -> None:
+    """Has the gradient's scale renewed when this backward pass ends, or by `update_scales`."""
+    layer.steps.ran_backward = True
+    table = None if row is None else row.table
+    if table is not None and table.updated_by == "update_scales":
+        table.waiting[BACKWARD].add(layer)
+    elif table is not None:
+        backward_update(thread).add(table, layer)

@@ -1,9 +1,8 @@
 """`autocast`: which recipe the layers inside it follow."""
 
 import contextlib
-import threading
 import warnings
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.distributed import ProcessGroup
@@ -12,49 +11,11 @@ import distfp8_kernels as kernels
 from distfp8.compile.compiler_state import never_compile_alone
 from distfp8.memory.selective_checkpoint import unseen
 from distfp8.parallel.layout import checked_group
-from distfp8.recipe import DelayedScaling, Recipe
+from distfp8.recipe import Recipe
 from distfp8.scaling.delayed.scale_bank import FORWARD
 from distfp8.scaling.delayed.updates import PendingUpdate
 from distfp8.scaling.identity import LayerIdentity
-from distfp8.scaling.scope import Scope
-
-_DEFAULT_RECIPE = DelayedScaling()
-
-
-class Settings(NamedTuple):
-    """The arguments of an `autocast`."""
-
-    enabled: bool
-    recipe: Recipe | None
-    group: ProcessGroup | None
-
-    def scope(self, update: PendingUpdate) -> Scope:
-        if not self.enabled:
-            return Scope(None, self.group, update)
-        given = self.recipe is not None
-        return Scope(self.recipe if given else _DEFAULT_RECIPE, self.group, update, names_recipe=given)
-
-
-class _ThreadState(threading.local):
-    scope = Scope(None, None, None, names_recipe=False)
-    layers_run = 0
-
-    def __init__(self) -> None:
-        # For each open block: the block, the scope around it, and `layers_run` at its start.
-        self.open: list[tuple[object, Scope, int]] = []
-
-
-_state = _ThreadState()
-
-
-def current_scope() -> Scope:
-    return _state.scope
-
-
-def enter_layer() -> Scope:
-    """Notes that a layer runs, and returns the innermost `autocast`."""
-    _state.layers_run += 1
-    return _state.scope
+from distfp8.scaling.scope import block_scope, this_thread
 
 
 class _Autocast(contextlib.ContextDecorator):
@@ -64,28 +25,29 @@ class _Autocast(contextlib.ContextDecorator):
     @never_compile_alone
     def __enter__(self) -> None:
         if torch.compiler.is_dynamo_compiling():
-            from distfp8.scaling.traced_context import enter
+            from distfp8.scaling.traced_autocast import enter
 
             enter(self.enabled, self.recipe, self.group)
             return
-        outer = _state.scope
-        settings = Settings(self.enabled, self.recipe, self.group)
-        _state.scope = settings.scope(outer.update or PendingUpdate(FORWARD))
-        _state.open.append((self, outer, _state.layers_run))
+        outer = this_thread.scope
+        this_thread.scope = block_scope(
+            self.enabled, self.recipe, self.group, outer.update or PendingUpdate(FORWARD)
+        )
+        this_thread.open.append((self, outer, this_thread.layers_run))
 
     @never_compile_alone
     def __exit__(self, error_type: Any, error: Any, traceback: Any) -> None:
         if torch.compiler.is_dynamo_compiling():
-            from distfp8.scaling.traced_context import leave
+            from distfp8.scaling.traced_autocast import leave
 
             leave()
             return
-        if not _state.open or _state.open[-1][0] is not self:
+        if not this_thread.open or this_thread.open[-1][0] is not self:
             raise RuntimeError(
                 "this autocast is not the innermost open one. Under torch.compile, enter it with a `with`."
             )
-        scope, (_, outer, layers_before) = _state.scope, _state.open.pop()
-        _state.scope = outer
+        scope, (_, outer, layers_before) = this_thread.scope, this_thread.open.pop()
+        this_thread.scope = outer
         if error_type is not None:
             return
         if self.enabled and not LayerIdentity.any_was_built:
@@ -94,7 +56,7 @@ class _Autocast(contextlib.ContextDecorator):
                 "nn.Linear, call distfp8.convert(model).",
                 stacklevel=2,
             )
-        if _state.layers_run == layers_before and torch.is_grad_enabled() and scope.reduces_over_group:
+        if this_thread.layers_run == layers_before and torch.is_grad_enabled() and scope.reduces_over_group:
             warnings.warn(
                 "this rank ran no layer in an autocast with an amax_reduction_group. Ranks that did will "
                 "wait for it: give it an input with zero rows instead.",

@@ -6,7 +6,6 @@ told the block's settings, and an operator at its end updates the scales.
 
 import dataclasses
 import threading
-import warnings
 from typing import Any
 
 import torch
@@ -16,10 +15,9 @@ from torch.distributed.distributed_c10d import _resolve_process_group
 
 from distfp8 import recipe as recipes
 from distfp8.compile.effects import effect
-from distfp8.scaling.context import Settings, current_scope
 from distfp8.scaling.delayed.scale_bank import FORWARD
 from distfp8.scaling.delayed.updates import PendingUpdate
-from distfp8.scaling.scope import Scope
+from distfp8.scaling.scope import Scope, block_scope, this_thread
 
 OUTSIDE = -1
 # Graphs hold indices into this: (enabled, recipe, the group's name).
@@ -66,12 +64,6 @@ def innermost() -> int:
     return _open_blocks()[-1] if _open_blocks() else OUTSIDE
 
 
-@torch.compiler.assume_constant_result
-def warn_now(text: str) -> bool:
-    warnings.warn(text, stacklevel=1)
-    return True
-
-
 def enter(enabled: bool, recipe: recipes.Recipe | None, group: ProcessGroup | None) -> None:
     name = None if group is None else group.group_name
     if recipe is None or not enabled:
@@ -109,13 +101,12 @@ def scope_of(index: int) -> Scope | None:
     """While a graph runs: the scope for what `innermost` said."""
     if index == OUTSIDE:
         return None
-    update = current_scope().update or _running.update
+    update = this_thread.scope.update or _running.update
     if update is None:
         update = _running.update = PendingUpdate(FORWARD)
     if (index, update) not in _running.scopes:
         enabled, recipe, group = _settings[index]
-        settings = Settings(enabled, recipe, group_named(group))
-        _running.scopes[index, update] = settings.scope(update)
+        _running.scopes[index, update] = block_scope(enabled, recipe, group_named(group), update)
     return _running.scopes[index, update]
 
 
