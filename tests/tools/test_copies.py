@@ -1,6 +1,7 @@
 """Tools that identify, rebuild or copy our parameters and layers."""
 
 import copy
+import gzip
 import io
 import pickle
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 
 import distfp8
+import first_release
 from distfp8 import ops
 from distfp8.recipe import DelayedScaling
 from tool_models import assert_same, mlp, state_of, train_step
@@ -75,6 +77,32 @@ def test_a_gathered_weight_is_copied_whole(duplicate):
 def test_a_model_that_the_first_release_pickled():
     stored = pickle.loads(Path(__file__).with_name("model_of_1f9a86c.pickle").read_bytes())
     assert torch.equal(stored["model"](stored["x"]), stored["y"])
+
+
+@pytest.fixture
+def stored():
+    objects = torch.load(io.BytesIO(gzip.decompress(first_release.SAMPLE.read_bytes())))
+    return {
+        k: torch.load(io.BytesIO(v), weights_only=False) if type(v) is bytes else v
+        for k, v in objects.items()
+    }
+
+
+def test_every_kind_of_layer_that_the_first_release_saved(stored):
+    fresh = first_release.model()
+    fresh.load_state_dict(stored["state_dict"])
+    assert_same(stored["model"].state_dict(), stored["state_dict"])
+    for model in (stored["model"], fresh):
+        torch.testing.assert_close(first_release.step(model, stored["x"]), stored["next step"])
+
+
+def test_its_tensors_still_know_their_quantizers(stored):
+    quantizers = [quantizer for state in stored["states"] for quantizer in state.make_quantizers()]
+    for tensor, quantizer, (first, second) in zip(
+        stored["tensors"], quantizers, stored["decoded"], strict=True
+    ):
+        assert torch.equal(tensor.dequantize(), first) and torch.equal(quantizer(stored["x"]), first)
+        assert torch.equal(tensor.quantize_(stored["x"].flip(0) * 3).dequantize(), second)
 
 
 LAYERS = {
