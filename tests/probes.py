@@ -1,5 +1,6 @@
 """Counts what the product launches, sends and saves, and checks its GEMM calls."""
 
+import collections
 import contextlib
 from typing import NamedTuple
 from unittest import mock
@@ -10,6 +11,7 @@ from torch.nn.functional import ScalingType
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+import distfp8_kernels
 from distfp8_kernels import devices
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -170,6 +172,21 @@ def launches():
 
     with mock.patch.object(InterpretedFunction, "run", note), trace:
         yield trace
+
+
+@contextlib.contextmanager
+def kernel_calls():
+    """How often casts and FP8 GEMMs run, on any back end."""
+    calls = collections.Counter()
+
+    def counting(name, function):
+        return lambda *args, **kwargs: calls.update([name]) or function(*args, **kwargs)
+
+    names = ("cast", "cast_blocks", "gemm", "update_scales")
+    with mock.patch.multiple(
+        distfp8_kernels, **{name: counting(name, getattr(distfp8_kernels, name)) for name in names}
+    ):
+        yield calls
 
 
 @contextlib.contextmanager
