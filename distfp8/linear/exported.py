@@ -27,7 +27,7 @@ def _with_present_scales(plan: Plan, scales: LayerScales) -> Plan:
     def fixed(name: str, cast: Cast) -> Cast:
         if cast.source != "delayed" or (cast.warm_start and not scales.has_scale(name)):
             return cast.measuring
-        scale = 1.0 if scales.home is None else scales.home.scale(name).tolist()[0]
+        scale = 1.0 if scales.home is None else scales.home.scale_and_amax(name)[0].tolist()[0]
         return Cast(cast.dtype, "static", static_scale=scale)
 
     with _disable_current_modes():

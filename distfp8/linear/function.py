@@ -27,10 +27,11 @@ def linear(x: Tensor, step: LinearStep) -> Tensor:
     grad_enabled = torch.is_grad_enabled()
     dtype, shape = shapes.linear_result(step.state, x, x.shape, step.weight)
     call = step.prepare(x.shape, x.device, dtype, grad_enabled)
+    matrix = x if len(shape) == 2 else as_input(x)
     if grad_enabled:
-        y = _Linear.apply(call, step.weight, as_input(x), step.bias, *step.edges())
+        y = _Linear.apply(call, step.weight, matrix, step.bias, *step.edges())
     else:
-        y = core.forward(call, as_input(x), step.weight, step.bias, operands.needs_without_graph(call))[0]
+        y = core.forward(call, matrix, step.weight, step.bias, operands.needs_without_graph(call))[0]
     # Outside the function, because a view that is made inside cannot be changed in place.
     return y if len(shape) == 2 else y.view(shape)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import distfp8_kernels as kernels
 from distfp8.linear.call import Call, WeightSource
@@ -80,8 +80,9 @@ def cast_inputs(call: Call, x: Source, weight: Weight, needs: Needs) -> tuple[Co
     caster, uses = call.caster(call.training and not call.is_replay, call.saved_scales), call.plan.uses
     watchers = None if call.is_replay else call.watchers
     request = Request("activation", x, uses["activation"], True, needs.weight)
-    call.source = _source_of(call, weight)
-    weight_copies = _weight_at_hand(call, caster, weight)
+    if call.fp8_all_gather or type(weight[0]) is not nn.Parameter:
+        call.source = _source_of(call, weight)
+    weight_copies = _weight_at_hand(call, caster, weight) if call.cache or call.source else None
     if weight_copies is not None:
         values = _weight_values(call, weight) if watchers and "weight" in watchers else None
         (x_copies,) = caster.quantize(request)
@@ -154,9 +155,12 @@ def flatten(operands: Iterable[Operand | None]) -> tuple[list[Any], list[Block |
     tensors: list[Any] = []
     blocks: list[Block | None] = []
     for operand in operands:
-        parts, block = operand.flatten() if type(operand) is QuantizedMatrix else ([operand], None)
-        tensors += parts
-        blocks.append(block)
+        if type(operand) is QuantizedMatrix:
+            tensors += operand.data, operand.scale_inv
+            blocks.append(operand.block)
+        else:
+            tensors.append(operand)
+            blocks.append(None)
     return tensors, blocks
 
 

@@ -50,9 +50,7 @@ def gradients(ctx: Any, backward: Backward, dy: Tensor, *others: Tensor) -> list
         found = backward(ctx, layers, ctx.needs, False, dy, *others)
     elif first is None and not _compat.keeps_graph():
         # Asking is slow. Autograd discards a gradient that nobody wants, but not from `main_grad`.
-        asked = [
-            layer.position for layer in layers if layer.call.fuses_wgrad and layer.call.wgrad_queue is None
-        ]
+        asked = [at for at, call, _ in layers if call.fuses_wgrad and call.wgrad_queue is None]
         found = backward(ctx, layers, _wanted(ctx, asked) if asked else ctx.needs, False, dy, *others)
     else:
         found = _partial_pass(ctx, backward, first, dy, others)

@@ -130,7 +130,8 @@ class LinearState:
         elif dry_runs.is_dry_run() or (device == _META and self.scales.are_real()):
             self._leave_no_trace(call, scope, shape, device)
         else:
-            self.checks.run(self, call, block, scope, shape, device)
+            if block.group or scope.group or layout.group or fuse_wgrad or delay_wgrad:
+                self.checks.run(self, call, block, scope, shape, device)
             if scope.recipe is not None and (call.training or self.recipe is None):
                 self.recipe, self.amax_group = scope.recipe, scope.group
             if call.plan.history is not None:

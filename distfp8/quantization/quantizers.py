@@ -34,8 +34,7 @@ class Quantizer:
     A subclass may override `quantize`, and return a `Float8Tensor` or a plain tensor.
     """
 
-    force_pow_2_scales, amax_epsilon, with_amax_reduction = False, 0.0, False
-    _block, _margin, _e8m0 = PER_TENSOR, 0.0, False
+    block_shape, rule, with_amax_reduction = PER_TENSOR, PLAIN_RULE, False
     _layer_cast: LayerCast | None = None
 
     def __init__(
@@ -58,7 +57,7 @@ class Quantizer:
             )
         if not 0 <= amax_epsilon < float("inf"):
             raise ValueError(f"amax_epsilon must be finite and not negative, not {amax_epsilon}")
-        self.dtype, self._block = fp8_dtype, Block(*block_shape)
+        self.dtype, self.block_shape = fp8_dtype, Block(*block_shape)
         self.rowwise_usage, self.columnwise_usage = rowwise, columnwise
         self.force_pow_2_scales, self.amax_epsilon = force_pow_2_scales, amax_epsilon
 
@@ -66,13 +65,25 @@ class Quantizer:
         if hasattr(cls, "quantize_impl") and cls.quantize is Quantizer.quantize:
             raise TypeError(f"{cls.__name__}: distfp8 never calls quantize_impl; override quantize")
 
-    @property
-    def block_shape(self) -> Block:
-        return self._block
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():  # In pickles of the first release, some are properties now.
+            setattr(self, name, value)
 
     @property
-    def rule(self) -> ScaleRule:
-        return ScaleRule(self._margin, float(self.amax_epsilon), self.force_pow_2_scales, self._e8m0)
+    def force_pow_2_scales(self) -> bool:
+        return self.rule.power_of_two
+
+    @force_pow_2_scales.setter
+    def force_pow_2_scales(self, value: bool) -> None:
+        self.rule = self.rule._replace(power_of_two=value)
+
+    @property
+    def amax_epsilon(self) -> float:
+        return self.rule.epsilon
+
+    @amax_epsilon.setter
+    def amax_epsilon(self, value: float) -> None:
+        self.rule = self.rule._replace(epsilon=float(value))
 
     def measure(self, matrix: Source, rowwise: bool, columnwise: bool, out: Tensor | None = None) -> Amax:
         """The amax, for ranks to reduce before they `cast`. `out` takes the parts of a whole tensor's."""
@@ -126,7 +137,7 @@ class Quantizer:
             self.dtype,
             scale=scale,
             amax=amax and amax[0],
-            rule=self.rule if scale is None else PLAIN_RULE,
+            rule=self.rule,
             rowwise=rowwise,
             columnwise=columnwise,
             record_amax=record_amax,
@@ -303,19 +314,23 @@ class Float8BlockQuantizer(Quantizer):
             force_pow_2_scales=force_pow_2_scales,
             amax_epsilon=amax_epsilon,
         )
-        if block_scaling_dim not in (1, 2):
-            raise ValueError(f"block_scaling_dim must be 1 or 2, not {block_scaling_dim!r}")
         self.block_scaling_dim = block_scaling_dim
 
     @property
-    def block_shape(self) -> Block:
-        return kernels.BLOCK_1X128 if self.block_scaling_dim == 1 else kernels.BLOCK_128X128
+    def block_scaling_dim(self) -> int:
+        return 1 if self.block_shape.rows == 1 else 2
+
+    @block_scaling_dim.setter
+    def block_scaling_dim(self, value: int) -> None:
+        if value not in (1, 2):
+            raise ValueError(f"block_scaling_dim must be 1 or 2, not {value!r}")
+        self.block_shape = kernels.BLOCK_1X128 if value == 1 else kernels.BLOCK_128X128
 
 
 class MXFP8Quantizer(Quantizer):
     """One E8M0 scale for 32 values."""
 
-    _block, _e8m0 = kernels.BLOCK_1X32, True
+    block_shape, rule = kernels.BLOCK_1X32, kernels.MX_RULE
 
     def __init__(self, fp8_dtype: torch.dtype, *, rowwise: bool = True, columnwise: bool = True) -> None:
         super().__init__(fp8_dtype, rowwise=rowwise, columnwise=columnwise, block_shape=kernels.BLOCK_1X32)
@@ -332,7 +347,7 @@ def new_quantizer(dtype: torch.dtype, block: Block, rule: ScaleRule) -> Quantize
         quantizer = MXFP8Quantizer(dtype)
     else:
         quantizer = Quantizer(dtype, block_shape=block)
-    quantizer._margin, quantizer.amax_epsilon, quantizer.force_pow_2_scales, quantizer._e8m0 = rule
+    quantizer.rule = rule
     return quantizer
 
 

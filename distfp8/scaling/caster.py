@@ -21,6 +21,7 @@ from distfp8.quantization.quantizers import (
     LayerCast,
     Quantizer,
     new_quantizer,
+    shared_quantizer,
 )
 from distfp8.quantization.tensor import Float8Tensor
 from distfp8.scaling.delayed.scale_bank import PASSES
@@ -119,10 +120,12 @@ class Caster:
             measured = self._measure([part for request in requests for part in request.by_slot()])
         results = []
         for request in requests:
-            parts = request.by_slot()
+            first, second = request.uses
+            is_one_cast = first is second and type(first) is Cast and request.rowwise
+            parts = (request,) if is_one_cast else request.by_slot()
             if len(parts) == 2:
-                first, second = self._copies(parts[0], measured), self._copies(parts[1], measured)
-                results.append(Copies(first.rowwise, second.columnwise))
+                rowwise, columnwise = self._copies(parts[0], measured), self._copies(parts[1], measured)
+                results.append(Copies(rowwise.rowwise, columnwise.columnwise))
             else:
                 results.append(self._copies(request, measured) if parts else Copies(None, None))
         return results
@@ -137,7 +140,7 @@ class Caster:
     def record(self, name: str, amax: Tensor) -> None:
         """Notes the amax parts of a tensor that was cast elsewhere, with its delayed scale."""
         if self.records and self.row is not None:
-            self.row.amax(name).clamp_(min=amax.amax())
+            self.row.scale_and_amax(name)[1].clamp_(min=amax.amax())
             self.scales.recorded.add(name)
 
     def _quantize_the_rest(self, requests: tuple[Request, ...]) -> list[Copies]:
@@ -273,9 +276,17 @@ class Caster:
         name, tensor, _, rowwise, columnwise = request
         scale = record_amax = record_scale = None
         if cast.source == "delayed":
-            scale = self._delayed_scale(request, cast, amax)
+            assert self.row is not None
+            scale, newest = self.row.scale_and_amax(name)
+            if cast.warm_start or self.measures is not None:
+                scale = self._unless_measured(scale, request, cast, amax)
             amax = amax if scale is None else None
-            record_amax = self._place_for_amax(request) if self.records else None
+            record_amax = newest if self.records else None
+            # An empty tensor does not end a warm start, unless only this TP rank's part may be empty.
+            if self.records and (
+                tensor.numel() or (self.layout.sequence_parallel and self.layout.mode is None)
+            ):
+                self.scales.recorded.add(name)
         elif cast.source == "static" and has_fake_tensors():
             scale = torch.full((1,), cast.static_scale, dtype=torch.float32, device=tensor.device)
         elif cast.source == "static":
@@ -285,14 +296,15 @@ class Caster:
                 scale = self.saved_scales[name, cast]
             else:
                 record_scale = self.saved_scales[name, cast] = tensor.new_empty(1, dtype=torch.float32)
-        return cast.quantizer.cast(
+        return shared_quantizer(cast.dtype, cast.block, cast.rule).cast(
             tensor, rowwise, columnwise, transposed, amax, scale, record_amax, record_scale
         )
 
-    def _delayed_scale(self, request: Request, cast: Cast, amax: Amax | None) -> Tensor | None:
-        """None in a warm start."""
-        assert self.row is not None
-        name, scale = request.name, self.row.scale(request.name)
+    def _unless_measured(
+        self, scale: Tensor, request: Request, cast: Cast, amax: Amax | None
+    ) -> Tensor | None:
+        """The delayed `scale`, one that the device chooses, or None in a warm start."""
+        name = request.name
         if not cast.warm_start or self.scales.has_scale(name):
             if self.measures is None:
                 return scale
@@ -307,13 +319,6 @@ class Caster:
         assert parts is not None
         measured = reference.scale_from_amax(parts.amax(0, keepdim=True), FP8_MAX[cast.dtype], cast.rule)
         return torch.where(measures, measured, scale)
-
-    def _place_for_amax(self, request: Request) -> Tensor:
-        assert self.row is not None
-        # An empty tensor does not end a warm start, unless only this TP rank's part may be empty.
-        if request.tensor.numel() or (self.layout.sequence_parallel and self.layout.mode is None):
-            self.scales.recorded.add(request.name)
-        return self.row.amax(request.name)
 
     def _transform(self, request: Request, transform: Transform) -> Copies:
         """The user's operands, laid out like the tensor."""
@@ -363,4 +368,4 @@ class Caster:
             scale = torch.full((1,), cast.static_scale, dtype=torch.float32, device=device)
             return Float8Quantizer(scale, torch.zeros_like(scale), cast.dtype)
         assert self.row is not None
-        return Float8Quantizer(self.row.scale(name), self.row.amax(name), cast.dtype)
+        return Float8Quantizer(*self.row.scale_and_amax(name), cast.dtype)

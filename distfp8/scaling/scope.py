@@ -45,6 +45,7 @@ class Scope:
         # The same object for as long as the delayed forward scales stay as they are.
         self.epoch: object = update
         self._tables: dict[tuple[Stateful, torch.device], ScaleTable] = {}
+        self._last_table: ScaleTable | None = None
         self._with_own_recipe: dict[Scope, Scope] = {}
 
     def _edited(self, plan: Plan) -> Plan:
@@ -80,7 +81,17 @@ class Scope:
 
     def register(self, layer: LayerScales, recipe: Stateful, device: torch.device) -> None:
         """Readies a layer's delayed scales for a forward pass in training."""
-        table = self._tables.get((recipe, device)) or self._new_table(recipe, device)
+        table = self._last_table
+        # Hashing a recipe is slow, and most layers follow the one before.
+        if table is None or table.recipe is not recipe or table.device != device:
+            table = self._last_table = self._tables.get((recipe, device)) or self._new_table(recipe, device)
+        if layer.weight.is_new:
+            self._meet_new_weight(layer, recipe)
+        layer.weight.take()
+        layer.move_to(table)
+        self._await_update(table, layer)
+
+    def _meet_new_weight(self, layer: LayerScales, recipe: Stateful) -> None:
         if layer.has_another_models_weight():
             # Without a warm start, the scale 1 would be no better than the old ones.
             if recipe.warm_start:
@@ -88,8 +99,6 @@ class Scope:
             else:
                 layer.identity.notify(_OLD_SCALES)
         layer.weight.note_training()
-        layer.move_to(table)
-        self._await_update(table, layer)
 
     def _new_table(self, recipe: Stateful, device: torch.device) -> ScaleTable:
         self._tables[recipe, device] = self._table(recipe, device)

@@ -76,7 +76,7 @@ class WeightScaling:
             return like.new_zeros(1)
         if scales.home is None:
             return like.new_ones(1)
-        return scales.home.scale("weight").to(like.device)
+        return scales.home.scale_and_amax("weight")[0].to(like.device)
 
     def accept(self, measurement: Measurement) -> None:
         for copy, values in measurement.amax.items():

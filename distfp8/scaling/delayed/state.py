@@ -67,14 +67,11 @@ class Row:
     def limits(self) -> tuple[float, float]:
         return self.slots[FORWARD].fp8_max, self.slots[BACKWARD].fp8_max
 
-    def scale(self, name: str) -> Tensor:
+    def scale_and_amax(self, name: str) -> tuple[Tensor, Tensor]:
+        """Views of a tensor's scale and of the newest entry of its history."""
         direction, slot = SLOT_OF[name]
-        return self.slots[direction].scale_of[slot]
-
-    def amax(self, name: str) -> Tensor:
-        """The newest entry of the tensor's history."""
-        direction, slot = SLOT_OF[name]
-        return self.slots[direction].amax_of[slot]
+        slots = self.slots[direction]
+        return slots.scale_of[slot], slots.amax_of[slot]
 
     def copy_(self, source: "Row") -> "Row":
         for ours, theirs in zip(self.slots, source.slots, strict=True):
@@ -139,7 +136,8 @@ class LayerScales:
     def move_to(self, table: "ScaleTable") -> None:
         if not (self.has_run and self.home is not None and self.home.table is table):
             self._move(table)
-        self._note_capture()
+        if is_capturing():
+            self._note_capture()
 
     def _move(self, table: "ScaleTable") -> None:
         if self.home is None or self.home.table is not table:
@@ -153,7 +151,7 @@ class LayerScales:
         self.home, self.has_run = row, True
 
     def _note_capture(self) -> None:
-        if is_capturing() and self.home is not None:
+        if self.home is not None:
             slots = self.home.slots
             state = tuple(tensor for each in slots for tensor in (each.scale, each.amax_history))
             self._in_graphs[id(state[0])] = state
@@ -174,7 +172,8 @@ class LayerScales:
             self.home = Row.detached(recipe.amax_history_len, recipe.fp8_format.value, device)
         elif self.home.slots[FORWARD].scale.device != device:
             self.home = Row.detached(self.home.length, self.home.limits, device).copy_(self.home)
-        self._note_capture()
+        if is_capturing():
+            self._note_capture()
 
     def restore(self, saved: Row, scaled: set[str], change: Change = Change.NONE) -> None:
         for row in self.rows.values():

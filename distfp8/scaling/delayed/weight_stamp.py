@@ -113,7 +113,6 @@ class WeightStamp:
 
     def note_training(self) -> None:
         self._restored_at, self._extremes, self._known = None, None, Change.NONE
-        self.take()
 
     def note_restore(self, known: Change) -> None:
         self._restored_at, self._known = optimizer_steps.count(), known
@@ -147,6 +146,11 @@ class WeightStamp:
         if weight is None or (weight is not self.parameter() and not (self._real and self._real.has_version)):
             return False
         return self._stamp not in (None, _stamp(weight))
+
+    @property
+    def is_new(self) -> bool:
+        """Whether a load, a copy or a move has come since the layer last trained."""
+        return self._restored_at is not None or self._known is not Change.NONE
 
     @property
     def was_replaced(self) -> bool:
