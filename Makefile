@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: train test lint bench gpu-check
+.PHONY: train quick test lint bench gpu-check
 
 # ARGS takes a config file and key=value overrides: make train ARGS="train.steps=200"
 train: $(INSTALLED)
@@ -11,6 +11,11 @@ train: $(INSTALLED)
 # With cached bytecode, the many processes that tests start need not compile the source again.
 test: lint
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+QUICK := tests/linear tests/modules/test_blocks.py tests/ops/test_basic_ops.py tests/debug/test_precision.py \
+	tests/debug/test_statistics.py
+quick: $(INSTALLED)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist loadfile -m "not interpreter and not gpu" -k "not inductor" $(QUICK) $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
