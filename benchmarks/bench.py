@@ -12,8 +12,8 @@ import tempfile
 import time
 from pathlib import Path
 
-import processes
-from timing import ROOT, Row, machine, table
+from harness import processes
+from harness.timing import ROOT, Row, machine, table
 
 FOLDER = Path(__file__).parent
 PARTS = {

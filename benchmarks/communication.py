@@ -7,11 +7,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-import linear_pair
-import parallel_steps
-import processes
-from timing import ROOT, Row, machine, table
-from two_ranks import on_two_ranks
+from distributed import linear_pair, parallel_steps
+from distributed.two_ranks import on_two_ranks
+from harness import processes
+from harness.timing import ROOT, Row, machine, table
 
 TWO_NODES = [str(ROOT / "benchmarks/two_nodes.sh"), "1gbit"]
 TRAINER = ["device=cpu", "parallel.tp=2", "train.steps=10", "eval.every=0", "debug.config=none"]
@@ -35,7 +34,7 @@ def _over_the_link(size: str) -> tuple[Row, list[float]]:
     """What `parallel_steps.measure` found, and the trainer's losses."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        _multinode(folder, size, str(folder / "steps.json"), MODULE="parallel_steps")
+        _multinode(folder, size, str(folder / "steps.json"), MODULE=parallel_steps.__name__)
         _multinode(folder, *TRAINER, f"out_dir={folder / 'run'}")
         records = (folder / "run/metrics.jsonl").read_text().splitlines()
         return json.loads((folder / "steps.json").read_text()), [json.loads(line)["loss"] for line in records]

@@ -19,7 +19,7 @@ import time
 from concurrent.futures import Future
 from pathlib import Path
 
-from timing import Row, machine, table
+from harness.timing import Row, machine, table
 
 BASELINE = "high precision"
 # Trainer settings. They come after the common ones and those of the command line.
@@ -78,7 +78,7 @@ def run(out: Path, name: str, seed: int, settings: list[str], rank: int = 0, sto
 
 def run_all(options: argparse.Namespace, names: list[str]) -> dict[str, list[list[Row]]]:
     """Two processes of one thread each, because the number of threads changes the order of sums."""
-    from two_ranks import process_pool
+    from distributed.two_ranks import process_pool
 
     curves, runs = {}, [(name, seed) for seed in range(options.seeds) for name in names]
     with tempfile.TemporaryDirectory() as stores, contextlib.ExitStack() as cleanup:

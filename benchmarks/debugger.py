@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Iterator
 
-from timing import Row, machine, race, table
+from harness.timing import Row, machine, race, table
 
 OPERANDS = ["activation", "weight", "gradient"]
 ORDINARY = {

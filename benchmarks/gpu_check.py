@@ -16,10 +16,9 @@ import time
 from functools import partial
 from pathlib import Path
 
-import gpu_outcomes
-import processes
-from gpu_results import Results, outcomes_file, overview, saved_rows
-from timing import ROOT, Row, machine
+from harness import gpu_outcomes, processes
+from harness.gpu_results import Results, outcomes_file, overview, saved_rows
+from harness.timing import ROOT, Row, machine
 
 # name: (paths, the tests among them that --toy runs, which show that the check itself works)
 TESTS = {
@@ -65,7 +64,7 @@ BENCHMARKS = {
 # They show that training works, and how fast it is. They may take this share of the time.
 FIRST_ROUND = {"doctor", "training", "linear", "recipes, convert", "loss", "NCCL", "linears", "whole_layer"}
 FIRST_SHARE = 0.5
-WORKER = [sys.executable, str(Path(__file__).with_name("gpu_worker.py"))]
+WORKER = [sys.executable, "-m", "harness.gpu_worker"]
 # A benchmark that hangs may take this many times its even share of the time that is left.
 SHARES = 2.5
 WRITE_EVERY_SECONDS = 2
@@ -79,7 +78,7 @@ def _test(name: str, results: Results, toy: bool, deadline: float) -> None:
     (paths, toy_subset), outcomes = TESTS[name], outcomes_file(name, results.folder)
     selection = ["-m", "interpreter", "-k", toy_subset] if toy else ["-m", "gpu"]
     # Each pytest would otherwise tidy away the temporary folders of the others.
-    files = ["-p", "gpu_outcomes", f"--basetemp={outcomes.with_suffix('')}", "-p", "no:cacheprovider"]
+    files = ["-p", gpu_outcomes.__name__, f"--basetemp={outcomes.with_suffix('')}", "-p", "no:cacheprovider"]
     command = [sys.executable, "-m", "pytest", *paths, *selection, "-v", "--tb=short", *files]
     if not toy and paths[0].startswith(SLOW_TO_COMPILE) and importlib.util.find_spec("xdist"):
         command += ["-n", "2"]

@@ -18,11 +18,11 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves
 
 import distfp8
+from baselines.plain_llama import Shape, our_layer, rope
 from distfp8 import debug
-from plain_llama import Shape, our_layer, rope
-from timing import Row, machine, table
-from two_ranks import on_two_ranks
-from wire import Wire
+from distributed.two_ranks import on_two_ranks
+from distributed.wire import Wire
+from harness.timing import Row, machine, table
 
 DEPTHS, SHAPE, LENGTH = (8, 24, 80), Shape(32, 64, 2, 2), 16
 RECIPE = distfp8.recipe.DelayedScaling()

@@ -9,7 +9,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 
-from timing import Row, race, table
+from harness.timing import Row, race, table
 
 os.environ["TRITON_INTERPRET"] = "0"
 
@@ -18,7 +18,7 @@ from torch import nn
 
 import distfp8
 from distfp8 import recipe
-from stubbed_launches import stubbed_launches
+from harness.stubbed_launches import stubbed_launches
 
 # Under torchao's names, where it has the recipe.
 RECIPES = {

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from timing import Row, table
+from harness.timing import Row, table
 from traffic import Traffic, on_a_gpu, recipes
 
 
@@ -55,7 +55,7 @@ class _FusedNorm(torch.autograd.Function):
 def peak_bytes(name: str | None, tokens: int, layers: int = 1, caches: bool = False) -> int:
     """Of a step of two microbatches under recipe `name`, or in plain PyTorch."""
     import distfp8
-    from plain_llama import LLAMA_3_8B, PlainLayer, our_layer, rope
+    from baselines.plain_llama import LLAMA_3_8B, PlainLayer, our_layer, rope
 
     shape, allocations = LLAMA_3_8B, Allocations()
     angles, cos_and_sin = rope(shape, tokens, "meta")

@@ -10,8 +10,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from processes import environment
-from timing import Row, table
+from harness.processes import environment
+from harness.timing import Row, table
 
 TENSORS = ("activation", "weight", "gradient")
 TYPICAL = {"underflows%": 0.01, "mse": 0.0007, "std": 1.0, "cur_amax": 4.0}

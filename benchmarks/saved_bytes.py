@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 import distfp8
-from contenders import has_torchao, in_torchao
+from baselines.contenders import has_torchao, in_torchao
+from baselines.plain_llama import PlainLayer, Shape, our_layer, rope
 from distfp8.bench.linears import RECIPES
-from plain_llama import PlainLayer, Shape, our_layer, rope
-from timing import Row, machine, table
+from harness.timing import Row, machine, table
 
 # Llama-3-8B at a quarter of its width, with its heads of 128 channels and its other proportions.
 SHAPE, LENGTH = Shape(1024, 3584, 8, 2), 128

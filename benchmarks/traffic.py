@@ -5,7 +5,7 @@
 The GPU back end runs on meta tensors, with an H100's routes, or a B200's for MXFP8. Each Triton launch and
 each torch operation counts each of its tensors once, and twice if it adds into it. So what a kernel reads
 again, such as a GEMM's tiles, is not counted. Attention is cuDNN's kernel, which torch prefers on those GPUs.
-`least_traffic.py` derives the minimum.
+`baselines/least_traffic.py` derives the minimum.
 """
 
 import argparse
@@ -23,9 +23,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-import least_traffic
-from least_traffic import Shape
-from timing import Row, table
+from baselines import least_traffic
+from baselines.least_traffic import Shape
+from harness.timing import Row, table
 
 LLAMA = Shape()
 # They write their first argument without reading it.

@@ -7,8 +7,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from processes import environment
-from timing import ROOT, Row, table
+from harness.processes import environment
+from harness.timing import ROOT, Row, table
 
 SETTINGS = ("", "fp8.recipe=current", "fp8.recipe=none")
 

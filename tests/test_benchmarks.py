@@ -42,7 +42,7 @@ def test_costs_grow_linearly_with_depth_and_collectives_do_not(ranks, layout, sc
 
 
 def test_a_column_and_row_pair_sends_less_than_megatron(ranks):
-    for rows in ranks(2).run(call, "linear_pair", "pair_bytes"):
+    for rows in ranks(2).run(call, "distributed.linear_pair", "pair_bytes"):
         ratios = {row["recipe"]: (row["default"], row["FP8 reduce-scatter"]) for row in rows}
         # In bf16 the pair has Megatron's five collectives, which checks the counting.
         assert ratios["FP8 off"][0] == 1
@@ -51,7 +51,7 @@ def test_a_column_and_row_pair_sends_less_than_megatron(ranks):
 
 
 def bytes_of_steps():
-    steps, wire = benchmark("parallel_steps"), benchmark("wire")
+    steps, wire = benchmark("distributed.parallel_steps"), benchmark("distributed.wire")
     found = {}
     for name, step in steps.contenders("toy").items():
         if "PyTorch" in name or name == "TP: delayed, both":
@@ -108,7 +108,9 @@ def test_bench_keeps_what_each_part_prints_and_goes_on_past_a_failure(monkeypatc
     assert all((BENCHMARKS / f"{name}.py").exists() for name in bench.PARTS)
     rows = [{"case": "a, b", "bytes": 42024, "ratio": 0.5}]
     (tmp_path / "growth.py").write_text("raise SystemExit('no memory')")
-    (tmp_path / "debugger.py").write_text(f"import timing; print('A note.\\n\\n' + timing.table({rows}))")
+    (tmp_path / "debugger.py").write_text(
+        f"from harness import timing; print('A note.\\n\\n' + timing.table({rows}))"
+    )
     monkeypatch.setattr(bench, "FOLDER", tmp_path)
     monkeypatch.setattr(sys, "argv", ["bench", "--out", str(tmp_path), "--only", "debugger", "growth"])
     assert bench.main() == 1

@@ -24,7 +24,7 @@ print(json.dumps([asked, "torch._inductor.compile_fx" in sys.modules]))
 
 def test_what_fork_servers_import_asks_cuda_nothing(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    import two_ranks
+    from distributed import two_ranks
 
     (tmp_path / "asking.py").write_text("import torch; torch.cuda.is_available()")
     modules = [*ranks.SLOW_IMPORTS, *two_ranks.SLOW_IMPORTS, "distfp8", "distfp8.cli", "asking"]

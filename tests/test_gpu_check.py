@@ -88,7 +88,7 @@ def test_a_result_is_written_while_its_part_still_runs(gpu_check, monkeypatch, t
 # As CUDA does, it refuses all work after a bad access.
 BREAKING_BENCHMARK = """
 import torch
-from timing import race
+from harness.timing import race
 
 spoiled = []
 def synchronize():
@@ -113,7 +113,7 @@ def test_a_benchmark_goes_on_without_the_contenders_that_fail(gpu_check, monkeyp
 
 def test_a_target_is_met_only_by_a_whole_measurement(gpu_check):
     def verdicts(**benchmarks):
-        rows = importlib.import_module("gpu_targets").summary(benchmarks, has_torchao=False)
+        rows = importlib.import_module("harness.gpu_targets").summary(benchmarks, has_torchao=False)
         return {row["target"]: (row["measured"], row["met"]) for row in rows}
 
     assert all("not measured" in measured and met != "yes" for measured, met in verdicts().values())

@@ -16,7 +16,7 @@ from distfp8_kernels.gpu.runtime import launcher
 from kernel_checks import BLOCKS
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
-from stubbed_launches import stubbed_launches
+from harness.stubbed_launches import stubbed_launches
 
 E4M3, BF16 = torch.float8_e4m3fn, torch.bfloat16
 TOKENS = 4096, 1, 2, 16, 17, 127, 128, 129, 2048, 4097

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from itertools import islice
 
-import linears
-from timing import Row
+from gpu import linears
+from harness.timing import Row
 
 
 def measure(device: str, toy: bool) -> Iterator[Row]:

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from timing import ROOT, SOURCES
+from harness.timing import ROOT, SOURCES
 
 # After an interrupt, pytest needs this long to write its report.
 GRACE_SECONDS = 10

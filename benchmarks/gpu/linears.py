@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from contenders import LLAMA_LINEARS
+from baselines.contenders import LLAMA_LINEARS
 from distfp8.bench import linears
 from distfp8.bench.roofline import Shape
-from timing import Row
+from harness.timing import Row
 
 
 def rows(tokens: int, device: str, toy: bool) -> Iterator[Row]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from distfp8.bench.sweep import sweep
-from timing import Row
+from harness.timing import Row
 
 
 def measure(device: str, toy: bool) -> Iterator[Row]:

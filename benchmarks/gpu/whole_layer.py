@@ -6,12 +6,12 @@ from functools import partial
 
 import torch
 
-from contenders import compiled, has_torchao, in_torchao
+from baselines.contenders import compiled, has_torchao, in_torchao
+from baselines.plain_llama import LLAMA_3_8B, PlainLayer, Shape, our_layer, rope
 from distfp8.bench.linears import native_recipes
 from distfp8.bench.passes import Pass, both_passes, input_and_gradient, with_main_grad
 from distfp8.recipe import Recipe
-from plain_llama import LLAMA_3_8B, PlainLayer, Shape, our_layer, rope
-from timing import Row, peak_megabytes, race
+from harness.timing import Row, peak_megabytes, race
 
 BASELINE, BATCH, LENGTH = "PyTorch bf16, compiled", 2, 8192
 

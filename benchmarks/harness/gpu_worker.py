@@ -2,7 +2,7 @@
 
 import argparse
 import dataclasses
-import importlib
+import importlib.util
 import json
 import logging
 import math
@@ -17,6 +17,8 @@ def _measure(name: str, file: Path, device: str, toy: bool) -> None:
     earlier = json.loads(file.read_text()) if file.exists() else {"errors": {}, "fatal": []}
     failures = timing.Failures(earlier["errors"], earlier["fatal"])
     rows: list[Row] = []
+    # One that also runs by itself lies with the scripts.
+    module = f"gpu.{name}" if importlib.util.find_spec(f"gpu.{name}") else name
 
     def save() -> None:
         # The process may be killed at any moment.
@@ -25,7 +27,7 @@ def _measure(name: str, file: Path, device: str, toy: bool) -> None:
 
     try:
         with timing.recording(failures):
-            for row in importlib.import_module(name).measure(device, toy):
+            for row in importlib.import_module(module).measure(device, toy):
                 rows.append(
                     {k: None if isinstance(v, float) and math.isnan(v) else v for k, v in row.items()}
                 )

@@ -8,8 +8,8 @@ from torch import Tensor
 
 import distfp8
 from distfp8.bench.linears import RECIPES
-from timing import Row
-from wire import Wire
+from distributed.wire import Wire
+from harness.timing import Row
 
 TOKENS, HIDDEN, FFN = 512, 1024, 512
 

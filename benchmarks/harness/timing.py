@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 SOURCES = [str(ROOT), str(ROOT / "kernels")]
 sys.path[:0] = SOURCES
 

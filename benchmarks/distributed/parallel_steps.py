@@ -20,11 +20,11 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate, Shard, parallel
 
 import distfp8
+from baselines.plain_llama import PlainLayer, Shape, our_layer, rope
 from distfp8.bench.linears import RECIPES
-from plain_llama import PlainLayer, Shape, our_layer, rope
-from timing import Row, race
-from two_ranks import TIMEOUT
-from wire import Wire, transmitted
+from distributed.two_ranks import TIMEOUT
+from distributed.wire import Wire, transmitted
+from harness.timing import Row, race
 
 Step = Callable[[], None]
 

@@ -5,9 +5,16 @@ from collections.abc import Iterator
 
 import torch
 
-from contenders import IN_TORCHAO, LLAMA_LINEARS, compiled, has_torchao, in_torchao, our_linear_passes
+from baselines.contenders import (
+    IN_TORCHAO,
+    LLAMA_LINEARS,
+    compiled,
+    has_torchao,
+    in_torchao,
+    our_linear_passes,
+)
 from distfp8.bench.passes import both_passes, input_and_gradient, plain_linear
-from timing import Row, peak_megabytes, race
+from harness.timing import Row, peak_megabytes, race
 
 # (tokens, in, out). The smallest is the hardest for eager mode.
 SHAPES = [(size,) * 3 for size in (2048, 4096, 8192)] + [(16384, *pair) for pair in LLAMA_LINEARS.values()]

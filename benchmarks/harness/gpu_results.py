@@ -5,8 +5,8 @@ import json
 import threading
 from pathlib import Path
 
-from gpu_targets import summary
-from timing import Row, table
+from harness.gpu_targets import summary
+from harness.timing import Row, table
 
 RUNNING = "not finished"
 

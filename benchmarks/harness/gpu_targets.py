@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from timing import Row, cell
+from harness.timing import Row, cell
 
 # Those that Hopper runs natively.
 RECIPES = ("delayed", "current", "rowwise", "rowwise, bf16 wgrad", "blockwise")

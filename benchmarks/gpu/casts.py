@@ -7,7 +7,7 @@ import torch
 
 import distfp8_kernels as kernels
 from distfp8_kernels import cross_entropy, dropout, partial_exchange, rotary, statistics_buffer
-from timing import Row, race
+from harness.timing import Row, race
 
 E4M3 = torch.float8_e4m3fn
 BLOCKS = {

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import torch
 
-from contenders import our_linear_passes
+from baselines.contenders import our_linear_passes
 from distfp8.bench.passes import Pass, both_passes, input_and_gradient, plain_linear
-from timing import Row, race
+from harness.timing import Row, race
 
 SIZES = (512, 1024, 1536, 2048, 3072, 4096, 6144, 8192)
 NAMES = ("delayed", "current", "rowwise", "blockwise")

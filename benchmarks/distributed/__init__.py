@@ -1,0 +1,1 @@
+"""Steps on two ranks, and the bytes that they send."""

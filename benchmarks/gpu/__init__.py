@@ -1,0 +1,1 @@
+"""The measurements of gpu_check.py. Each module's `measure` yields rows."""
