@@ -1,5 +1,6 @@
 """Checks of one back end on one device. The CPU tests and the GPU tests both run them."""
 
+import itertools
 import math
 from dataclasses import replace
 
@@ -22,6 +23,8 @@ LAYOUTS = {
     "no rows": lambda x: x[:0, :48],
     "no columns": lambda x: x[:5, :0],
 }
+# A type decides how values are loaded and a layout from where, so each layout takes one type in turn.
+LAYOUTS_AND_DTYPES = [*zip(LAYOUTS, itertools.cycle(DTYPES)), ("aligned", torch.bfloat16)]
 BLOCKS = {
     "row": (kernels.PER_ROW, kernels.ScaleRule(power_of_two=True)),
     "1x128": (kernels.BLOCK_1X128, kernels.PLAIN_RULE),

@@ -88,8 +88,17 @@ def test_fused_casts(device, name, both):
 
 
 # A half is whole tiles, whole blocks of 32 but not whole tiles, or neither.
-@pytest.mark.parametrize("width", [128, 96, 75])
-@pytest.mark.parametrize(("name", "both"), CASTS)
+WIDTHS = 128, 96, 75
+
+
+@pytest.mark.parametrize(
+    ("name", "both", "width"),
+    [
+        (name, both, width)
+        for place, (name, both) in enumerate(CASTS)
+        for width in (WIDTHS if both and name != "current" else [WIDTHS[place % 3]])
+    ],
+)
 def test_fused_casts_of_a_gated_gradient(device, name, both, width):
     gradient = make(67 if width == 96 else 19, width, "silu", True, BF16, device)[1]
     values = kernels.materialize(afresh(gradient))

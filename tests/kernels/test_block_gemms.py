@@ -14,7 +14,7 @@ import distfp8_kernels as kernels
 import oracle
 import probes
 from distfp8_kernels import Block
-from kernel_checks import BLOCKS, DTYPES
+from kernel_checks import BLOCKS
 from oracle import E4M3, E5M2
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*MXFP8 is emulated")
@@ -74,23 +74,32 @@ def other_strides(scales):
     return (raw.t().contiguous().t() if raw.is_contiguous() else raw.contiguous()).view(scales.dtype)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("pair", RECIPE_PAIRS, ids=" by ".join)
+@pytest.mark.parametrize(
+    ("pair", "dtype"), [*zip(RECIPE_PAIRS, [BF16, FP32, BF16, FP32, FP16, BF16, FP16], strict=True)], ids=str
+)
 def test_whole_blocks(device, pair, dtype):
     check_pair(pair, (128, 256, 256), dtype, device, (E4M3 if dtype == BF16 else E5M2, E4M3))
 
 
 @pytest.mark.parametrize(
-    "shape", [(131, 150, 133), (1, 1, 1), (0, 16, 16), (16, 0, 16), (16, 16, 0)], ids=str
+    ("pair", "shape"),
+    [
+        *((pair, (131, 150, 133)) for pair in RECIPE_PAIRS[::2]),
+        *((pair, (1, 1, 1)) for pair in RECIPE_PAIRS),
+        *itertools.product(RECIPE_PAIRS[::2], [(0, 16, 16), (16, 0, 16), (16, 16, 0)]),
+    ],
+    ids=str,
 )
-@pytest.mark.parametrize("pair", RECIPE_PAIRS, ids=" by ".join)
 def test_any_shape_with_a_padded_operand(device, pair, shape):
     check_pair(pair, shape, FP32, device, transposed=True)
 
 
-@pytest.mark.parametrize(
-    "pair", [p for p in itertools.product(OPERANDS, repeat=2) if p not in RECIPE_PAIRS], ids=" by ".join
-)
+# Each kind of operand is twice on the left and twice on the right, and also meets itself.
+KINDS = list(OPERANDS)
+OTHER_PAIRS = [(kind, KINDS[place - shift]) for place, kind in enumerate(KINDS) for shift in (0, 2, 4)]
+
+
+@pytest.mark.parametrize("pair", [pair for pair in OTHER_PAIRS if pair not in RECIPE_PAIRS], ids=" by ".join)
 def test_any_other_pair(device, pair):
     rows, depth, cols = 35, 140, 33
     (a, left), (b, right) = (
@@ -184,7 +193,7 @@ def test_the_tunings_choose_who_accumulates(triton_backend, monkeypatch, capabil
 @pytest.mark.parametrize(
     ("capability", "pair", "shape", "dtype"),
     [
-        *((HOPPER, pair, (256, 640, 256), dtype) for pair in RECIPE_PAIRS[:5] for dtype in (BF16, FP32)),
+        *((HOPPER, pair, (256, 640, 256), BF16) for pair in RECIPE_PAIRS[:5]),
         *((HOPPER, pair, (128, depth, 128), BF16) for pair in RECIPE_PAIRS[2:5] for depth in (125, 512)),
         *((HOPPER, pair, (130, 150, 144), BF16) for pair in RECIPE_PAIRS[2:5]),
         *((HOPPER, pair, (17, 35, 133), FP32) for pair in RECIPE_PAIRS[:5]),

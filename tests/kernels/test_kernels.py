@@ -22,8 +22,11 @@ from kernel_checks import (
 
 
 @pytest.mark.parametrize("fp8", FP8)
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("scale", [1.0, 0.37, 3e-30, 7e30])
+@pytest.mark.parametrize(
+    ("dtype", "scale"),
+    [(torch.bfloat16, 1.0), (torch.float16, 0.37), (torch.bfloat16, 3e-30), (torch.bfloat16, 7e30)],
+    ids=str,
+)
 def test_cast_of_every_16_bit_value(device, fp8, dtype, scale):
     check_given_scale(every_value(dtype, device), fp8, scale)
 

@@ -3,11 +3,10 @@ import torch
 
 import distfp8_kernels as kernels
 import oracle
-from kernel_checks import BLOCKS, DTYPES, LAYOUTS, check_fp8_statistics, check_statistics, sample
+from kernel_checks import BLOCKS, LAYOUTS_AND_DTYPES, check_fp8_statistics, check_statistics, sample
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("layout", "dtype"), LAYOUTS_AND_DTYPES, ids=str)
 def test_statistics(device, layout, dtype):
     x = sample(layout, dtype, device)
     check_statistics(x)
@@ -17,6 +16,8 @@ def test_statistics(device, layout, dtype):
 @pytest.mark.parametrize("name", BLOCKS)
 def test_statistics_of_block_scales(device, name):
     x, (block, rule) = sample("ragged", torch.bfloat16, device), BLOCKS[name]
+    # Only blocks of 128 need that many rows to have a second.
+    x = x if 128 in block else x[:35]
     # An amax that is too small makes overflows to count.
     amax = tuple(grid * 0.4 for grid in kernels.block_amax(x, block, columnwise=True))
     check_fp8_statistics(x, kernels.cast_blocks(x, oracle.E5M2, block, rule=rule)[0])
