@@ -46,7 +46,7 @@ TESTS = {
     "other tools": (["tests/tools"], None),
     "checkpoints": (["tests/persistence"], None),
     "debugging": (["tests/debug"], None),
-    "statistics kernels": (["tests/kernels/test_statistics.py"], None),
+    "statistics kernels": (["tests/kernels/test_statistics_kernels.py"], None),
     "kernels, any shape and stride": (["tests/kernels/test_layouts.py"], None),
 }
 SLOW_TO_COMPILE = ("tests/kernels", "tests/modules", "tests/test_short_training.py")
