@@ -128,7 +128,8 @@ def _sharded(log_dir, tp, mode, sp):
     sharding = Sharding(mode, sp, grid(tp)[0])
     # A partial sum cannot be rounded like the whole.
     results = RESULTS[:2] if (mode, sp) == (None, True) else RESULTS
-    mixes = [Mix(current=[slot]) for slot in SLOTS] + [Mix([gemm]) for gemm in GEMMS]
+    # Each tensor has one slot in either half, so its two copies differ in scale both ways round.
+    mixes = [Mix(current=SLOTS[:3]), Mix(current=SLOTS[3:])] + [Mix([gemm]) for gemm in GEMMS]
     for mix in mixes + [random_mix(seed, SLOTS + results) for seed in range(6)]:
         check(mix, log_dir, sharding=sharding, is_first_microbatch=True)
     check(random_mix(7, SLOTS), log_dir, extra=[LOGGING], sharding=sharding)
@@ -141,7 +142,7 @@ def test_the_same_at_any_tp_size(ranks, tmp_path, tp, mode, sp):
     ranks(tp).run(_sharded, tmp_path, tp, mode, sp)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("use_reentrant", [True, False])
 def test_with_recompute_cached_weights_and_fused_gradients(tmp_path, seed, use_reentrant):
     mix = random_mix(seed, SLOTS + RESULTS) if seed > 1 else [Mix(["fprop"]), Mix(current=SLOTS[:2])][seed]

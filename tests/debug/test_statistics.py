@@ -124,7 +124,6 @@ def test_one_process(tmp_path, device):
     [
         (2, None, True),
         (2, "column", False),
-        (2, "column", True),
         (2, "row", False),
         (4, None, False),
         (4, None, True),
@@ -139,9 +138,9 @@ def test_tensor_and_data_parallel(ranks, tmp_path, size, mode, sp):
     ]
 
 
-@pytest.mark.parametrize("use_reentrant", [True, False])
-def test_a_recomputed_forward_counts_once(ranks, tmp_path, use_reentrant):
-    ranks(4).run(_train, tmp_path, 2, "column", True, use_reentrant)
+@pytest.mark.parametrize(("size", "use_reentrant"), [(4, True), (2, False)])
+def test_a_recomputed_forward_counts_once(ranks, tmp_path, size, use_reentrant):
+    ranks(size).run(_train, tmp_path, 2, "column", True, use_reentrant)
 
 
 def _every_second_step(log_dir):
