@@ -6,7 +6,6 @@ Backward runs the attention again from the same seed.
 import contextlib
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from distfp8.attention.dot_product import plain_attention
 from distfp8.attention.dropout import draw_seed, seeded
+from distfp8.compile.backward import register_backward
 from distfp8.compile.effects import TAGS, effect
 
 _BACKENDS = {
@@ -76,20 +76,11 @@ def _backward(
         return [found.contiguous() for found in torch.autograd.grad(context, (query, key, value), gradient)]
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(output[1], *inputs[:5])
-    ctx.options = inputs[5:]
-
-
-def _differentiate(ctx: Any, gradient: Tensor, _: Any) -> tuple[Tensor | None, ...]:
-    return *_backward(gradient, *ctx.saved_tensors, *ctx.options), None, None, None, None
-
-
 seeded_attention.register_fake(
     lambda query, *_: (
         query.new_empty(query.shape),
         torch.empty(len(_BACKENDS), dtype=torch.bool, device="cpu"),
     )
 )
-_backward.register_fake(lambda *given: [tensor.new_empty(tensor.shape) for tensor in given[2:5]])
-seeded_attention.register_autograd(_differentiate, setup_context=_remember)
+_backward.register_fake(lambda *inputs: [tensor.new_empty(tensor.shape) for tensor in inputs[2:5]])
+register_backward(seeded_attention, _backward, lambda inputs, output: (output[1], *inputs))

@@ -3,10 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.distributed import ProcessGroup
 from torch.nn.attention import SDPBackend, sdpa_kernel
-
-from distfp8.attention.dropout import draw_seed, seeded
 
 MASK_TYPES = ("no_mask", "causal", "padding", "padding_causal", "arbitrary")
 
@@ -70,24 +67,3 @@ def plain_attention(
             return F.scaled_dot_product_attention(query, key, value, visible, probability, causal)
     grouped = bool(repeats > 1)
     return F.scaled_dot_product_attention(query, key, value, visible, probability, causal, enable_gqa=grouped)
-
-
-def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    visible: Tensor | None,
-    causal: bool,
-    probability: float,
-    heads_split_over: ProcessGroup | None,
-) -> Tensor:
-    if not probability or heads_split_over is None:
-        return plain_attention(query, key, value, visible, causal, probability)
-    rank = heads_split_over.rank()
-    if torch.compiler.is_dynamo_compiling():
-        from distfp8.attention.compiled_dot_product import graph_seed, seeded_attention
-
-        seed = graph_seed(torch.empty(0, device="cpu"), rank)
-        return seeded_attention(query, key, value, visible, seed, causal, probability)[0]
-    with seeded(query.device, draw_seed(rank)):
-        return plain_attention(query, key, value, visible, causal, probability)

@@ -25,16 +25,11 @@ class _Unpack(torch.autograd.Function):
     def forward(ctx: Any, packed: Tensor, packing: Packing, *angles: Any) -> tuple[Tensor, ...]:
         ctx.packing = packing
         ctx.save_for_backward(*angles)
-        return tuple(rotary.unpack(packed, packing, *paired(angles)))
+        return tuple(rotary.unpack(packed, packing, *angles))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        angles = ctx.saved_tensors
-        return rotary.pack_gradients(gradients, ctx.packing, *paired(angles)), None, *[None] * len(angles)
-
-
-def paired(angles: Sequence[Tensor]) -> tuple[Tensor | None, Tensor | None]:
-    return (angles[0], angles[-1]) if angles else (None, None)
+        return rotary.pack_gradients(gradients, ctx.packing, *ctx.saved_tensors), None, None, None
 
 
 def split_heads(packed: Tensor, packing: Packing, angles: Angles) -> Sequence[Tensor]:
@@ -44,17 +39,18 @@ def split_heads(packed: Tensor, packing: Packing, angles: Angles) -> Sequence[Te
     """
     if angles is None and (not packing.interleaved or packing.queries_per_group == 1):
         return packing.views(packed)
-    given = [] if angles is None else list(angles) if isinstance(angles, tuple | list) else [angles]
-    if isinstance(angles, tuple | list) and len(given) != 2:
-        raise ValueError(f"rotary_pos_emb must be one tensor or a pair, not {len(given)} of them")
-    for each in given:
+    tables = () if angles is None else angles if isinstance(angles, tuple | list) else (angles,)
+    if isinstance(angles, tuple | list) and len(tables) != 2:
+        raise ValueError(f"rotary_pos_emb must be one tensor or a pair, not {len(tables)} of them")
+    pair = (tables[0], tables[-1]) if tables else (None, None)
+    for each in tables:
         rotary.check_angles(each, packed, packing)
         if each.dtype in (torch.bfloat16, torch.float16):
             warn(_BLURRED)
-    if any(each.requires_grad for each in given):
-        return rotary.reference_unpack(packed, packing, *paired(given))
+    if any(each.requires_grad for each in tables):
+        return rotary.reference_unpack(packed, packing, *pair)
     if torch.compiler.is_dynamo_compiling():
         from distfp8.attention.compiled_heads import unpack
 
-        return unpack(packed, given, *packing)
-    return unseen(_Unpack.apply, packed, packing, *given)
+        return unpack(packed, *pair, *packing)
+    return unseen(_Unpack.apply, packed, packing, *pair)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributed.distributed_c10d import _resolve_process_group
 
+from distfp8.compile.backward import register_backward
 from distfp8.compile.effects import TAGS
 from distfp8.loss import passes
 
@@ -24,10 +25,10 @@ def cross_entropy(
 
 @torch.library.custom_op("distfp8::cross_entropy_backward", mutates_args=(), tags=TAGS)
 def _backward(
+    dloss: Tensor,
+    log_sum: Tensor,
     logits: Tensor,
     target: Tensor,
-    log_sum: Tensor,
-    dloss: Tensor,
     smoothing: float,
     ignored: int,
     group: str | None,
@@ -40,14 +41,5 @@ def _(logits: Tensor, target: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return torch.empty_like(target, dtype=torch.float32), torch.empty_like(target, dtype=torch.float32)
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:2], output[1])
-    ctx.options = inputs[2:]
-
-
-def _differentiate(ctx: Any, dloss: Tensor, _: Any) -> tuple[Tensor | None, ...]:
-    return _backward(*ctx.saved_tensors, dloss, *ctx.options), None, None, None, None
-
-
-_backward.register_fake(lambda logits, *_: logits.new_empty(logits.shape))
-cross_entropy.register_autograd(_differentiate, setup_context=_remember)
+_backward.register_fake(lambda dloss, log_sum, logits, *_: logits.new_empty(logits.shape))
+register_backward(cross_entropy, _backward, lambda inputs, output: (output[1], *inputs))

@@ -32,7 +32,7 @@ _UNSUPPORTED = (
 
 
 class _Adapter(TensorParallelModule):
-    """Comes before `Linear` or `LayerNormLinear` among a class's bases, and passes `own` on to that."""
+    """Comes before `Linear` or `LayerNormLinear` among a class's bases, whose constructor it calls."""
 
     # The schedule sets this to True before each step. Without one it stays None, and nothing is cached.
     is_first_microbatch: bool | None = None
@@ -44,7 +44,6 @@ class _Adapter(TensorParallelModule):
         mode: str,
         input_size: int,
         output_size: int,
-        own: dict[str, Any],
         *,
         config: Any,
         init_method: InitMethod,
@@ -76,22 +75,27 @@ class _Adapter(TensorParallelModule):
             device=device_of(config),
             name=place.name or name,
             delay_wgrad_compute=getattr(config, "delay_wgrad_compute", False),
-            **own,
+            **self._norm_options(config),
         )
         self.config, self._group, self.explicit_expert_comm = config, group, False
         self.input_size, self.output_size, self.skip_bias_add = input_size, output_size, skip_bias_add
         # Megatron zeroes `main_grad`, and may run its schedule twice before a step.
         self._linear_state.own_scope, self._linear_state.overwrites_main_grad = scope, False
         sections = row_sections(mode, output_size, stride)
-        self._start_again(init_method if config.perform_initialization else skip_init, sections)
+        self._reinitialize(init_method if config.perform_initialization else skip_init, sections)
         provide_checkpoint(config)
 
-    def _draw(self, gemm: GemmShape, init_method: InitMethod, like: Tensor) -> list[Tensor]:
+    def _norm_options(self, config: Any) -> dict[str, Any]:
+        return {}
+
+    def _initial_values(self, gemm: GemmShape, init_method: InitMethod, like: Tensor) -> list[Tensor]:
         """The numbers that Megatron's own layers draw."""
         if init_method is skip_init:
             return [like]
         if self.config.use_cpu_initialization:
-            return super()._draw(gemm, init_method, torch.empty(0, dtype=torch.float32, device="cpu"))
+            return super()._initial_values(
+                gemm, init_method, torch.empty(0, dtype=torch.float32, device="cpu")
+            )
         shard = torch.empty_like(like)
         with tensor_parallel.get_cuda_rng_tracker().fork():
             initialize(shard, init_method)
@@ -132,15 +136,9 @@ class _Adapter(TensorParallelModule):
 
 class _Column(_Adapter):
     def __init__(
-        self,
-        input_size: int,
-        output_size: int,
-        own: dict[str, Any],
-        *,
-        gather_output: bool = False,
-        **options: Any,
+        self, input_size: int, output_size: int, *, gather_output: bool = False, **options: Any
     ) -> None:
-        super().__init__("column", input_size, output_size, own, **options)
+        super().__init__("column", input_size, output_size, **options)
         self.gather_output, self.output_size_per_partition = gather_output, output_size // self.tp_size
 
     def forward(
@@ -156,27 +154,23 @@ class _Column(_Adapter):
 class ColumnParallelLinear(_Column, Linear):  # type: ignore[misc]
     """Splits the output features. Returns (output, the bias if `skip_bias_add`)."""
 
-    def __init__(self, input_size: int, output_size: int, **options: Any) -> None:
-        super().__init__(input_size, output_size, {}, **options)
-
 
 class LayerNormColumnParallelLinear(_Column, LayerNormLinear):  # type: ignore[misc]
     """The norm that `config` names, fused with a `ColumnParallelLinear`."""
 
-    def __init__(self, input_size: int, output_size: int, *, config: Any, **options: Any) -> None:
-        norm = {
+    def _norm_options(self, config: Any) -> dict[str, Any]:
+        return {
             "eps": config.layernorm_epsilon,
             "normalization": config.normalization,
             "zero_centered_gamma": config.layernorm_zero_centered_gamma,
         }
-        super().__init__(input_size, output_size, norm, config=config, **options)
 
 
 class RowParallelLinear(_Adapter, Linear):
     """Splits the input features. Returns (output, the bias if `skip_bias_add`)."""
 
     def __init__(self, input_size: int, output_size: int, *, input_is_parallel: bool, **options: Any) -> None:
-        super().__init__("row", input_size, output_size, {}, **options)
+        super().__init__("row", input_size, output_size, **options)
         if self.sequence_parallel and not input_is_parallel:
             raise ValueError(f"{self.name}: sequence parallelism needs input_is_parallel=True")
         self.input_is_parallel, self.input_size_per_partition = input_is_parallel, input_size // self.tp_size

@@ -46,9 +46,9 @@ def check_supported(config: Any) -> None:
             raise ValueError(f"distfp8 does not support config.{option}={value!r}")
 
 
-def refuse_if_set(given: dict[str, Any], known: tuple[str, ...]) -> None:
+def refuse_if_set(arguments: dict[str, Any], known: tuple[str, ...]) -> None:
     """For arguments of Megatron's constructors that we take only as None or False."""
-    for name, value in given.items():
+    for name, value in arguments.items():
         if name not in known:
             raise TypeError(f"unexpected keyword argument {name!r}")
         if value is not None and value is not False:

@@ -58,7 +58,7 @@ class _Classic(Linear):
             delay_wgrad_compute=delay_wgrad_compute,
         )
         self.input_size, self.output_size, self.skip_bias_add = input_size, output_size, skip_bias_add
-        self._start_again(
+        self._reinitialize(
             init_method if perform_initialization else skip_init, row_sections(mode, output_size, stride)
         )
 

@@ -59,17 +59,12 @@ class LayerNormMLP(PreNormModule):
     ) -> None:
         if activation not in ACTIVATIONS:
             raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}")
-        halves, modes = (
-            1 + ACTIVATIONS[activation].gated,
-            ("column", "row") if set_parallel_mode else (None, None),
-        )
+        halves = 1 + ACTIVATIONS[activation].gated
+        first, second = ("column", "row") if set_parallel_mode else (None, None)
+        fc1 = GemmShape(hidden_size, {"fc1_": halves * ffn_hidden_size}, first, (ffn_hidden_size,) * halves)
+        fc2 = GemmShape(ffn_hidden_size, {"fc2_": hidden_size}, second)
         super().__init__(
-            [
-                GemmShape(
-                    hidden_size, {"fc1_": halves * ffn_hidden_size}, modes[0], (ffn_hidden_size,) * halves
-                ),
-                GemmShape(ffn_hidden_size, {"fc2_": hidden_size}, modes[1]),
-            ],
+            [fc1, fc2],
             sequence_parallel=sequence_parallel,
             fuse_wgrad_accumulation=fuse_wgrad_accumulation,
             tp_group=tp_group,
@@ -77,6 +72,7 @@ class LayerNormMLP(PreNormModule):
             get_rng_state_tracker=get_rng_state_tracker,
             rng_tracker_name=rng_tracker_name,
             name=name,
+            delay_wgrad_compute=delay_wgrad_compute,
         )
         if self.tp_size > 1 and not (set_parallel_mode or sequence_parallel):
             warnings.warn("a layer with a tp_group is split only with set_parallel_mode=True", stacklevel=1)
@@ -87,9 +83,7 @@ class LayerNormMLP(PreNormModule):
         self.output_layer_init_method = output_layer_init_method or default_init
         returns = (return_layernorm_output, return_layernorm_output_gathered)
         self._add_norm(hidden_size, eps, normalization, zero_centered_gamma, *returns, params_dtype, device)
-        self.delay_wgrad_compute = delay_wgrad_compute
-        self._add_gemm_parameters(bias, params_dtype, device)
-        self._start(fp8_all_gather)
+        self._create_parameters(bias, params_dtype, device, fp8_all_gather)
 
     def _init_methods(self) -> Sequence[InitMethod]:
         return [self.init_method, self.output_layer_init_method]

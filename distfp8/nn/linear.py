@@ -1,6 +1,6 @@
 """`distfp8.Linear`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -60,16 +60,12 @@ class Linear(TensorParallelModule):
             get_rng_state_tracker=get_rng_state_tracker,
             rng_tracker_name=rng_tracker_name,
             name=name,
+            delay_wgrad_compute=delay_wgrad_compute,
         )
         self.in_features, self.out_features = in_features, out_features
         self.parallel_mode, self.return_bias = parallel_mode, return_bias
         self.init_method = init_method or default_init
-        self.delay_wgrad_compute = delay_wgrad_compute
-        self._add_gemm_parameters(bias, params_dtype, device)
-        self._start(fp8_all_gather)
-
-    def _init_methods(self) -> Sequence[InitMethod]:
-        return [self.init_method]
+        self._create_parameters(bias, params_dtype, device, fp8_all_gather)
 
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
         """`is_first_microbatch`: None casts the weight, True casts and caches it, False reuses the cache.

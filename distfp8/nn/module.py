@@ -102,10 +102,10 @@ class Fp8Module(ModuleWithScales):
     def _suffix(self, state: LinearState) -> str:
         return "" if len(self._linear_states) == 1 else "." + state.weight_name.removesuffix("_weight")
 
-    def _rename(self, given: str | None, default: str | None) -> None:
-        """`default` stands in while no name is given, and need not be the same on all ranks."""
+    def _rename(self, name: str | None, default: str | None) -> None:
+        """`default` is used while there is no `name`, and need not be the same on all ranks."""
         for state in self._linear_states:
-            state.identity.given_name = given + self._suffix(state) if given else None
+            state.identity.given_name = name + self._suffix(state) if name else None
             state.identity.default_name = default + self._suffix(state) if default else None
 
     def _check_fsdp(self) -> None:

@@ -70,10 +70,9 @@ class _Norm(WithoutScales, TaggedModule):
 
     def _step(self) -> NormStep:
         weight, bias = self.weight, self.bias
-        flat = [
-            tensor if tensor is None or tensor.dim() == 1 else tensor.flatten() for tensor in (weight, bias)
-        ]
-        return NormStep(Norm(self.eps, self._rms, self.zero_centered_gamma), *flat)  # type: ignore[arg-type]
+        if weight.dim() != 1:
+            weight, bias = weight.flatten(), None if bias is None else bias.flatten()  # type: ignore[assignment]
+        return NormStep(Norm(self.eps, self._rms, self.zero_centered_gamma), weight, bias)
 
     def forward(self, inp: Tensor) -> Tensor:
         dims = len(self.normalized_shape)

@@ -33,11 +33,8 @@ class PreNormModule(TensorParallelModule):
             raise ValueError(f"normalization must be 'LayerNorm' or 'RMSNorm', not {normalization!r}")
         if return_gathered and not return_output:
             raise ValueError("return_layernorm_output_gathered needs return_layernorm_output=True")
-        self.eps, self.normalization, self.zero_centered_gamma = (
-            checked_eps(eps),
-            normalization,
-            zero_centered_gamma,
-        )
+        self.eps, self.normalization = checked_eps(eps), normalization
+        self.zero_centered_gamma = zero_centered_gamma
         self.return_layernorm_output, self.return_layernorm_output_gathered = return_output, return_gathered
         self.layer_norm_weight = nn.Parameter(torch.empty(size, dtype=dtype, device=device))
         shift = None if normalization == "RMSNorm" else nn.Parameter(torch.empty_like(self.layer_norm_weight))
@@ -81,7 +78,7 @@ def with_residual(
 
     That is the norm's output if the module returns it, and else the module's input.
     """
-    is_direct = not torch.compiler.is_compiling() and _sees_input_as_given(module)
+    is_direct = not torch.compiler.is_compiling() and _sees_input_unchanged(module)
     if branch is not None and not (is_direct and _norm_can_add(module, x, branch)):
         x, branch = x + branch, None
     if is_direct:
@@ -105,7 +102,7 @@ def _norm_can_add(module: nn.Module, x: Tensor, branch: Tensor) -> bool:
     )
 
 
-def _sees_input_as_given(module: nn.Module) -> bool:
+def _sees_input_unchanged(module: nn.Module) -> bool:
     """A wrapper or a hook, such as FSDP2's, may change the input or watch its gradient."""
     return (
         "_takes_residuals" in vars(type(module))

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from distfp8.attention import dot_product
+from distfp8.attention.dot_product import plain_attention, visibility
+from distfp8.attention.dropout import draw_seed, seeded
 from distfp8.attention.heads import Angles, split_heads
 from distfp8.memory.recompute import checkpoint
 from distfp8.nn.layernorm_linear import LayerNormLinear
@@ -26,7 +27,7 @@ class Heads(NamedTuple):
 
 
 class CoreAttention(WithoutScales):
-    """In high precision, on [batch, heads, sequence, channels]."""
+    """In high precision, on [batch, heads, sequence, channels]. `group` splits the heads."""
 
     def __init__(self, attention_dropout: float) -> None:
         super().__init__()
@@ -42,9 +43,17 @@ class CoreAttention(WithoutScales):
         window: tuple[int, int] | None,
         group: ProcessGroup | None,
     ) -> Tensor:
-        visible, causal = dot_product.visibility(mask_type, mask, window, query)
+        visible, causal = visibility(mask_type, mask, window, query)
         probability = self.attention_dropout if self.training else 0.0
-        return dot_product.attention(query, key, value, visible, causal, probability, group)
+        if not probability or group is None:
+            return plain_attention(query, key, value, visible, causal, probability)
+        if torch.compiler.is_dynamo_compiling():
+            from distfp8.attention.compiled_dot_product import graph_seed, seeded_attention
+
+            seed = graph_seed(torch.empty(0, device="cpu"), group.rank())
+            return seeded_attention(query, key, value, visible, seed, causal, probability)[0]
+        with seeded(query.device, draw_seed(group.rank())):
+            return plain_attention(query, key, value, visible, causal, probability)
 
 
 class SelfAttention(nn.Module):
@@ -80,7 +89,7 @@ class SelfAttention(nn.Module):
         else:
             self.layernorm_qkv = LayerNormLinear(hidden_size, queries + 2 * keys, **norm, **options)
         if in_sections:
-            self.projection_in._start_again(init_methods[0], tuple(sizes.values()))
+            self.projection_in._reinitialize(init_methods[0], tuple(sizes.values()))
         self.core_attention = CoreAttention(attention_dropout)
         self.proj = Linear(
             queries,

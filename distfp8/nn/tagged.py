@@ -6,6 +6,12 @@ from typing import Any, Self
 from torch import Tensor, nn
 
 
+def parallel_tags(partition_dim: int, sequence_parallel: bool) -> dict[str, Any]:
+    """`partition_dim` is -1 for a Parameter that is not split."""
+    tags = {"tensor_model_parallel": partition_dim >= 0, "partition_dim": partition_dim}
+    return tags | {"partition_stride": 1, "sequence_parallel": sequence_parallel}
+
+
 class TaggedModule(nn.Module):
     """Sets the attributes again where torch drops them: in a move and in a copy. The user's stay."""
 

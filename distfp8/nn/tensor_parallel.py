@@ -13,6 +13,7 @@ from torch.distributed import ProcessGroup
 from distfp8.linear.state import LinearState
 from distfp8.linear.steps import LinearStep
 from distfp8.nn.module import Fp8Module
+from distfp8.nn.tagged import parallel_tags
 from distfp8.parallel.distributed_tensors import is_dtensor, spread_like
 from distfp8.parallel.layout import Layout, checked_group
 from distfp8.scaling.identity import next_default_name
@@ -69,6 +70,10 @@ def split_parts(out_features: int, split: ParametersSplit) -> dict[str, int]:
 
 
 class TensorParallelModule(Fp8Module):
+    """A subclass sets what `reset_parameters` reads, and then calls `_create_parameters`."""
+
+    init_method: InitMethod
+
     def __init__(
         self,
         gemms: Sequence[GemmShape],
@@ -80,6 +85,7 @@ class TensorParallelModule(Fp8Module):
         get_rng_state_tracker: Callable[[], Any] | None,
         rng_tracker_name: str | None,
         name: str | None,
+        delay_wgrad_compute: bool,
     ) -> None:
         super().__init__()
         if rng_tracker_name is not None and get_rng_state_tracker is None:
@@ -97,7 +103,7 @@ class TensorParallelModule(Fp8Module):
         group = checked_group(tp_group, "tp_group")
         self.tp_size = group.size() if group is not None and tp_size == 1 else tp_size
         self.sequence_parallel = sequence_parallel and self.tp_size > 1
-        self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
+        self.fuse_wgrad_accumulation, self.delay_wgrad_compute = fuse_wgrad_accumulation, delay_wgrad_compute
         self.get_rng_state_tracker, self.rng_tracker_name = get_rng_state_tracker, rng_tracker_name
         self._gemms, default = tuple(gemms), None if name else next_default_name()
         self._weight_names = [[prefix + "weight" for prefix in gemm.parts] for gemm in gemms]
@@ -114,7 +120,9 @@ class TensorParallelModule(Fp8Module):
         if tp_group is not None:
             self.set_tensor_parallel_group(tp_group)
 
-    def _add_gemm_parameters(self, bias: bool, dtype: torch.dtype | None, device: Any) -> None:
+    def _create_parameters(
+        self, bias: bool, dtype: torch.dtype | None, device: Any, fp8_all_gather: bool
+    ) -> None:
         for gemm in self._gemms:
             for prefix, rows in gemm.parts.items():
                 shape, dim = [rows, gemm.in_features], _PARTITION_DIM[gemm.mode]
@@ -131,8 +139,6 @@ class TensorParallelModule(Fp8Module):
                 self.register_parameter(
                     prefix + "bias", nn.Parameter(weight.new_empty(shape[0])) if bias else None
                 )
-
-    def _start(self, fp8_all_gather: bool) -> None:
         self.reset_parameters()
         for state in self._linear_states if fp8_all_gather else ():
             self._gather_in_fp8(state)
@@ -195,7 +201,8 @@ class TensorParallelModule(Fp8Module):
             state.identity.layout = layout
 
     def _init_methods(self) -> Sequence[InitMethod]:
-        raise NotImplementedError
+        """One for each GEMM."""
+        return [self.init_method]
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -208,20 +215,20 @@ class TensorParallelModule(Fp8Module):
             like = state.parameter()
             if like.is_meta:
                 continue
-            for prefix, ours in zip(gemm.parts, self._draw(gemm, init_method, like), strict=True):
+            for prefix, shard in zip(gemm.parts, self._initial_values(gemm, init_method, like), strict=True):
                 weight, bias = getattr(self, prefix + "weight"), getattr(self, prefix + "bias")
-                weight.copy_(spread_like(ours, weight) if is_dtensor(weight) else ours)
+                weight.copy_(spread_like(shard, weight) if is_dtensor(weight) else shard)
                 if bias is not None:
                     bias.zero_()
 
-    def _draw(self, gemm: GemmShape, init_method: InitMethod, like: Tensor) -> list[Tensor]:
+    def _initial_values(self, gemm: GemmShape, init_method: InitMethod, like: Tensor) -> list[Tensor]:
         """This rank's first values for each part of a weight."""
         whole = torch.empty(gemm.out_features, gemm.in_features, dtype=like.dtype, device=like.device)
         with self._initialization_rng():
             initialize(whole, init_method)
-        return [self._ours(part, gemm) for part in whole.split(list(gemm.parts.values()))]
+        return [self._shard_of(part, gemm) for part in whole.split(list(gemm.parts.values()))]
 
-    def _ours(self, whole: Tensor, gemm: GemmShape) -> Tensor:
+    def _shard_of(self, whole: Tensor, gemm: GemmShape) -> Tensor:
         if gemm.mode is None or self.tp_size == 1:
             return whole
         # If the group comes later, Megatron makes it of neighbouring ranks.
@@ -241,28 +248,25 @@ class TensorParallelModule(Fp8Module):
         """Sets Megatron's attributes, which torch drops when it replaces a Parameter. The user's stay."""
         splits: dict[str, dict[str, Any]] = {}
         for gemm in self._gemms:
-            tags: dict[str, Any] = {"partition_dim": _PARTITION_DIM[gemm.mode]}
+            tags = parallel_tags(_PARTITION_DIM[gemm.mode], sequence_parallel=False)
             if len(set(gemm.sections)) == 1:
                 tags["partition_stride"] = len(gemm.sections)
             elif gemm.sections:
                 tags["partition_sizes"] = [size // self.tp_size for size in gemm.sections]
             kinds = {None: (), "row": ("weight",), "column": ("weight", "bias")}[gemm.mode]
             splits |= {prefix + kind: tags for prefix in gemm.parts for kind in kinds}
+        # A parameter that is not split has seen only this rank's tokens.
+        replicated = parallel_tags(-1, self.sequence_parallel)
         for name, parameter in self._parameters.items():
             if parameter is not None:
-                tags = {"tensor_model_parallel": name in splits, "partition_dim": -1, "partition_stride": 1}
-                # A parameter that is not split has seen only this rank's tokens.
-                tags["sequence_parallel"] = self.sequence_parallel and name not in splits
-                vars(parameter).update(tags | splits.get(name, {}) | vars(parameter))
+                vars(parameter).update(splits.get(name, replicated) | vars(parameter))
 
-    def _start_again(self, init_method: InitMethod | None, sections: tuple[int, ...] = ()) -> None:
+    def _reinitialize(self, init_method: InitMethod | None, sections: tuple[int, ...] = ()) -> None:
         """Finishes a layer of one GEMM that was built with `skip_init`, and gives its rows `sections`."""
         if any(size % self.tp_size for size in sections):
             raise ValueError(f"{self.name}: {sections} rows cannot each be split over {self.tp_size} ranks")
-        self._gemms, self.init_method = (
-            (self._gemms[0]._replace(sections=sections),),
-            init_method or default_init,
-        )
+        self._gemms = (self._gemms[0]._replace(sections=sections),)
+        self.init_method = init_method or default_init
         for parameter in self.parameters():
             vars(parameter).pop("partition_stride", None)
         self.reset_parameters()
@@ -280,10 +284,8 @@ class TensorParallelModule(Fp8Module):
         state = self._linear_states[index]
         if state.identity.layout.size != self.tp_size:
             raise RuntimeError(f"{self.name}: call set_tensor_parallel_group before the first forward pass")
-        weight, bias = (
-            [getattr(self, name) for name in self._weight_names[index]],
-            self._bias(index) if with_bias else None,
-        )
+        weight = [getattr(self, name) for name in self._weight_names[index]]
+        bias = self._bias(index) if with_bias else None
         return LinearStep(
             state, weight, bias, is_first_microbatch, self.fuse_wgrad_accumulation, self.delay_wgrad_compute
         )

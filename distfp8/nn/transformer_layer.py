@@ -110,10 +110,8 @@ class TransformerLayer(nn.Module):
             if not holds:
                 raise ValueError(f"{name or 'TransformerLayer'}: {problem}")
         self.layer_number, self.hidden_size, self.hidden_dropout = layer_number, hidden_size, hidden_dropout
-        self.self_attn_mask_type, self.window_size = (
-            checked_mask_type(self_attn_mask_type),
-            _checked_window(window_size),
-        )
+        self.self_attn_mask_type = checked_mask_type(self_attn_mask_type)
+        self.window_size = _checked_window(window_size)
         self.parallel_attention_mlp = parallel_attention_mlp
         default = None if name else next_default_name()
         shared: dict[str, Any] = {
@@ -131,15 +129,10 @@ class TransformerLayer(nn.Module):
         }
         norm: dict[str, Any] = {"eps": layernorm_epsilon, "zero_centered_gamma": zero_centered_gamma}
         pre_norm: dict[str, Any] = dict(norm, normalization=normalization, return_layernorm_output=post_norm)
+        head_ranks = ranks if set_parallel_mode else 1
         self.self_attention = SelfAttention(
             hidden_size,
-            _checked_heads(
-                hidden_size,
-                num_attention_heads,
-                num_gqa_groups,
-                kv_channels,
-                ranks if set_parallel_mode else 1,
-            ),
+            _checked_heads(hidden_size, num_attention_heads, num_gqa_groups, kv_channels, head_ranks),
             fused=fuse_qkv_params,
             interleaved=qkv_weight_interleaved,
             batch_first=attn_input_format == "bshd",
@@ -181,9 +174,9 @@ class TransformerLayer(nn.Module):
             ".layernorm_mlp": self.layernorm_mlp,
         }
 
-    def _rename(self, given: str | None, default: str | None) -> None:
+    def _rename(self, name: str | None, default: str | None) -> None:
         for suffix, part in self._parts().items():
-            part._rename(given and given + suffix, default and default + suffix)
+            part._rename(name and name + suffix, default and default + suffix)
 
     @property
     def name(self) -> str:

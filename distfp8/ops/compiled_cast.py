@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from distfp8.compile.backward import register_backward
 from distfp8.compile.compiler_state import handle_to
 from distfp8.compile.effects import TAGS
 from distfp8.linear.compiled import _blank_handle, _finish, _object_of, _prepare, refuse_export
@@ -40,21 +41,12 @@ def _round_gradient(dy: Tensor, ran: Tensor) -> Tensor:
     return round_gradient(call, dy) if casts(call, "gradient") else decoded(dy, dy)
 
 
-@_round_gradient.register_fake
-def _(dy: Tensor, ran: Tensor) -> Tensor:
-    return dy.new_empty(dy.shape)
+def _backward(dy: Tensor, ran: Tensor, rounds: bool) -> Tensor:
+    return _round_gradient(dy, ran) if rounds else dy
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.rounds = inputs[3]
-    ctx.save_for_backward(output[1])
-
-
-def _differentiate(ctx: Any, dy: Tensor, *_: Any) -> tuple[Any, ...]:
-    return _round_gradient(dy, *ctx.saved_tensors) if ctx.rounds else dy, None, None, None
-
-
-_round_input.register_autograd(_differentiate, setup_context=_remember)
+_round_gradient.register_fake(lambda dy, ran: dy.new_empty(dy.shape))
+register_backward(_round_input, _backward, lambda inputs, output: (output[1], inputs[3]))
 
 
 def compiled_cast(state: LinearState, x: Tensor, forward: bool, backward: bool) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from torch.utils.hooks import RemovableHandle
 
-from distfp8.ops.fusions import FusedOperation, fuse_linear_chains, fuse_residual_adds
+from distfp8.ops.fusions import fuse_linear_chains, fuse_residual_adds, unfused
 from distfp8.ops.operation import BasicOperation, Operation
 
 Fusion = Callable[[list[Any]], Sequence[Any]]
@@ -54,15 +54,11 @@ def _may_skip_call(module: nn.Module) -> bool:
     )
 
 
-def _basic_ops(steps: Sequence[Any]) -> list[Any]:
-    return [op for step in steps for op in (step.basic_ops if isinstance(step, FusedOperation) else (step,))]
-
-
 def _fuse(ops: list[Any]) -> list[Any]:
     steps = ops
     for fusion in _fusions.values() if ops else ():
         result = fusion(list(steps))
-        found = _basic_ops(result) if isinstance(result, list | tuple) else []
+        found = unfused(result) if isinstance(result, list | tuple) else []
         if len(found) != len(ops) or any(a is not b for a, b in zip(found, ops, strict=True)):
             raise ValueError(
                 f"the fusion {getattr(fusion, '__name__', fusion)} must return all its ops in their order, "

@@ -23,9 +23,7 @@ class FusedOperation:
     """Runs in place of `basic_ops`. It owns nothing and is no module: each call makes its own."""
 
     def __init__(self, basic_ops: Iterable[Any]) -> None:
-        self.basic_ops = tuple(
-            [op for given in basic_ops for op in (given.basic_ops if _is_fused(given) else (given,))]
-        )
+        self.basic_ops = tuple(unfused(basic_ops))
         self.num_extra_inputs = sum([op.num_extra_inputs for op in self.basic_ops])
         self.num_extra_outputs = sum([op.num_extra_outputs for op in self.basic_ops])
 
@@ -44,8 +42,8 @@ class FusedOperation:
         return " + ".join(type(op).__name__ for op in self.basic_ops)
 
 
-def _is_fused(step: Any) -> bool:
-    return isinstance(step, FusedOperation)
+def unfused(steps: Iterable[Any]) -> list[Any]:
+    return [op for step in steps for op in (step.basic_ops if isinstance(step, FusedOperation) else (step,))]
 
 
 def _linear_step(linear: BasicLinear | None, bias: Bias | None) -> LinearStep | None:

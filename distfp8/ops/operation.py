@@ -13,9 +13,9 @@ from distfp8.quantization.tensor import plain
 _BEHAVIOUR = ("__call__", "forward", "_run", "op_forward", "op_backward")
 
 
-def check_extra_inputs(op: Any, given: int) -> None:
-    if given != op.num_extra_inputs:
-        raise ValueError(f"{type(op).__name__} takes {op.num_extra_inputs} extra inputs, but got {given}")
+def check_extra_inputs(op: Any, count: int) -> None:
+    if count != op.num_extra_inputs:
+        raise ValueError(f"{type(op).__name__} takes {op.num_extra_inputs} extra inputs, but got {count}")
 
 
 def check_floating(op: nn.Module, x: Tensor) -> None:

@@ -1,7 +1,7 @@
 """`ops.BasicLinear`."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 
 from distfp8.linear.function import linear
 from distfp8.linear.steps import LinearStep
-from distfp8.nn.tensor_parallel import GemmShape, InitMethod, TensorParallelModule
+from distfp8.nn.tensor_parallel import GemmShape, TensorParallelModule
 from distfp8.ops.operation import BasicOperation
 from distfp8.ops.ranks import Ranks
 
@@ -23,6 +23,7 @@ class BasicLinear(TensorParallelModule, BasicOperation):
     """x @ weight.T, as `distfp8.Linear` computes it. Sizes are those of the whole layer."""
 
     weight: nn.Parameter
+    init_method = staticmethod(_like_torch)
 
     def __init__(
         self,
@@ -55,20 +56,16 @@ class BasicLinear(TensorParallelModule, BasicOperation):
             get_rng_state_tracker=rng_state_tracker_function,
             rng_tracker_name=None,
             name=name,
+            delay_wgrad_compute=delay_wgrad_compute,
         )
         self.in_features, self.out_features, self._ranks = in_features, out_features, ranks
         self.tensor_parallel_mode, self.tensor_parallel_size = tensor_parallel_mode, ranks.size
-        self.delay_wgrad_compute = delay_wgrad_compute
-        self._add_gemm_parameters(False, dtype, device)
+        self._create_parameters(False, dtype, device, fp8_all_gather=False)
         self.local_out_features, self.local_in_features = self.weight.shape
-        self._start(False)
 
     @property
     def tensor_parallel_group(self) -> ProcessGroup | None:
         return self._ranks.given
-
-    def _init_methods(self) -> Sequence[InitMethod]:
-        return [_like_torch]
 
     def _linear_step(self, bias: Tensor | None) -> LinearStep:
         return LinearStep(

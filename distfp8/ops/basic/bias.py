@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from distfp8.nn.tagged import TaggedModule
+from distfp8.nn.tagged import TaggedModule, parallel_tags
 from distfp8.ops.operation import BasicOperation, check_floating
 from distfp8.ops.ranks import Ranks
 
@@ -63,9 +63,7 @@ class Bias(BasicOperation, TaggedModule):
         return (x + self.bias).to(x.dtype)
 
     def _tags(self) -> dict[str, Any]:
-        is_split = self.tensor_parallel
-        tags = {"tensor_model_parallel": is_split, "partition_dim": 0 if is_split else -1}
-        return tags | {"partition_stride": 1, "sequence_parallel": self.sequence_parallel}
+        return parallel_tags(0 if self.tensor_parallel else -1, self.sequence_parallel)
 
     def extra_repr(self) -> str:
         return str(self.size) + ", tensor_parallel=True" * self.tensor_parallel
