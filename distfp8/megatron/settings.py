@@ -55,6 +55,13 @@ def refuse_if_set(arguments: dict[str, Any], known: tuple[str, ...]) -> None:
             raise ValueError(f"distfp8 does not support {name}")
 
 
+def _imported(factory: str) -> Any:
+    try:
+        return pkgutil.resolve_name(factory)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f"config.fp8_quantizer_factory={factory!r} cannot be imported: {error}") from error
+
+
 def recipe_of(config: Any) -> recipe.Recipe:
     name = getattr(config.fp8_recipe, "value", config.fp8_recipe)
     if config.fp8 not in _FORMATS:
@@ -74,7 +81,7 @@ def recipe_of(config: Any) -> recipe.Recipe:
     ]:
         warnings.warn(f"config.{', '.join(idle)}: no effect with fp8_recipe={name!r}", stacklevel=1)
     if factory:
-        return recipe.CustomRecipe(pkgutil.resolve_name(factory), _FORMATS[config.fp8])
+        return recipe.CustomRecipe(_imported(factory), _FORMATS[config.fp8])
     return _STATELESS[name](fp8_format=_FORMATS[config.fp8])
 
 
