@@ -85,8 +85,8 @@ def run_all(options: argparse.Namespace, names: list[str]) -> dict[str, list[lis
         pool = process_pool(2)
         cleanup.callback(pool.shutdown, cancel_futures=True)
 
-        def start(name: str, seed: int, *meeting: object) -> Future[list[Row]]:
-            return pool.submit(run, options.out, name, seed, options.settings, *meeting)
+        def start(name: str, seed: int, *rendezvous: object) -> Future[list[Row]]:
+            return pool.submit(run, options.out, name, seed, options.settings, *rendezvous)
 
         for index, (name, seed) in enumerate(runs):
             if _ranks(name) == 2:

@@ -32,6 +32,10 @@ TESTS = {
         [f"tests/linear/test_{name}.py" for name in ("delayed", "recompute", "costs", "quantizers")],
         None,
     ),
+    "custom recipes, FP8 inputs, split backward": (
+        [f"tests/linear/test_{name}.py" for name in ("custom_recipes", "fp8_inputs", "split_backward")],
+        None,
+    ),
     "fused modules": (["tests/modules", "--ignore=tests/modules/test_cross_entropy.py"], None),
     "two ranks on one GPU": (["tests/linear/test_parallel.py"], None),
     "CUDA graphs": (["tests/test_cuda_graph.py", "tests/test_manual.py"], None),

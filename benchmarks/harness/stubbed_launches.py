@@ -57,7 +57,7 @@ def _hollow_kernel(source: ASTSource, number: int, on_launch: Callable[..., None
 def stubbed_launches(on_launch: Callable[..., None] = _ignore) -> Iterator[list[CompiledKernel]]:
     """Takes an H100's routes. Yields the kernels that Triton would have compiled, as it meets them.
 
-    `on_launch` stands in for Triton's C launcher. Its fifth argument is the kernel's index in that list.
+    `on_launch` replaces Triton's C launcher. Its fifth argument is the kernel's index in that list.
     """
     from distfp8_kernels import gpu
 

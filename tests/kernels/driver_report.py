@@ -1,4 +1,4 @@
-"""Launches compiled kernels through Triton's real C launcher, and prints what reached a stand-in for libcuda.
+"""Launches compiled kernels through Triton's real C launcher, and prints what reached a mock of libcuda.
 
 Usage: python driver_report.py EMPTY_FOLDER
 """

@@ -1,4 +1,4 @@
-/* Stands in for libcuda under Triton's own C launcher. It runs nothing, and shows each launch to `on_launch`.
+/* A mock of libcuda under Triton's own C launcher. It runs nothing, and shows each launch to `on_launch`.
    driver_report.py appends the functions that only have to succeed. */
 #include <stdint.h>
 #include <string.h>
