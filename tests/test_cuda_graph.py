@@ -1,4 +1,4 @@
-"""Training steps in a CUDA graph. Without a GPU, a recording of the step stands in for the graph."""
+"""Training steps in a CUDA graph. Without a GPU, a recording of the step is replayed instead."""
 
 import contextlib
 

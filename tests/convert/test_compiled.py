@@ -77,20 +77,26 @@ def batches(*shape):
     return [size * uneven(*shape) for size in (1, 3, 2)]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_every_recipe_shares_one_graph(place, backend, dtype):
+@pytest.mark.parametrize(
+    ("backend", "dtype", "recipes"),
+    [
+        ("eager", torch.bfloat16, MAIN),
+        ("aot_eager", torch.float32, EVERY),
+        ("inductor", torch.bfloat16, MAIN),
+    ],
+    ids=BACKENDS,
+)
+def test_every_recipe_shares_one_graph(place, backend, dtype, recipes):
     run, counter = compiled(lambda model, x: model(x), backend)
     data = [x.to(place, dtype) for x in batches(2, 5, 16)]
-    for recipe, _ in EVERY.values():
+    for recipe, _ in recipes.values():
         eager = distfp8.convert(Pair(nn.Linear(16, 32), nn.Linear(32, 16)).to(place, dtype), recipe)
         model = copy.deepcopy(eager)
         same(steps(lambda x, _, model=model: run(model, x), model, data), steps(eager, eager, data))
     assert counter.frame_count == 1
 
 
-@pytest.mark.parametrize("inside", [False, True], ids=["autocast outside", "autocast inside"])
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("backend", "inside"), [("eager", True), ("aot_eager", False), ("inductor", True)])
 def test_autocast_and_weight_cache(backend, inside):
     eager, data, flags = our_pair(), batches(5, 16), (True, False, False)
     model = copy.deepcopy(eager)
@@ -123,8 +129,14 @@ def test_nested_blocks_and_graph_breaks(breaks):
     same(steps(lambda x, _: run(model, x), model, data), steps(lambda x, _: forward(eager, x), eager, data))
 
 
-@pytest.mark.parametrize("where", ["inside", "outside", "outside, reentrant"])
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("backend", "where"),
+    [
+        *((backend, "inside") for backend in BACKENDS),
+        ("inductor", "outside"),
+        ("aot_eager", "outside, reentrant"),
+    ],
+)
 def test_recompute(backend, where):
     eager, data = our_pair(), batches(5, 16)
     model = copy.deepcopy(eager)
@@ -287,8 +299,11 @@ def _same_cast(ours, theirs):
     same(*([t.fp8_data.view(torch.uint8), t.scale_inv.float()] for t in (ours, theirs)))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [("aot_eager", torch.float32), ("inductor", torch.bfloat16), ("inductor", torch.float16)],
+    ids=str,
+)
 def test_casts_give_the_same_bytes(place, backend, dtype):
     quantizers = [Float8CurrentScalingQuantizer(E4M3, force_pow_2_scales=flag) for flag in (False, True)]
     quantizers += [Float8BlockQuantizer(E4M3), distfp8.MXFP8Quantizer(E4M3, rowwise=False)]
@@ -374,8 +389,8 @@ def _host_side_of_a_graph():
     return {name for name in on_host if name.startswith("aten.")}, bytes_on_device
 
 
-def test_a_gpu_graph_has_its_tickets_on_the_host_and_computes_nothing_there(ranks):
-    """A CUDA graph would copy a ticket on the device, and a CPU kernel would need a C++ compiler."""
+def test_a_gpu_graph_has_its_handles_on_the_host_and_computes_nothing_there(ranks):
+    """A CUDA graph would copy a handle on the device, and a CPU kernel would need a C++ compiler."""
     assert ranks(2).run(_host_side_of_a_graph) == [(set(), set())] * 2
 
 

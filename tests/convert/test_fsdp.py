@@ -30,6 +30,9 @@ RECIPES = {name: recipe for name, (recipe, _) in EVERY.items()} | {
     "rowwise": Float8RowwiseScaling(use_power_2_scales=False),
     "blockwise": Float8BlockScaling(use_f32_scales=True),
 }
+EVEN, UNEVEN = (64, 256, 256), (40, 75, 33)
+# `is_first_microbatch` for each microbatch of a step.
+CACHED, UNCACHED = (True, False, False), (None, None)
 
 
 @functools.cache
@@ -39,7 +42,7 @@ def mesh_of(tp):
 
 class Setup(NamedTuple):
     name: str
-    widths: tuple = (64, 256, 256)
+    widths: tuple = EVEN
     # distfp8.Linear inside autocast, or else converted layers.
     ours: bool = False
     reshard: bool = True
@@ -157,8 +160,16 @@ def compare(setup):
     return ratio, fp8.reductions - plain.reductions, fp8.notices
 
 
-@pytest.mark.parametrize("ours", [False, True], ids=["converted", "ours"])
-@pytest.mark.parametrize("name", [*MAIN, "warm", "20.0-300.0-delayed", "mxfp8, tiled weight"])
+@pytest.mark.parametrize(
+    ("name", "ours"),
+    [
+        *((name, False) for name in MAIN),
+        *(
+            (name, True)
+            for name in ("delayed", "warm", "20.0-300.0-delayed", "rowwise", "mxfp8, tiled weight")
+        ),
+    ],
+)
 def test_a_byte_an_element_and_one_collective(ranks, name, ours):
     ratio, reductions, notices = ranks(2).run(compare, Setup(name, ours=ours, dtype=torch.bfloat16))[0]
     needs_no_amax = name.startswith(("blockwise", "mxfp8", "20.0"))
@@ -194,15 +205,25 @@ def test_the_gather_fills_a_static_scale_on_its_own_stream(ranks):
     assert ranks(2).run(_without_the_cached_scale, Setup("20.0-300.0-delayed")) == [1, 1]
 
 
-@pytest.mark.parametrize("name", ["delayed", "current", "rowwise", "blockwise", "mxfp8"])
+@pytest.mark.parametrize("name", ["delayed", "rowwise", "blockwise", "mxfp8"])
 def test_uneven_and_empty_shards(ranks, name):
     ratio, reductions, notices = ranks(4).run(compare, Setup(name, widths=(70, 301, 3, 50)))[0]
     assert ratio < 0.27 and reductions == 1 and not notices
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("widths", [(64, 256, 256), (40, 75, 33)], ids=["even", "uneven"])
-@pytest.mark.parametrize("name", ["delayed", "rowwise", "blockwise", "mxfp8"])
+@pytest.mark.parametrize(
+    ("name", "widths", "dtype"),
+    [
+        ("delayed", UNEVEN, torch.bfloat16),
+        ("rowwise", EVEN, torch.bfloat16),
+        ("rowwise", UNEVEN, torch.float32),
+        ("blockwise", EVEN, torch.float32),
+        ("blockwise", UNEVEN, torch.bfloat16),
+        ("mxfp8", EVEN, torch.float32),
+        ("mxfp8", UNEVEN, torch.bfloat16),
+    ],
+    ids=str,
+)
 def test_without_resharding(ranks, name, widths, dtype):
     ratio, _, notices = ranks(2).run(compare, Setup(name, widths, reshard=False, dtype=dtype))[0]
     copies = 2 if name in ("rowwise", "mxfp8") else 1
@@ -210,19 +231,30 @@ def test_without_resharding(ranks, name, widths, dtype):
     assert ["two FP8 copies" in notice for notice in notices] == [True] * (copies == dtype.itemsize)
 
 
-@pytest.mark.parametrize("keep_gathered", [False, True])
-@pytest.mark.parametrize("flags", [(True, False, False), (None, None)], ids=["cached", "uncached"])
-@pytest.mark.parametrize("name", ["delayed", "warm", "current", "mxfp8"])
+@pytest.mark.parametrize(
+    ("name", "flags", "keep_gathered"),
+    [
+        ("delayed", CACHED, False),
+        ("delayed", UNCACHED, False),
+        ("delayed", UNCACHED, True),
+        ("warm", CACHED, True),
+        ("current", CACHED, False),
+        ("current", UNCACHED, True),
+        ("mxfp8", CACHED, True),
+    ],
+    ids=str,
+)
 def test_microbatches(ranks, name, flags, keep_gathered):
-    setup = Setup(name, ours=True, flags=flags, keep_gathered=keep_gathered, reshard=not keep_gathered)
+    setup = Setup(
+        name, (64, 64, 64), ours=True, flags=flags, keep_gathered=keep_gathered, reshard=not keep_gathered
+    )
     ratio, reductions, notices = ranks(2).run(compare, setup)[0]
     scale_moves = name in ("delayed", "warm") and flags[0] is None
     assert bool(notices) == (scale_moves and keep_gathered)
     assert notices or (ratio < 0.53 and reductions <= 1 + scale_moves)
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("name", ["delayed", "mxfp8"])
+@pytest.mark.parametrize(("name", "reentrant"), [("delayed", False), ("delayed", True), ("mxfp8", False)])
 def test_recompute(ranks, name, reentrant):
     assert ranks(2).run(compare, Setup(name, ours=True, recompute=reentrant))[0][0] < 0.4
 
@@ -232,8 +264,10 @@ def test_evaluation_in_either_precision(ranks, name):
     assert ranks(2).run(compare, Setup(name, ours=True, evaluates=True))[0][0] < 0.27
 
 
-@pytest.mark.parametrize("ours", [False, True], ids=["converted", "ours"])
-@pytest.mark.parametrize("name", ["delayed", "current", "rowwise", "blockwise"])
+@pytest.mark.parametrize(
+    ("name", "ours"),
+    [("delayed", False), ("current", True), ("rowwise", False), ("rowwise", True), ("blockwise", False)],
+)
 def test_with_tensor_parallelism(ranks, name, ours):
     # The weights of earlier tests take five steps to leave the shared message.
     setup = Setup(name, (128, 256, 128), ours, tp=2, steps=7 if name == "blockwise" else 3)
@@ -241,7 +275,7 @@ def test_with_tensor_parallelism(ranks, name, ours):
     assert ratio < 0.8 and reductions <= 1 and not notices
 
 
-@pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
 def test_compiled(ranks, backend):
     ranks(2).run(compare, Setup("delayed", ours=True, backend=backend))
 

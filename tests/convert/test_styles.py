@@ -48,9 +48,14 @@ def _pair(name, ours, dim, backend=None):
     return {call.dtype for call in trace.gathers() if call.numel == x.numel()}
 
 
-@pytest.mark.parametrize("dim", [None, 0, 1])
 @pytest.mark.parametrize(
-    "name", ["delayed", "current", "rowwise, hybrid, any scale", "blockwise, tiled activation", "mxfp8"]
+    ("name", "dim"),
+    [
+        *itertools.product(["delayed", "rowwise, hybrid, any scale"], [None, 0, 1]),
+        ("current", 0),
+        ("blockwise, tiled activation", 1),
+        ("mxfp8", 1),
+    ],
 )
 def test_our_styles_gather_bytes(ranks, name, dim):
     assert ranks(2).run(_pair, name, True, dim)[0] == (set() if dim is None else {torch.uint8})

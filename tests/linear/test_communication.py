@@ -85,7 +85,7 @@ def _pipelined(tp, name, device="cpu", size=128, **options):
     ("tp", "name"), [(2, name) for name in [*MAIN, *VARIANTS, "none"]] + [(4, "current"), (4, "blockwise")]
 )
 def test_pipelining_changes_only_the_order_of_sums(ranks, tp, name):
-    ranks(4).run(_pipelined, tp, name)
+    ranks(tp).run(_pipelined, tp, name)
 
 
 def _in_fp8(tp, pipelined, device="cpu", **options):
@@ -239,7 +239,7 @@ def test_collectives_run_behind_gemms(ranks, mode, name, options, expected):
 
 
 def _through_symmetric_memory():
-    """torch's two pipelines need GPUs. These stand-ins keep their signatures, checks and order of calls."""
+    """torch's two pipelines need GPUs. These fakes keep their signatures, checks and order of calls."""
     from torch.distributed import _symmetric_memory
 
     group, calls = dist.group.WORLD, []
@@ -259,14 +259,14 @@ def _through_symmetric_memory():
         chunk_producer(rank, output.chunk(2)[rank])
         calls.append("exchange")
 
-    stand_ins = {"_pipelined_all_gather_and_consume": gather, "_pipelined_produce_and_all2all": exchange}
-    for name, function in stand_ins.items():
+    fakes = {"_pipelined_all_gather_and_consume": gather, "_pipelined_produce_and_all2all": exchange}
+    for name, function in fakes.items():
         real = inspect.signature(getattr(_symmetric_memory, name))
         assert list(real.parameters) == list(inspect.signature(function).parameters)
     with pytest.raises(RuntimeError, match="symmetric_memory=True does not apply here: it needs CUDA"):
         _pipelined(2, "delayed", size=16, symmetric_memory=True)
     with (
-        mock.patch.multiple(_symmetric_memory, **stand_ins),
+        mock.patch.multiple(_symmetric_memory, **fakes),
         mock.patch.dict(group_state(grid(2)[0]).obstacles, {torch.device("cpu"): ""}),
     ):
         _pipelined(2, "rowwise", size=16, symmetric_memory=True)

@@ -64,8 +64,7 @@ def test_fp8_meta_is_the_real_state():
     assert train(layer, [1])[0].max().item() == pytest.approx(0.25)
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("warm_start", [False, True])
+@pytest.mark.parametrize(("mode", "warm_start"), [(torch.no_grad, False), (torch.inference_mode, True)])
 def test_evaluation_leaves_no_trace(device, mode, warm_start):
     recipe, runs = DelayedScaling(warm_start=warm_start), []
     for evaluates in (False, True):

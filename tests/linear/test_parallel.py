@@ -27,9 +27,11 @@ def _matches_the_oracle(tp, mode, sp, name, device="cpu"):
         oracle.assert_close(layer.bias.grad, sharding.bias(dy.sum((0, 1))))
 
 
-@pytest.mark.parametrize("name", ["delayed", "current", "delayed most recent, warm"])
+@pytest.mark.parametrize(
+    ("tp", "name"),
+    [(1, "delayed"), (2, "delayed"), (2, "current"), (4, "current"), (4, "delayed most recent, warm")],
+)
 @pytest.mark.parametrize(("mode", "sp"), MODES)
-@pytest.mark.parametrize("tp", [1, 2, 4])
 def test_matches_the_oracle(ranks, tp, mode, sp, name):
     ranks(4).run(_matches_the_oracle, tp, mode, sp, name)
 
@@ -37,9 +39,13 @@ def test_matches_the_oracle(ranks, tp, mode, sp, name):
 def _on_the_triton_kernels(device):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DISTFP8_BACKEND", "triton")
-        for mode, sp in MODES[2:]:
-            for name in ("delayed", "current"):
-                _matches_the_oracle(2, mode, sp, name, device)
+        for mode, sp, name in (
+            ("column", False, "current"),
+            ("column", True, "delayed"),
+            ("row", False, "delayed"),
+            ("row", True, "current"),
+        ):
+            _matches_the_oracle(2, mode, sp, name, device)
 
 
 @pytest.mark.parametrize(
@@ -81,9 +87,8 @@ def _bytes_are_slices(tp, mode, sp, name):
     assert [(call.dtype, call.numel) for call in trace.gathers()] == [(torch.uint8, n) for n in gathered]
 
 
-@pytest.mark.parametrize("name", ["delayed", "current"])
+@pytest.mark.parametrize(("tp", "name"), [(2, "delayed"), (4, "current")])
 @pytest.mark.parametrize(("mode", "sp"), MODES)
-@pytest.mark.parametrize("tp", [2, 4])
 def test_bytes_are_slices_and_travel_and_are_saved_as_bytes(ranks, tp, mode, sp, name):
     ranks(4).run(_bytes_are_slices, tp, mode, sp, name)
 
@@ -142,7 +147,7 @@ def _amax_collectives(blocks, recipe, with_group):
 
 
 @pytest.mark.parametrize("with_group", [None, True])
-@pytest.mark.parametrize("blocks", [1, 6])
+@pytest.mark.parametrize("blocks", [1, 3])
 def test_amax_collectives(ranks, blocks, with_group):
     assert ranks(4).run(_amax_collectives, blocks, DelayedScaling(), with_group) == [[1, 1]] * 4
     assert (

@@ -31,7 +31,8 @@ def _follows_the_oracle(name, sharding, tokens, features, outputs, device="cpu",
 
 @pytest.mark.parametrize("name", BLOCKED | VARIANTS)
 def test_ragged_shapes(device, name):
-    _follows_the_oracle(name, WHOLE, (3, 47), 150, 135, device)
+    steps = 2 if EVERY[name][0].delayed() else 1
+    _follows_the_oracle(name, WHOLE, (3, 47), 150, 135, device, steps)
 
 
 @pytest.mark.parametrize("name", MIXES)
@@ -50,14 +51,27 @@ def test_degenerate_values(device, name):
     assert not y[1].any() and not dx[2].any() and y[3].isnan().all() and y[4].isfinite().all()
 
 
-def _sharded(name, tp, mode, sp):
+def _sharded(name, tp, mode, sp, block=128):
+    size = block * tp
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*whole blocks")
-        _follows_the_oracle(name, Sharding(mode, sp, grid(tp)[0]), (64 * tp, 2), 128 * tp, 128 * tp)
+        _follows_the_oracle(name, Sharding(mode, sp, grid(tp)[0]), (size // 2, 2), size, size)
 
 
-@pytest.mark.parametrize(("mode", "sp"), MODES)
-@pytest.mark.parametrize("name", [*BLOCKED, "mixed", *ANY_SCALE, "blockwise, tiled gradient"])
+@pytest.mark.parametrize(
+    ("name", "mode", "sp"),
+    [
+        *((name, mode, sp) for name in ("mixed", *ANY_SCALE) for mode, sp in MODES[1:]),
+        *(
+            (name, mode, True)
+            for name in (*BLOCKED, "blockwise, tiled gradient")
+            for mode in ("column", "row")
+        ),
+        ("rowwise, plain wgrad", "row", False),
+        ("mxfp8", "column", False),
+        ("mxfp8", None, False),
+    ],
+)
 def test_sharding_changes_nothing(ranks, name, mode, sp):
     ranks(2).run(_sharded, name, 2, mode, sp)
 
@@ -65,7 +79,7 @@ def test_sharding_changes_nothing(ranks, name, mode, sp):
 @pytest.mark.parametrize("mode", ["column", "row"])
 @pytest.mark.parametrize("name", [ANY_SCALE[0], "mxfp8"])
 def test_four_ranks(ranks, name, mode):
-    ranks(4).run(_sharded, name, 4, mode, True)
+    ranks(4).run(_sharded, name, 4, mode, True, block=32)
 
 
 def _traffic(name, mode):

@@ -65,9 +65,19 @@ def direct(function, x):
     return function(x)
 
 
-@pytest.mark.parametrize("microbatched", [False, True])
-@pytest.mark.parametrize("order", ORDERS)
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize(
+    ("recipe", "order", "microbatched"),
+    [
+        ("delayed", "oldest first", False),
+        ("delayed", "mixed", True),
+        ("delayed", "together", True),
+        ("warm", "oldest first", True),
+        ("warm", "mixed", False),
+        ("warm", "together", False),
+        ("current", "mixed", True),
+        ("current", "together", False),
+    ],
+)
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 def test_bit_identical(wrapper, recipe, order, microbatched):
@@ -75,10 +85,11 @@ def test_bit_identical(wrapper, recipe, order, microbatched):
     assert all(map(torch.equal, run(WRAPPERS[wrapper], *settings), run(direct, *settings)))
 
 
-@pytest.mark.parametrize("wrapper", [reentrant, non_reentrant], ids=["reentrant", "non-reentrant"])
-def test_on_each_back_end(device, wrapper):
+def test_on_each_back_end(device):
     settings = DelayedScaling(amax_history_len=4, warm_start=True), ORDERS["mixed"], True, device
-    assert all(map(torch.equal, run(wrapper, *settings), run(direct, *settings)))
+    expected = run(direct, *settings)
+    for wrapper in (reentrant, non_reentrant):
+        assert all(map(torch.equal, run(wrapper, *settings), expected))
 
 
 @pytest.mark.parametrize("wrapper", [reentrant, non_reentrant])

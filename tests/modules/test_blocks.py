@@ -105,9 +105,13 @@ def under(recipe, function, *args):
 
 
 @pytest.mark.parametrize(
-    ("activation", "dtype"), [("swiglu", torch.bfloat16), ("gelu", torch.float32)], ids=str
+    ("name", "activation", "dtype"),
+    [
+        *((name, "swiglu", torch.bfloat16) for name in ("delayed", "mixed", "rowwise", "blockwise")),
+        *((name, "gelu", torch.float32) for name in ("current", "rowwise, plain wgrad", "mxfp8")),
+    ],
+    ids=str,
 )
-@pytest.mark.parametrize("name", MAIN)
 def test_fusing_changes_no_bit(device, name, activation, dtype):
     module = shaken(LayerNormMLP(40, 72, activation=activation, device=device, params_dtype=dtype))
     steps, x = Unfused(module), uneven(35, 40).to(device, dtype)
@@ -201,7 +205,7 @@ def test_fused_weight_gradients():
     same([weight.main_grad for weight in weights], [steps.fc1.weight.grad, steps.fc2.weight.grad])
 
 
-@pytest.mark.parametrize("name", MAIN)
+@pytest.mark.parametrize("name", ["delayed", "current", "rowwise", "blockwise", "mxfp8"])
 def test_no_tokens(device, name):
     module = LayerNormMLP(16, 32, activation="swiglu", cache_quantized_input=True, device=device)
     y, *gradients = results(

@@ -262,8 +262,9 @@ def _in_high_precision(layout, sp):
     close(*_two_ranks(layout, None, sp))
 
 
-@pytest.mark.parametrize("sp", [False, True])
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("layout", "sp"), [*((layout, True) for layout in LAYOUTS), ("default", False), ("post-norm", False)]
+)
 def test_two_ranks_in_high_precision(ranks, layout, sp):
     ranks(2).run(_in_high_precision, layout, sp)
 

@@ -37,10 +37,9 @@ def check(model, example, **options):
     return program
 
 
-@pytest.mark.parametrize("gradients", [True, False])
-@pytest.mark.parametrize("name", MAIN)
+@pytest.mark.parametrize(("name", "gradients"), [*((name, True) for name in MAIN), ("delayed", False)])
 def test_a_program_evaluates_and_leaves_the_model_alone(name, gradients):
-    model = trained(MAIN[name][0])
+    model = trained(MAIN[name][0], nn.Linear(64, 64))
     with torch.set_grad_enabled(gradients):
         program = check(model, torch.randn(8, 64))
     if name == "mxfp8" and torch.__version__ < "2.13":

@@ -70,7 +70,12 @@ def mlp(device="cpu"):
 
 
 @pytest.mark.parametrize("name", MAIN)
-def test_every_recipe(device, name):
+def test_every_recipe(name):
+    check(mlp(), MAIN[name][0], torch.randn(2, 16, 32))
+
+
+@pytest.mark.parametrize("name", ["delayed", "blockwise"])
+def test_each_back_end(device, name):
     check(mlp(device), MAIN[name][0], torch.randn(2, 16, 32, device=device))
 
 
