@@ -162,12 +162,12 @@ def _swizzled_scales(inputs: Inputs) -> object:
 
 def _statistics(inputs: Inputs) -> object:
     x, scale = inputs.normal(20, 300), torch.tensor([200.0], device=inputs.device)
-    copy, tallies = kernels.cast(x, E4M3, scale=scale)[0], statistics_buffer.blank(2, inputs.device)
+    copy, buffers = kernels.cast(x, E4M3, scale=scale)[0], statistics_buffer.blank(2, inputs.device)
     assert copy is not None
-    kernels.statistics(x, tallies[0])
-    kernels.fp8_statistics(x, copy, tallies[1])
+    kernels.statistics(x, buffers[0])
+    kernels.fp8_statistics(x, copy, buffers[1])
     # Each field is held to its own size.
-    return tallies.flatten().split(1)
+    return buffers.flatten().split(1)
 
 
 def _rotary(inputs: Inputs) -> object:

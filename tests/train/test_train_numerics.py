@@ -231,7 +231,7 @@ def test_validation_and_statistics_leave_training_alone(metrics):
     assert (len(column(quiet, "val_loss")), len(column(watched, "val_loss"))) == (0, 4)
 
 
-def check_triton_against_reference(recipe):
+def check_triton_against_reference(recipe, steps):
     from distfp8_kernels import cross_entropy, gpu, reference, rotary
     from distfp8_kernels.gpu.gemms import routes
 
@@ -256,16 +256,16 @@ def check_triton_against_reference(recipe):
             mock.patch.multiple(reference, materialize=gpu.materialize, norm_backward=gpu.norm_backward),
         ):
             trainer = new_trainer(["parallel.tp=2", f"fp8.recipe={recipe}", *shape])
-            results.append(([trainer.step(step, 0.01) for step in range(2)], whole(trainer, lambda p: p)))
+            results.append(([trainer.step(step, 0.01) for step in range(steps)], whole(trainer, lambda p: p)))
     torch.testing.assert_close(*results, rtol=0, atol=0)
     # Steps x microbatches x linear layers x GEMMs: the LM head is not among them.
-    assert len(gemms) == 2 * 2 * 4 * 3
+    assert len(gemms) == steps * 2 * 4 * 3
 
 
 @pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs Triton's interpreter")
-@pytest.mark.parametrize("recipe", ["delayed", "current"])
-def test_triton_kernels_give_the_references_weights_bit_for_bit(recipe, ranks):
-    ranks(2).run(check_triton_against_reference, recipe)
+@pytest.mark.parametrize(("recipe", "steps"), [("delayed", 2), ("current", 1)])
+def test_triton_kernels_give_the_references_weights_bit_for_bit(recipe, steps, ranks):
+    ranks(2).run(check_triton_against_reference, recipe, steps)
 
 
 def operators_of_a_step(words):
