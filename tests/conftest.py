@@ -12,6 +12,8 @@ from ranks import RankPool
 # Triton reads this when it is imported.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+# Else each process that uses inductor starts several others to try out vector instructions.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 torch.set_num_threads(1)
 # Ranks outnumber the cores. A gloo thread that preempts the holder of its lock spins for a whole time slice.
 with contextlib.suppress(AttributeError, OSError):

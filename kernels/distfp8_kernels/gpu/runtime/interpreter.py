@@ -1,6 +1,7 @@
 """Repairs to Triton's interpreter."""
 
 import contextlib
+import dataclasses
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -36,6 +37,12 @@ def one_launch() -> Iterator[None]:
             yield
     finally:
         interpreter._patch_lang = patch
+
+
+def skip_overflow_checks() -> None:
+    """The interpreter repeats each integer operation in 64 bits, for an assertion that it never makes."""
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
 def fix_float_conversion() -> None:

@@ -20,6 +20,7 @@ DIRECT = not INTERPRETED and ".".join(triton.__version__.split(".")[:2]) in CHEC
 if INTERPRETED:
     from distfp8_kernels.gpu.runtime import interpreter
 
+    interpreter.skip_overflow_checks()
     interpreter.fix_float_conversion()
     interpreter.fix_scalar_masks()
     interpreter.fix_bfloat16_dot()
