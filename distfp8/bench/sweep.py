@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from distfp8 import _compat
 from distfp8.bench import timing
 from distfp8.bench.tables import Row
 from distfp8.bench.timing import race
@@ -29,7 +29,7 @@ class Outcome(NamedTuple):
 
 
 def _agree(actual: object, expected: object, error: float) -> bool:
-    leaves = zip(tree_leaves(actual), tree_leaves(expected), strict=True)
+    leaves = zip(_compat.tree_leaves(actual), _compat.tree_leaves(expected), strict=True)
     pairs = [(ours.float(), theirs.float()) for ours, theirs in leaves if isinstance(ours, Tensor)]
     if not pairs:
         return False

@@ -8,17 +8,13 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
 
+from distfp8 import _compat
 from distfp8.parallel.distributed_tensors import is_dtensor
-
-
-def active_ddp() -> DistributedDataParallel | None:
-    """The one whose forward pass is running."""
-    return DistributedDataParallel._active_ddp_module
 
 
 def ranks_averaging(ddp: DistributedDataParallel, parameter: Tensor) -> list[int]:
     """Those over which `ddp` averages the gradient of `parameter`."""
-    manages = any(other is parameter for other in ddp._module_parameters)
+    manages = any(other is parameter for other in _compat.ddp_parameters(ddp))
     return dist.get_process_group_ranks(ddp.process_group) if manages else []
 
 

@@ -14,6 +14,7 @@ import torch
 from torch.distributed import ProcessGroup
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from distfp8 import _compat
 from distfp8.capture import is_capturing
 from distfp8.checks.data_parallel import check_fsdp
 from distfp8.checks.store import StoreGather
@@ -99,7 +100,7 @@ def _before_step(*_: object) -> None:
 
 @functools.cache
 def _watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(torch._disable_dynamo(_before_step))
+    register_optimizer_step_pre_hook(_compat.disable_dynamo(_before_step))
 
 
 def replicas_of(group: ProcessGroup) -> Replicas:

@@ -1,22 +1,12 @@
 """What eager code must know of torch.compile, without the second that importing it takes."""
 
 import warnings
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-F = TypeVar("F", bound=Callable[..., Any])
 _ATTRIBUTE = "_distfp8_payload"
-
-
-def never_compile_alone(function: F) -> F:
-    """Dynamo may trace `function` as a part of its caller, but a call from eager code stays eager."""
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    return function
 
 
 def is_traced() -> bool:

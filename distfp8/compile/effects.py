@@ -8,9 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._library.effects import EffectType
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils.checkpoint import CheckpointPolicy
+
+from distfp8 import _compat
 
 # The replay of a CUDA graph would leave out what an operator does in Python.
 TAGS = (torch.Tag.cudagraph_unsafe,)
@@ -20,14 +21,14 @@ def effect(name: str, function: Callable[..., Any], fake: Callable[..., Any]) ->
     """An operator that a graph runs exactly once, and in order with the other effects."""
     operator = torch.library.custom_op(f"distfp8::{name}_once", function, mutates_args=(), tags=TAGS)
     operator.register_fake(fake)
-    operator.register_effect(EffectType.ORDERED)
+    operator.register_effect(_compat.ORDERED_EFFECT)
 
     def untagged(*args: Any) -> Any:
         # A checkpoint marks all its nodes for recomputation, effects too.
         mode: Any = get_proxy_mode()
         if mode is None:
             return operator(*args)
-        if torch._functorch.config.activation_memory_budget == 0:
+        if _compat.activation_memory_budget() == 0:
             raise ValueError("distfp8 layers need an activation_memory_budget above 0, or a checkpoint")
         before = next(iter(reversed(mode.tracer.graph.nodes)), None)
         result = operator(*args)

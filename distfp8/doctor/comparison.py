@@ -8,7 +8,8 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+
+from distfp8 import _compat
 
 # There a kernel's first launch goes through Triton's dispatcher, and later ones do not.
 CHECKED_TWICE = ("cuda",)
@@ -43,7 +44,7 @@ def _results(check: Check, backend: str, device: torch.device, seed: int) -> lis
         # The table of recipes says so.
         warnings.filterwarnings("ignore", ".*MXFP8 is emulated")
         warnings.filterwarnings("ignore", "DISTFP8_TUNING has no effect")
-        leaves = tree_leaves(check.compute(Inputs(device, seed)))
+        leaves = _compat.tree_leaves(check.compute(Inputs(device, seed)))
         return [leaf.cpu() for leaf in leaves if isinstance(leaf, Tensor)]
 
 

@@ -7,6 +7,7 @@ from typing import Protocol
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from distfp8 import _compat
 from distfp8.checks import data_parallel, input_shapes
 from distfp8.checks.amax_group import ALL_RANKS_RUN_IT, check_amax_group
 from distfp8.checks.compare import check_same, is_simulated
@@ -108,7 +109,7 @@ class LayerChecks:
             state.identity.notify(f"a layer runs in eval mode with gradients on. {ALL_RANKS_RUN_IT}")
 
     def _check_ddp(self, state: Layer, call: Call) -> None:
-        ddp = data_parallel.active_ddp()
+        ddp = _compat.active_ddp()
         if ddp is None or (self._ddp is not None and self._ddp() is ddp):
             return
         layer, weight = state.identity, getattr(state.module(), state.weight_name, None)

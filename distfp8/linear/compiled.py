@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from distfp8 import _compat
 from distfp8.compile.compiler_state import handle_to, object_of
 from distfp8.compile.effects import TAGS, effect
 from distfp8.linear import chain, operands
@@ -240,7 +241,7 @@ def _wait_for(ran: Tensor) -> None:
 
 
 def _update_converted(handles: list[Tensor], group_name: str | None) -> None:
-    update_converted([_object_of(handle)() for handle in handles], traced_autocast.group_named(group_name))
+    update_converted([_object_of(handle)() for handle in handles], _compat.group_named(group_name))
 
 
 _forward.register_autograd(_differentiate, setup_context=_remember)

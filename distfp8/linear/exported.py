@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
+from distfp8 import _compat
 from distfp8.linear import chain, hooks
 from distfp8.linear.call import Call
 from distfp8.linear.chain import Chain, ChainTensors
@@ -30,7 +30,7 @@ def _with_present_scales(plan: Plan, scales: LayerScales) -> Plan:
         scale = 1.0 if scales.home is None else scales.home.scale_and_amax(name)[0].tolist()[0]
         return Cast(cast.dtype, "static", static_scale=scale)
 
-    with _disable_current_modes():
+    with _compat.without_dispatch_modes():
         return plan.measuring if scales.weight.change(is_split=False) else plan.with_casts(fixed)
 
 

@@ -4,22 +4,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.distributed_c10d import _resolve_process_group
 
+from distfp8._compat import group_named
 from distfp8.compile.backward import register_backward
 from distfp8.compile.effects import TAGS
 from distfp8.loss import passes
-
-
-def _group(name: Any) -> Any:
-    return None if name is None else _resolve_process_group(name)
 
 
 @torch.library.custom_op("distfp8::cross_entropy", mutates_args=(), tags=TAGS)
 def cross_entropy(
     logits: Tensor, target: Tensor, smoothing: float, ignored: int, group: str | None
 ) -> tuple[Tensor, Tensor]:
-    loss, log_sum = passes.forward(logits, target, smoothing, ignored, _group(group))
+    loss, log_sum = passes.forward(logits, target, smoothing, ignored, group_named(group))
     return loss, log_sum.clone()
 
 
@@ -33,7 +29,7 @@ def _backward(
     ignored: int,
     group: str | None,
 ) -> Tensor:
-    return passes.backward(logits, target, log_sum, dloss, smoothing, ignored, _group(group))
+    return passes.backward(logits, target, log_sum, dloss, smoothing, ignored, group_named(group))
 
 
 @cross_entropy.register_fake

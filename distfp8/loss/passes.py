@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from distfp8 import _compat
 from distfp8.checks.input_shapes import compare_shape
 from distfp8.parallel.collectives import all_gather
 from distfp8_kernels.cross_entropy import logits_gradient, row_statistics
@@ -21,7 +22,7 @@ def _of_all_ranks(statistics: Tensor, target: Tensor, width: int, group: Process
     """One collective. Targets and widths go along, since a difference in them would pass unnoticed."""
     common = torch.stack((target.float(), torch.full_like(statistics[0], width)))
     parts = all_gather(torch.cat((statistics, common))[None], group).wait()
-    torch._assert_async(
+    _compat.assert_async(
         (parts[:, -2:] == common).all(), f"{_RANKS} differ in target, or in their share of classes"
     )
     return [parts[:, 0].logsumexp(0), *parts[:, 1:-2].sum(0)]
@@ -39,7 +40,7 @@ def forward(
         compare_shape(logits.shape, "loss", _RANKS, group, logits.device)
         log_sum, picked, *total = _of_all_ranks(statistics, target, logits.shape[1], group)
     is_ignored = target == ignored
-    torch._assert_async(
+    _compat.assert_async(
         (is_ignored | (target.clamp(0, classes - 1) == target)).all(),
         f"parallel_cross_entropy: a target is neither from 0 to {classes - 1} nor ignore_idx ({ignored})",
     )

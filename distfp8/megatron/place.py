@@ -1,12 +1,12 @@
 """Where a layer is being built. Megatron tells a linear layer neither its path nor its number."""
 
-import sys
-from types import FrameType
 from typing import Any, NamedTuple
 
 from megatron.core.transformer.attention import Attention
 from megatron.core.transformer.transformer_layer import BaseTransformerLayer
 from torch import nn
+
+from distfp8 import _compat
 
 
 class Place(NamedTuple):
@@ -18,20 +18,11 @@ class Place(NamedTuple):
     spec: Any = None
 
 
-def _under_construction() -> list[Any]:
-    """The modules whose constructors are running, innermost first."""
-    modules = []
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_code.co_name == "__init__" and isinstance(frame.f_locals.get("self"), nn.Module):
-            modules.append(frame.f_locals["self"])
-        frame = frame.f_back
-    return modules
-
-
 def find_place(buffer_name: str | None) -> Place:
     """`buffer_name` is Megatron's `tp_comm_buffer_name`, which names the attribute: `linear_<name>`."""
-    modules = _under_construction()
+    # Those whose constructors are running, innermost first.
+    owners = (frame.f_locals.get("self") for frame in _compat.running_frames("__init__"))
+    modules: list[Any] = [owner for owner in owners if isinstance(owner, nn.Module)]
     layer = next((module for module in modules if isinstance(module, BaseTransformerLayer)), None)
     # By name, because importing its module is slow.
     mtp = next((module for module in modules if type(module).__name__ == "MultiTokenPredictionLayer"), None)

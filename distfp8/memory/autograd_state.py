@@ -1,20 +1,16 @@
-"""Tells training from evaluation and recomputation. All private autograd calls are in this file.
+"""Tells training from evaluation and recomputation.
 
 A checkpointed region is known by the object that torch keeps for it: the autograd context of a
 reentrant checkpoint, or the frame of a non-reentrant one. It is the same object in the first forward
 and in the recomputation, however many forwards are in flight, and it dies with the graph.
 """
 
-import inspect
-import sys
-from collections.abc import Callable
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.function import BackwardCFunction
 
-_hooks = torch._C._autograd
+from distfp8 import _compat
 
 
 class Phase(NamedTuple):
@@ -30,67 +26,37 @@ _TRAINING, _EVALUATION = Phase(True), Phase(False)
 
 
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
-def call_when_backward_ends(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def _pack_hooks() -> list[Callable[..., Any]]:
-    """The active saved-tensor hooks, innermost first. torch shows only the top of the stack."""
-    pairs = []
-    while (pair := _hooks._top_saved_tensors_default_hooks(True)) is not None:
-        pairs.append(pair)
-        _hooks._pop_saved_tensors_default_hooks()
-    for pair in reversed(pairs):
-        _hooks._push_saved_tensors_default_hooks(*pair)
-    return [pack for pack, _ in pairs]
-
-
-def _captured_by_checkpoint(hook: Callable[..., Any]) -> dict[str, Any]:
-    hook = inspect.unwrap(hook)
-    if getattr(hook, "__module__", None) != "torch.utils.checkpoint":
-        return {}
-    cells = (cell.cell_contents for cell in hook.__closure__ or ())
-    return dict(zip(hook.__code__.co_freevars, cells, strict=True))
+    return _compat.backward_id() != -1
 
 
 def _enclosing_functions() -> list[Any]:
     """The contexts of the autograd functions whose `forward` we are in."""
     contexts = []
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
+    for frame in _compat.running_frames("forward"):
         code = frame.f_code
-        if code.co_name == "forward" and code.co_argcount and code.co_varnames[0] != "self":
+        if code.co_argcount and code.co_varnames[0] != "self":
             context = frame.f_locals.get(code.co_varnames[0])
             # A compiled graph is an autograd function too, but is never recomputed as one.
-            if (
-                isinstance(context, BackwardCFunction)
-                and type(context).__name__ != "CompiledFunctionBackward"
-            ):
+            if isinstance(context, BackwardCFunction) and type(context).__name__ != _compat.COMPILED_CONTEXT:
                 contexts.append(context)
-        frame = frame.f_back
     return contexts
 
 
 def current_phase(grad_enabled: bool) -> Phase:
     """A compiled graph runs with gradients off, so the caller says whether its code had them on."""
-    training, task = grad_enabled, torch._C._current_graph_task_id()
+    training, task = grad_enabled, _compat.backward_id()
     # Forward-mode AD is off inside an autograd function, and on under `no_grad`.
-    in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-    hooked = _hooks._top_saved_tensors_default_hooks(True) is not None
+    in_function = not _compat.is_forward_ad_enabled() and not torch.is_inference_mode_enabled()
+    hooked = _compat.innermost_saved_tensors_hooks() is not None
     if not (in_function or hooked or task != -1):
         return _TRAINING if training else _EVALUATION
 
     recording = _enclosing_functions() if in_function else []
     # A reentrant checkpoint that is called in evaluation has no edges to go back along.
     training = training or any(context.next_functions for context in recording)
-    for hook in _pack_hooks() if hooked else ():
-        captured = _captured_by_checkpoint(hook)
-        if "target_frame_ref" in captured:
-            return Phase(training, tuple(recording), captured["target_frame_ref"](), captured["gid"])
-        if "frame" in captured:
-            recording.append(captured["frame"])
-    node = torch._C._current_autograd_node() if task != -1 else None
+    for region, replay_id in _compat.open_checkpoints() if hooked else ():
+        if replay_id is not None:
+            return Phase(training, tuple(recording), region, replay_id)
+        recording.append(region)
+    node = _compat.running_node() if task != -1 else None
     return Phase(training, tuple(recording), node, task)

@@ -2,28 +2,24 @@
 
 import contextlib
 import functools
-import itertools
 import threading
 import warnings
 import weakref
+from collections import deque
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.autograd.function import BackwardCFunction
 
+from distfp8._compat import base_of_view, never_compile_alone
 from distfp8.capture import refuse_capture
-from distfp8.compile.compiler_state import never_compile_alone
 from distfp8.memory import autograd_state
 
 # How many copies backward fetches beyond the one that it needs: about what one fused MLP saves.
 _AHEAD = 4
 # Kernels are chosen by the alignment of their operands, and another kernel may sum in another order.
 _ALIGNMENT = 256
-
-_serials = itertools.count()
-# In the order of saving, across contexts, so that a model may have one around each of its layers.
-_copies: "weakref.WeakValueDictionary[int, _HostCopy]" = weakref.WeakValueDictionary()
 
 
 @functools.cache
@@ -55,8 +51,8 @@ class _HostCopy:
         _transfer(self.host, source, source)
         self.fetched: tuple[Tensor, torch.cuda.Event | None] | None = None
         self.users = self.uses = 0
-        self.serial = next(_serials)
-        _copies[self.serial] = self
+        self.earlier = tuple(_state.newest)
+        _state.newest.appendleft(weakref.ref(self))
 
     def fetch(self) -> tuple[Tensor, torch.cuda.Event | None]:
         if self.fetched is None:
@@ -67,8 +63,8 @@ class _HostCopy:
 
     def take(self) -> UntypedStorage:
         data, arrival = self.fetch()
-        for serial in range(self.serial - 1, self.serial - 1 - _AHEAD, -1):
-            earlier = _copies.get(serial)
+        for reference in self.earlier:
+            earlier = reference()
             if earlier is not None and not earlier.uses:
                 earlier.fetch()
         if arrival is not None:
@@ -107,7 +103,7 @@ class _Saved:
 
 
 def _is_parameter(tensor: Tensor) -> bool:
-    return isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
+    return isinstance(tensor, nn.Parameter) or isinstance(base_of_view(tensor), nn.Parameter)
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -159,6 +155,8 @@ class _ThreadState(threading.local):
     def __init__(self) -> None:
         # For each open block: the offloader around it, and its own hooks.
         self.open: list[tuple[_Offloader | None, Any]] = []
+        # Across blocks, so that a model may have one around each of its layers.
+        self.newest: deque[weakref.ref[_HostCopy]] = deque(maxlen=_AHEAD)
 
 
 _state = _ThreadState()

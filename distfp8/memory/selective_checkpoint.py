@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils import _python_dispatch as dispatch
-from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
+
+from distfp8 import _compat
 
 T = TypeVar("T")
-_POLICIES = _CachingTorchDispatchMode, _CachedTorchDispatchMode
+_POLICIES = _compat.SELECTIVE_CHECKPOINT_MODES
 
 
 class _ThreadState(threading.local):
@@ -26,9 +26,9 @@ _state = _ThreadState()
 
 
 def is_active() -> bool:
-    if not torch._C._len_torch_dispatch_stack():
+    if not _compat.count_dispatch_modes():
         return False
-    return any(isinstance(mode, _POLICIES) for mode in dispatch._get_current_dispatch_mode_stack())
+    return any(isinstance(mode, _POLICIES) for mode in _compat.dispatch_modes())
 
 
 def is_hidden() -> bool:
@@ -36,9 +36,9 @@ def is_hidden() -> bool:
 
 
 def _replace_modes(modes: list[Any]) -> list[Any]:
-    before = [dispatch._pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())][::-1]
+    before = [_compat.pop_dispatch_mode() for _ in range(_compat.count_dispatch_modes())][::-1]
     for mode in modes:
-        dispatch._push_mode(mode)
+        _compat.push_dispatch_mode(mode)
     return before
 
 
@@ -46,7 +46,7 @@ def unseen(function: Callable[..., T], *args: Any) -> T:
     """`function(*args)`, which therefore is always recomputed."""
     if not is_active():
         return function(*args)
-    modes, outer = dispatch._get_current_dispatch_mode_stack(), _state.modes
+    modes, outer = _compat.dispatch_modes(), _state.modes
     _state.modes = _replace_modes([mode for mode in modes if not isinstance(mode, _POLICIES)])
     try:
         return function(*args)
@@ -55,12 +55,10 @@ def unseen(function: Callable[..., T], *args: Any) -> T:
         _state.modes = outer
 
 
-class _Factor(Tensor):
+class _Factor(_compat.WrapperTensor):
     """Has a shape for the policy to read. Its product with anything is what `compute` returns."""
 
     compute: Callable[[], Tensor]
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -78,8 +76,7 @@ def seen_as_mm(
     """Inside `unseen`: `compute()`, or its result that a policy has saved. `sizes` are M, K and N."""
     assert _state.modes is not None
     left, right = (
-        Tensor._make_wrapper_subclass(_Factor, shape, dtype=dtype, device=device)
-        for shape in (sizes[:2], sizes[1:])
+        _compat.new_wrapper(_Factor, shape, dtype=dtype, device=device) for shape in (sizes[:2], sizes[1:])
     )
     left.compute = compute
     without_policies = _replace_modes(_state.modes)

@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed import ProcessGroup
 from torch.nn.utils import parametrize
 
+from distfp8 import _compat
 from distfp8.linear.state import LinearState, update_converted
 from distfp8.nn.converted import ConvertedLinear, converted_class
 from distfp8.nn.coverage import unreached_weights
@@ -20,8 +21,6 @@ from distfp8.scaling.scope import ConvertedScope
 from distfp8_kernels import HIGH_PRECISION_DTYPES
 
 M = TypeVar("M", bound=nn.Module)
-# What torch.compile and activation checkpointing put into paths, and not into `state_dict` keys or names.
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 def _obstacle(module: nn.Module) -> str | None:
@@ -62,14 +61,14 @@ def convert(
     chosen: dict[str, nn.Module] = {}
     left_out = defaultdict(list)
     for path, module in model.named_modules():
-        path = ".".join(part for part in path.split(".") if part not in _WRAPPERS)
+        path = ".".join(part for part in path.split(".") if part not in _compat.WRAPPED_CHILDREN)
         if isinstance(module, nn.Linear | Fp8Module) and (filter_fn is None or filter_fn(module, path)):
             if reason := _obstacle(module):
                 left_out[reason].append(path)
             else:
                 chosen[path] = module
     for path, module in chosen.items() if fp8_all_gather else ():
-        if getattr(module, "_is_fsdp_managed_module", False):
+        if _compat.is_under_fsdp(module):
             raise ValueError(f"{path or 'the model'} is sharded already: convert comes before fully_shard")
         if isinstance(module, Fp8Module):
             module._check_fsdp()
@@ -99,7 +98,7 @@ def _converted(module: nn.Module, path: str, scope: ConvertedScope) -> Fp8Module
         module.__class__ = converted_class(original)
         assert isinstance(module, ConvertedLinear)
         module._own(state)
-        for hook in module._forward_hooks.values():
+        for hook in _compat.forward_hooks(module).values():
             module._follow(hook)
     assert isinstance(module, Fp8Module)
     if path and not module._is_named():

@@ -1,12 +1,12 @@
 """A converted layer whose weight `parallelize_module` has made a DTensor."""
 
-import inspect
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from distfp8 import _compat
 from distfp8.linear.function import linear
 from distfp8.linear.state import LinearState
 from distfp8.linear.steps import LinearStep
@@ -84,8 +84,6 @@ def follow_output_hook(state: LinearState, weight: Any, hook: Any) -> None:
 
     torch's styles tell a layer nothing, and DTensor cannot turn a finished sum into a partial one.
     """
-    output_fn = inspect.getclosurevars(hook).nonlocals.get("output_fn") if inspect.isfunction(hook) else None
-    layouts = next(iter(getattr(output_fn, "args", ())), None)
-    if isinstance(layouts, tuple) and any(isinstance(each, Partial) for each in layouts):
+    if any(isinstance(each, Partial) for each in _compat.output_layouts_of(hook)):
         group = checked_group(weight.device_mesh.get_group(), "device_mesh")
         state.identity.layout = Layout(mode_of_weight(weight), False, group, communicates=False)

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
+from distfp8 import _compat
 from distfp8.linear.fusion import fused
 from distfp8.linear.steps import Activation, LinearStep, Norm, NormStep, Residual
 from distfp8.nn.norms import checked_eps, reset_norm
@@ -78,8 +78,12 @@ def with_residual(
 
     That is the norm's output if the module returns it, and else the module's input.
     """
-    is_direct = not torch.compiler.is_compiling() and _sees_input_unchanged(module)
-    if branch is not None and not (is_direct and _norm_can_add(module, x, branch)):
+    is_direct = not torch.compiler.is_compiling() and "_takes_residuals" in vars(type(module))
+    # A wrapper or a hook, such as FSDP2's, may change the input or watch its gradient.
+    on_input, on_output, _ = _compat.hooks_on(module) if is_direct else (False, False, False)
+    is_direct = is_direct and not on_input
+    # A forward hook would be shown `x` as the input.
+    if branch is not None and not (is_direct and not on_output and _norm_can_add(module, x, branch)):
         x, branch = x + branch, None
     if is_direct:
         residual = Residual(branch)
@@ -97,16 +101,4 @@ def _norm_can_add(module: nn.Module, x: Tensor, branch: Tensor) -> bool:
         # Else the sum would come to need a gradient.
         and (x.requires_grad or branch.requires_grad or not torch.is_grad_enabled())
         and not (module.return_layernorm_output or getattr(module, "checkpoint", False))
-        # A hook would be shown `x` as the input.
-        and not (module._forward_hooks or torch_module._global_forward_hooks)
-    )
-
-
-def _sees_input_unchanged(module: nn.Module) -> bool:
-    """A wrapper or a hook, such as FSDP2's, may change the input or watch its gradient."""
-    return (
-        "_takes_residuals" in vars(type(module))
-        and "forward" not in vars(module)
-        and not (module._forward_pre_hooks or module._backward_hooks or module._compiled_call_impl)
-        and not (torch_module._global_forward_pre_hooks or torch_module._global_backward_hooks)
     )

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from distfp8._compat import foreach_copy_
 from distfp8.checks.replicas import replicas_of
 from distfp8.parallel import collectives
 from distfp8.parallel.layout import checked_group
@@ -71,4 +72,4 @@ def reduce_sequence_parallel_grads(
     targets = list(gradients.values())
     flat = collectives.all_reduce(torch.cat([target.reshape(-1) for target in targets]), group).wait()
     sums = flat.split([target.numel() for target in targets])
-    torch._foreach_copy_(targets, [part.view_as(target) for part, target in zip(sums, targets, strict=True)])
+    foreach_copy_(targets, [part.view_as(target) for part, target in zip(sums, targets, strict=True)])

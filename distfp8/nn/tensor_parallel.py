@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from distfp8 import _compat
 from distfp8.linear.state import LinearState
 from distfp8.linear.steps import LinearStep
 from distfp8.nn.module import Fp8Module
@@ -278,7 +279,7 @@ class TensorParallelModule(Fp8Module):
     def _returned_bias(self) -> Tensor | None:
         bias = self._bias(len(self._linear_states) - 1)
         # FSDP2 frees a gathered parameter when this module returns.
-        return bias.clone() if bias is not None and getattr(self, "_is_fsdp_managed_module", False) else bias
+        return bias.clone() if bias is not None and _compat.is_under_fsdp(self) else bias
 
     def _step(self, index: int, with_bias: bool, is_first_microbatch: bool | None) -> LinearStep:
         state = self._linear_states[index]

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 from torch.utils.hooks import RemovableHandle
 
+from distfp8._compat import hooks_on
 from distfp8.ops.fusions import fuse_linear_chains, fuse_residual_adds, unfused
 from distfp8.ops.operation import BasicOperation, Operation
 
@@ -37,23 +37,6 @@ register_forward_fusion(fuse_linear_chains)
 register_forward_fusion(fuse_residual_adds)
 
 
-def _may_skip_call(module: nn.Module) -> bool:
-    """Whether calling `module` does nothing but what its kind of op is known to do."""
-    if not isinstance(module, Operation) or not module._is_as_defined or "forward" in module.__dict__:
-        return False
-    return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or module._compiled_call_impl is not None
-        or torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-    )
-
-
 def _fuse(ops: list[Any]) -> list[Any]:
     steps = ops
     for fusion in _fusions.values() if ops else ():
@@ -73,9 +56,11 @@ def plan(modules: Iterable[nn.Module]) -> list[Any]:
     steps: list[Any] = []
     ops: list[Any] = []
     for module in modules:
-        is_compound = not isinstance(module, BasicOperation) and _may_skip_call(module)
-        for op in module.basic_ops if is_compound else (module,):  # type: ignore[union-attr]
-            if _may_skip_call(op):
+        is_compound = isinstance(module, Operation) and not isinstance(module, BasicOperation)
+        is_opened = is_compound and module._is_as_defined and not any(hooks_on(module))
+        for op in module.basic_ops if is_opened else (module,):  # type: ignore[union-attr]
+            # Calling it would do nothing but what its kind of op is known to do.
+            if isinstance(op, Operation) and op._is_as_defined and not any(hooks_on(op)):
                 ops.append(op)
             else:
                 steps, ops = [*steps, *_fuse(ops), op], []

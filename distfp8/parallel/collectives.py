@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from distfp8 import _compat
 from distfp8.capture import refuse_capture
 from distfp8_kernels import Operand, QuantizedMatrix
 from distfp8_kernels.partial_exchange import pack_partial, packed_width, sum_partials
@@ -115,7 +116,7 @@ def all_reduce_max_each(tensors: list[Tensor], group: ProcessGroup) -> None:
     elif parts:
         flat = torch.cat(parts)
         all_reduce_max(flat, group)
-        torch._foreach_copy_(parts, list(flat.split([len(part) for part in parts])))
+        _compat.foreach_copy_(parts, list(flat.split([len(part) for part in parts])))
 
 
 def gather_objects(value: T, group: ProcessGroup | None, device: torch.device) -> list[T]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-_functional = torch.ops._c10d_functional
+from distfp8._compat import functional_collectives as _functional
 
 
 def own_result(y: Tensor) -> Tensor:
@@ -27,30 +27,17 @@ def _scatter(partial: Tensor, size: int, group: str) -> Tensor:
     )
 
 
-class _AllGather(torch.autograd.Function):
-    """Forward gathers. Backward sums the ranks' gradients and hands each its part."""
+class _GatherOrScatter(torch.autograd.Function):
+    """A gather and a reduce-scatter: each is the backward pass of the other."""
 
     @staticmethod
-    def forward(ctx: Any, shard: Tensor, size: int, group: str) -> Tensor:
-        ctx.ranks = size, group
-        return own_result(_gather(shard, size, group))
+    def forward(ctx: Any, tensor: Tensor, collective: Any, opposite: Any, size: int, group: str) -> Tensor:
+        ctx.opposite, ctx.ranks = opposite, (size, group)
+        return own_result(collective(tensor, size, group))
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _scatter(gradient, *ctx.ranks), None, None
-
-
-class _ReduceScatter(torch.autograd.Function):
-    """Forward sums over the ranks and hands each its part. Backward gathers."""
-
-    @staticmethod
-    def forward(ctx: Any, partial: Tensor, size: int, group: str) -> Tensor:
-        ctx.ranks = size, group
-        return own_result(_scatter(partial, size, group))
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _gather(gradient, *ctx.ranks), None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, None]:
+        return ctx.opposite(gradient, *ctx.ranks), None, None, None, None
 
 
 class _AllReduce(torch.autograd.Function):
@@ -66,11 +53,11 @@ class _AllReduce(torch.autograd.Function):
 
 
 def all_gather(shard: Tensor, group: ProcessGroup) -> Tensor:
-    return _AllGather.apply(shard, group.size(), group.group_name)
+    return _GatherOrScatter.apply(shard, _gather, _scatter, group.size(), group.group_name)
 
 
 def reduce_scatter(partial: Tensor, group: ProcessGroup) -> Tensor:
-    return _ReduceScatter.apply(partial, group.size(), group.group_name)
+    return _GatherOrScatter.apply(partial, _scatter, _gather, group.size(), group.group_name)
 
 
 def all_reduce(partial: Tensor, group: ProcessGroup) -> Tensor:
@@ -108,14 +95,14 @@ class _SplitFeatures(torch.autograd.Function):
 
 
 def join_features(shard: Tensor, group: ProcessGroup | None) -> Tensor:
-    return (
-        shard if group is None else _JoinFeatures.apply(shard, group.size(), group.group_name, group.rank())
-    )
+    if group is None:
+        return shard
+    return _JoinFeatures.apply(shard, group.size(), group.group_name, group.rank())
 
 
 def split_features(whole: Tensor, group: ProcessGroup | None) -> Tensor:
-    if group is not None and whole.shape[-1] % group.size():
+    if group is None:
+        return whole
+    if whole.shape[-1] % group.size():
         raise ValueError(f"{whole.shape[-1]} input features cannot be split over {group.size()} ranks")
-    return (
-        whole if group is None else _SplitFeatures.apply(whole, group.size(), group.group_name, group.rank())
-    )
+    return _SplitFeatures.apply(whole, group.size(), group.group_name, group.rank())

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from distfp8 import _compat
 from distfp8.parallel.layout import Layout, checked_group
 
 _MODES = {0: "column", 1: "row"}
@@ -12,6 +13,12 @@ _MODES = {0: "column", 1: "row"}
 def is_dtensor(tensor: object) -> bool:
     # Not isinstance, because importing DTensor takes most of a second.
     return hasattr(tensor, "device_mesh")
+
+
+def plain_local(weight: Tensor) -> Tensor:
+    """This rank's values, out of a DTensor and out of a `ShardableWeight`."""
+    local = getattr(weight, _compat.LOCAL_TENSOR, weight)
+    return getattr(local, "plain_shard", local)
 
 
 def mode_of_weight(weight: Any) -> str | None:

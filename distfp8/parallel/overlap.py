@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from distfp8 import _compat
 from distfp8.parallel.collectives import all_gather, gather_objects
 from distfp8.parallel.group_state import group_state
 from distfp8_kernels import Operand, QuantizedMatrix
@@ -24,13 +25,6 @@ class Communication(NamedTuple):
     symmetric_memory: bool | None = None
 
 
-def _nvlinks(device: torch.device) -> list[int]:
-    """How many lead from `device` to each visible GPU."""
-    internals: Any = torch._C
-    kind = internals._autograd.DeviceType.CUDA
-    return internals._distributed_c10d._detect_dma_connectivity(kind, "nvlink").matrix[device.index]
-
-
 def _obstacle(group: ProcessGroup, device: torch.device) -> str:
     """Why the ranks cannot read each other's memory, or "". All of them find the same."""
     # `get_backend` says "undefined" of a group whose back end was left to torch.
@@ -39,7 +33,7 @@ def _obstacle(group: ProcessGroup, device: torch.device) -> str:
     place = socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES")
     ours: Any
     try:
-        ours = _nvlinks(device)
+        ours = _compat.nvlinks(device)
     except (RuntimeError, AttributeError) as error:  # The other ranks wait for an answer.
         ours = f"torch cannot count the NVLinks of rank {dist.get_rank()} ({error})"
     answers = gather_objects((place, device.index, ours), group, device)
@@ -89,10 +83,9 @@ def gather_and_consume(
         consume(chunk.view(dtype), source)
 
     if _uses_symmetric_memory(symmetric_memory, group, shard.device):
-        from torch.distributed import _symmetric_memory
-
+        gather, _ = _compat.symmetric_memory_pipelines()
         with torch.cuda.device(shard.get_device()):
-            _symmetric_memory._pipelined_all_gather_and_consume(raw, consume_bytes, whole, group.group_name)
+            gather(raw, consume_bytes, whole, group.group_name)
         return whole.view(dtype)
     chunks = whole.chunk(size)
     # Before any GEMM, since a collective waits for all the work that was queued ahead of it.
@@ -136,10 +129,9 @@ def produce_and_exchange(
     """An all-to-all into `received` of the chunks that `produce(rank, chunk)` fills, our own last."""
     rank, size = group.rank(), group.size()
     if _uses_symmetric_memory(symmetric_memory, group, received.device):
-        from torch.distributed import _symmetric_memory
-
+        _, exchange = _compat.symmetric_memory_pipelines()
         with torch.cuda.device(received.get_device()):
-            _symmetric_memory._pipelined_produce_and_all2all(produce, received, group.group_name)
+            exchange(produce, received, group.group_name)
         return
     chunks, arrivals = received.chunk(size), []
     for step in range(1, size):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
+from distfp8 import _compat
 from distfp8.linear.state import named_linear_states
 from distfp8.nn.module import Fp8Module
 from distfp8.nn.norms import WithoutScales
@@ -28,9 +29,7 @@ class LocalTensor(NamedTuple):
 def _wrapped_child(module: nn.Module) -> str | None:
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return "module"
-    return next(
-        (name for name in ("_orig_mod", "_checkpoint_wrapped_module") if name in module._modules), None
-    )
+    return next((name for name in _compat.WRAPPED_CHILDREN if name in module._modules), None)
 
 
 def _follow(model: nn.Module, key: str) -> tuple[str, list[nn.Module], str]:
@@ -92,7 +91,7 @@ class Inventory:
         for key, value in self.state.items():
             name, modules, leaf = _follow(model, key)
             if isinstance(value, DTensor) or (isinstance(value, Tensor) and leaf != "_extra_state"):
-                found = modules[-1]._parameters.get(leaf, modules[-1]._buffers.get(leaf))
+                found = modules[-1]._parameters.get(leaf, _compat.buffers(modules[-1]).get(leaf))
                 owners[name] = key, value if found is None else found
                 paths.setdefault(owners[name][1], []).append(modules)
             elif not _is_scaling_state(modules[-1], value):

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.distributed_c10d import _resolve_process_group
 
+from distfp8 import _compat
 from distfp8.quantization.quantizers import shared_quantizer
 from distfp8_kernels import Block, ScaleRule, aligned
 
@@ -36,8 +36,7 @@ def _cast(
     A copy that is not asked for is empty.
     """
     quantizer = shared_quantizer(dtype, _block(extents), ScaleRule(margin, epsilon, power_of_two, e8m0))
-    ranks = None if group is None else _resolve_process_group(group)  # type: ignore[arg-type]
-    copies = quantizer.cast_alone(matrix, rowwise, columnwise, scale, amax, ranks)
+    copies = quantizer.cast_alone(matrix, rowwise, columnwise, scale, amax, _compat.group_named(group))
     # The two copies may share their scales, and an operator's results may not.
     tensors = [
         (matrix.new_empty(0), matrix.new_empty(0))

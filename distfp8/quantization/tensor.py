@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 import distfp8_kernels as kernels
+from distfp8 import _compat
 from distfp8.compile.compiler_state import call_whole
 from distfp8_kernels import PER_TENSOR, Block, QuantizedMatrix
 
@@ -68,7 +68,7 @@ class Dequantize(torch.autograd.Function):
         return gradient, None
 
 
-class Float8Tensor(Tensor):
+class Float8Tensor(_compat.WrapperTensor):
     """Reports the original shape and dtype. Torch operations on it see the dequantized values.
 
     It holds a rowwise copy, a transposed (columnwise) one, or both. Quantizers make it.
@@ -82,8 +82,6 @@ class Float8Tensor(Tensor):
     _recast: CastFunction | None
     _refuses_writes: bool
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
     def __new__(
         cls,
         shape: Sequence[int],
@@ -95,13 +93,10 @@ class Float8Tensor(Tensor):
         held = rowwise or columnwise
         if held is None:
             raise ValueError("a Float8Tensor needs a rowwise or a columnwise copy")
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=held.data.device)
+        self = _compat.new_wrapper(cls, shape, dtype=dtype, device=held.data.device)
         self._hold(rowwise, columnwise)
         self._recast, self._refuses_writes = recast, False
         return self
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        pass
 
     def _hold(self, rowwise: QuantizedMatrix | None, columnwise: QuantizedMatrix | None) -> None:
         for name, copy in zip(_COPIES, (rowwise, columnwise), strict=True):
@@ -250,19 +245,12 @@ class Float8Tensor(Tensor):
         if func.is_view and func is not aten.view.dtype and args[0].block_shape == PER_TENSOR:
             # A decoded copy would swallow writes. These views refuse them.
             views = func(args[0].fp8_data.contiguous(), *args[1:], **kwargs)
-            return tree_map_only(Tensor, args[0]._viewing, views)
+            return _compat.tree_map_only(Tensor, args[0]._viewing, views)
         if func is aten.copy_.default and isinstance(args[0], cls):
             return args[0].quantize_(args[1].expand(args[0].shape))
-        for position, argument in enumerate(func._schema.arguments):
-            given = args[position] if position < len(args) else kwargs.get(argument.name)
-            written = given if isinstance(given, list | tuple) else [given]
-            if (
-                argument.alias_info
-                and argument.alias_info.is_write
-                and any(isinstance(t, cls) for t in written)
-            ):
-                raise RuntimeError(f"{func} cannot change a Float8Tensor in place; use quantize_ or copy_")
-        args, kwargs = tree_map_only(cls, lambda tensor: tensor._decode(tensor.dtype), (args, kwargs))
+        if any(isinstance(tensor, cls) for tensor in _compat.written_by(func, args, kwargs)):
+            raise RuntimeError(f"{func} cannot change a Float8Tensor in place; use quantize_ or copy_")
+        args, kwargs = _compat.tree_map_only(cls, lambda tensor: tensor._decode(tensor.dtype), (args, kwargs))
         return func(*args, **kwargs)
 
 

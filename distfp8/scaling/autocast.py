@@ -8,7 +8,7 @@ import torch
 from torch.distributed import ProcessGroup
 
 import distfp8_kernels as kernels
-from distfp8.compile.compiler_state import never_compile_alone
+from distfp8._compat import never_compile_alone
 from distfp8.memory.selective_checkpoint import unseen
 from distfp8.parallel.layout import checked_group
 from distfp8.recipe import Recipe

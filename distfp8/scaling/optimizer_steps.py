@@ -11,6 +11,7 @@ from typing import Protocol
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from distfp8 import _compat
 from distfp8.capture import is_capturing
 from distfp8.parallel.distributed_tensors import is_dtensor
 from distfp8.scaling.weak_set import SharedWeakSet
@@ -41,7 +42,7 @@ def _stepped(optimizer: torch.optim.Optimizer, *_: object) -> None:
 
 @functools.cache
 def watch() -> None:
-    register_optimizer_step_post_hook(torch._disable_dynamo(_stepped))
+    register_optimizer_step_post_hook(_compat.disable_dynamo(_stepped))
 
 
 def count() -> int:

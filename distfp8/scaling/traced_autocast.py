@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
-from torch.distributed.distributed_c10d import _resolve_process_group
 
+from distfp8 import _compat
 from distfp8 import recipe as recipes
 from distfp8.compile.effects import effect
 from distfp8.scaling.delayed.scale_bank import FORWARD
@@ -36,7 +36,7 @@ _running = _Running()
 
 def _open_blocks() -> list[int]:
     # On the context of this one attempt at tracing, so that a failed one leaves nothing behind.
-    return vars(torch._guards.TracingContext.get()).setdefault("_distfp8_blocks", [])
+    return vars(_compat.tracing_context()).setdefault("_distfp8_blocks", [])
 
 
 @torch.compiler.assume_constant_result
@@ -93,10 +93,6 @@ def leave() -> None:
         _end_block(torch.empty(0, device="cpu"))
 
 
-def group_named(name: Any) -> ProcessGroup | None:
-    return None if name is None else _resolve_process_group(name)
-
-
 def scope_of(index: int) -> Scope | None:
     """While a graph runs: the scope for what `innermost` said."""
     if index == OUTSIDE:
@@ -106,7 +102,7 @@ def scope_of(index: int) -> Scope | None:
         update = _running.update = PendingUpdate(FORWARD)
     if (index, update) not in _running.scopes:
         enabled, recipe, group = _settings[index]
-        _running.scopes[index, update] = block_scope(enabled, recipe, group_named(group), update)
+        _running.scopes[index, update] = block_scope(enabled, recipe, _compat.group_named(group), update)
     return _running.scopes[index, update]
 
 

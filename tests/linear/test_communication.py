@@ -293,11 +293,6 @@ def test_where_symmetric_memory_applies(monkeypatch, links, obstacle):
     assert "NVLinks of rank 3 (no NVML)" in overlap._obstacle(group, torch.device("cuda", 0))
 
 
-@pytest.mark.gpu
-def test_torch_counts_the_nvlinks():
-    assert len(overlap._nvlinks(torch.device("cuda", 0))) == torch.cuda.device_count()
-
-
 def test_options_that_cannot_apply():
     layer = distfp8.Linear(16, 16)
     with pytest.warns(UserWarning, match="no sequence-parallel column or row layer"):

@@ -25,10 +25,16 @@ def place(request):
 
 
 @pytest.fixture
-def copies():
+def copies(monkeypatch):
     """Lists this test's host copies that are alive, in the order of saving."""
-    first = next(offload._serials)
-    return lambda: [held for serial, held in sorted(offload._copies.items()) if serial > first]
+    made, make = [], offload._HostCopy.__init__
+
+    def noting(self, *args):
+        make(self, *args)
+        made.append(weakref.ref(self))
+
+    monkeypatch.setattr(offload._HostCopy, "__init__", noting)
+    return lambda: [reference() for reference in made if reference() is not None]
 
 
 class Keep(torch.autograd.Function):

@@ -41,11 +41,11 @@ class WriteGuard:
 
     def _is_first_to_fail(self) -> bool:
         """A disk that all ranks share fails them all."""
-        if world.size() == 1:
+        if dist.group.WORLD is None or world.size() == 1:
             return True
         # torchrun keeps its store when it restarts the ranks.
         key = f"distfp8/failed writes/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{self._serial}"
         # A store in a file may be on that disk.
         with contextlib.suppress(RuntimeError):
-            return dist.distributed_c10d._get_default_store().add(key, 1) == 1
+            return dist.group.WORLD.get_group_store().add(key, 1) == 1
         return True

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 import distfp8_kernels as kernels
+from distfp8 import _compat
 from distfp8.checks.compare import check_same, ranks_by_value
 from distfp8.compile.compiler_state import handle_to
 from distfp8.linear.call import Call
@@ -23,6 +24,7 @@ from distfp8.linear.fsdp.scaling import WeightScaling
 from distfp8.linear.state import LinearState
 from distfp8.memory import autograd_state
 from distfp8.parallel.collectives import all_gather, gather_objects
+from distfp8.parallel.distributed_tensors import plain_local
 from distfp8.parallel.group_state import group_state
 from distfp8.quantization.plan import Cast, Uses
 from distfp8.scaling import optimizer_steps
@@ -75,20 +77,17 @@ class WeightGather:
         self._loads += 1
         self._payloads = {}
 
-    def _local(self) -> Tensor:
-        return getattr(self._sharded._local_tensor, "plain_shard", self._sharded._local_tensor)
-
     def _is_offloaded(self) -> bool:
-        return self._local().device != self._device
+        return plain_local(self._sharded).device != self._device
 
     def _stamp(self) -> object:
         # The versions show writes through a `state_dict`, whose tensors are plain.
-        local = self._local()
+        local = plain_local(self._sharded)
         versions = [tensor._version for tensor in (self._sharded, local) if not tensor.is_inference()]
         return optimizer_steps.sharded_count(), self._loads, writes.last(local), versions, self._dtype
 
     def _shard(self, values: Tensor | None = None) -> Shard:
-        values = (self._local() if values is None else values).detach()
+        values = (plain_local(self._sharded) if values is None else values).detach()
         values = values.to(self._device, non_blocking=True).to(self._dtype)
         return Shard(values, self.shape, self.group.rank(), self.group.size())
 
@@ -169,7 +168,7 @@ class WeightGather:
 
     def receive(self, outputs: tuple[Tensor, ...]) -> None:
         self._buffers = [
-            output._base if known is None else known
+            _compat.base_of_view(output) if known is None else known
             for output, known in zip(outputs, self._buffers, strict=True)
         ]
         if self._payload is None:

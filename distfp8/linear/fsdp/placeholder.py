@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from distfp8 import _compat
 from distfp8.compile.compiler_state import object_of
 
 aten = torch.ops.aten
@@ -14,20 +14,15 @@ _RESHAPES = {aten.as_strided.default, aten.view.default}
 _BLANKS = {aten.zeros_like.default, aten.empty_like.default}
 
 
-class GatheredWeight(Tensor):
+class GatheredWeight(_compat.WrapperTensor):
     """Has a weight's shape and dtype, and no values: whoever else read them would get rounded ones."""
 
     handle: Tensor
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
     def __new__(cls, handle: Tensor, shape: Any) -> "GatheredWeight":
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=handle.dtype, device=handle.device)
+        self = _compat.new_wrapper(cls, shape, dtype=handle.dtype, device=handle.device)
         self.handle = handle
         return self
-
-    def __init__(self, *args: Any) -> None:
-        pass
 
     @property
     def weight_source(self) -> Any:
@@ -51,7 +46,7 @@ class GatheredWeight(Tensor):
         if func in _BLANKS:
             return func(weight.handle.expand(weight.shape), *args[1:], **kwargs).contiguous()
         if func.namespace == "distfp8":
-            return func(*tree_map_only(cls, lambda placeholder: placeholder.handle, args), **kwargs)
+            return func(*_compat.tree_map_only(cls, lambda gathered: gathered.handle, args), **kwargs)
         raise RuntimeError(
             f"{func} cannot read a weight that was gathered in FP8: only its own layer can. Read it while it "
             "is sharded (call reshard() first), or leave this layer out of fp8_all_gather."

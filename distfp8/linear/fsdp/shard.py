@@ -1,38 +1,36 @@
 """A weight before the gather: a high-precision tensor that has the two methods FSDP2 looks for."""
 
 import copy
-import sys
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from distfp8 import _compat
+from distfp8._compat import LOCAL_TENSOR, tree_map_only
 from distfp8.linear.fsdp import writes
 from distfp8.linear.fsdp.gather import WeightGather
 from distfp8.linear.fsdp.payload import Shard
 from distfp8.memory.selective_checkpoint import unseen
-from distfp8.parallel.distributed_tensors import is_dtensor
+from distfp8.parallel.distributed_tensors import plain_local
 
 aten = torch.ops.aten
 # What `.to()`, DTensor and FSDP2 do on the way from a weight to a shard. Views keep the class too.
 _KEEP_CLASS = {
-    aten._to_copy.default,
-    aten._pin_memory.default,
+    *_compat.TO_AND_PIN_MEMORY,
     aten.clone.default,
     aten.constant_pad_nd.default,
     aten.empty_like.default,
     aten.new_zeros.default,
 }
+_PARTIAL_RESHARDING = "fp8_all_gather needs reshard_after_forward to be True or False, not {}"
 
 
-class ShardableWeight(Tensor):
+class ShardableWeight(_compat.WrapperTensor):
     """Computes as `plain_shard` does, and has its address. `weight_name` is its attribute on the module."""
 
     plain_shard: Tensor
     weight_name: str
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(
         cls, plain: Tensor, weight_name: str = "weight", requires_grad: bool | None = None
@@ -40,7 +38,7 @@ class ShardableWeight(Tensor):
         """With `requires_grad` it is a Parameter: tools rebuild one by calling its class as Parameter's."""
         if requires_grad is not None:
             return nn.Parameter(cls(_plain(plain).detach(), weight_name), requires_grad)  # type: ignore[return-value]
-        self = Tensor._make_wrapper_subclass(
+        self = _compat.new_wrapper(
             cls,
             plain.shape,
             strides=plain.stride(),
@@ -50,9 +48,6 @@ class ShardableWeight(Tensor):
         )
         self.plain_shard, self.weight_name = plain, weight_name
         return self
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        pass
 
     # Tools tell parameters apart by it, and a wrapper's is 0. The compiler needs its own storage.
     def data_ptr(self) -> int:
@@ -91,9 +86,8 @@ class ShardableWeight(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         plain_args, plain_kwargs = tree_map_only(cls, lambda weight: weight.plain_shard, (args, kwargs or {}))
         result = func(*plain_args, **plain_kwargs)
-        if func._schema.is_mutable:
-            written = writes.written_by(func, args, kwargs or {})
-            for weight in tree_leaves(written):
+        if written := _compat.written_by(func, args, kwargs or {}):
+            for weight in written:
                 if isinstance(weight, cls):
                     writes.note(weight.plain_shard)
             return written[0] if isinstance(result, Tensor) else result
@@ -108,7 +102,9 @@ class ShardableWeight(Tensor):
         for state in getattr(module, "_linear_states", ()):
             if state.weight_name == self.weight_name and state.fp8_all_gather:
                 if state.source is None:
-                    _refuse_partial_resharding(sys._getframe(1).f_locals.get("self"), mesh.size())
+                    # FSDP2 would cut the new shard from the gathered bytes.
+                    if (ranks := _compat.ranks_after_forward(module)) not in (None, mesh.size()):
+                        raise ValueError(_PARTIAL_RESHARDING.format(ranks))
                     state.source = WeightGather(state, mesh.get_group(), outer_size)
                 return unseen(state.source.send, self.plain_shard, dtype), state.source
         # The weight was tied to another module, which FSDP2 met first.
@@ -139,12 +135,12 @@ def _restored(attributes: dict[str, Any], requires_grad: bool) -> ShardableWeigh
 
 def wrap_in_place(parameter: Any, weight_name: str) -> None:
     """Gives a Parameter the hooks, and keeps it the same object."""
-    local = parameter._local_tensor if is_dtensor(parameter) else parameter
+    local = getattr(parameter, LOCAL_TENSOR, parameter)
     if isinstance(local, ShardableWeight) or hasattr(local, "weight_source"):
         return
     wrapped = ShardableWeight(local.detach(), weight_name)
     if local is not parameter:
-        parameter._local_tensor = wrapped
+        setattr(parameter, LOCAL_TENSOR, wrapped)
         return
     replacement = nn.Parameter(wrapped, parameter.requires_grad)
     vars(replacement).update(vars(parameter))
@@ -157,13 +153,6 @@ def unwrapped(parameter: Any) -> Tensor:
     if isinstance(parameter, ShardableWeight):
         return parameter.plain_shard.detach()
     result = parameter.detach()
-    if is_dtensor(parameter) and isinstance(parameter._local_tensor, ShardableWeight):
-        result._local_tensor = parameter._local_tensor.plain_shard.detach()
+    if isinstance(getattr(parameter, LOCAL_TENSOR, None), ShardableWeight):
+        setattr(result, LOCAL_TENSOR, plain_local(parameter).detach())
     return result
-
-
-def _refuse_partial_resharding(fsdp_parameter: Any, ranks: int) -> None:
-    """FSDP2 would cut the new shard from the gathered bytes. It tells its hooks nothing of this setting."""
-    smaller = getattr(getattr(fsdp_parameter, "post_forward_mesh_info", None), "shard_mesh_size", ranks)
-    if smaller != ranks:
-        raise ValueError(f"fp8_all_gather needs reshard_after_forward to be True or False, not {smaller}")

@@ -2,8 +2,8 @@
 
 import weakref
 
+from distfp8 import _compat
 from distfp8.capture import is_capturing, refuse_capture
-from distfp8.memory import autograd_state
 from distfp8.scaling import optimizer_steps
 from distfp8.scaling.delayed.reminder import Reminder
 from distfp8.scaling.delayed.scale_bank import BACKWARD, FORWARD
@@ -57,7 +57,7 @@ def backward_update(thread: int) -> PendingUpdate:
     update = _backward.get(thread)
     if update is None or update.done:
         update = _backward[thread] = PendingUpdate(BACKWARD)
-        autograd_state.call_when_backward_ends(update)
+        _compat.call_when_backward_ends(update)
     return update
 
 

@@ -13,8 +13,9 @@ from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensor
 
+from distfp8._compat import FakeTensor, is_under_fsdp
+from distfp8.parallel.distributed_tensors import plain_local
 from distfp8.scaling import optimizer_steps
 
 
@@ -32,13 +33,8 @@ def _stamp(weight: Tensor) -> tuple[int, int]:
     return weight.data_ptr(), 0 if weight.is_inference() else weight._version
 
 
-def _plain(weight: Tensor) -> Tensor:
-    local = getattr(weight, "_local_tensor", weight)
-    return getattr(local, "plain_shard", local)
-
-
 def _extremes(weight: Tensor | None) -> Tensor | None:
-    if weight is None or weight.is_meta or not (values := _plain(weight).detach()).numel():
+    if weight is None or weight.is_meta or not (values := plain_local(weight).detach()).numel():
         return None
     return torch.stack(torch.aminmax(values)).float()
 
@@ -47,13 +43,13 @@ class _WeakTensor:
     """Finds a weight while a tracer has put a fake in its place. A `weakref` would stop `swap_tensors`."""
 
     def __init__(self, weight: Tensor) -> None:
-        alias = _plain(weight).detach()
+        alias = plain_local(weight).detach()
         self._storage = weakref.ref(alias.untyped_storage())
         self._geometry = alias.storage_offset(), alias.shape, alias.stride()
         with torch.inference_mode(alias.is_inference()):
             alias.data = alias.new_empty(0)
         # It goes on sharing the version.
-        self._empty, self.has_version = alias, _plain(weight) is weight
+        self._empty, self.has_version = alias, plain_local(weight) is weight
 
     def get(self) -> Tensor | None:
         if (storage := self._storage()) is None:
@@ -90,10 +86,10 @@ class WeightStamp:
     def _weight(self) -> Tensor | None:
         """None under FSDP2, which swaps it in every pass."""
         module = self.module()
-        if module is None or "_is_fsdp_managed_module" in vars(module):
+        if module is None or is_under_fsdp(module):
             return None
         weight = module._parameters.get(self.name)
-        if weight is None or type(weight) is nn.Parameter or not isinstance(_plain(weight), FakeTensor):
+        if weight is None or type(weight) is nn.Parameter or not isinstance(plain_local(weight), FakeTensor):
             return weight
         return None if self._real is None else self._real.get()
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 import distfp8
+from distfp8 import _compat
 from distfp8.train.model.gpt import GPT
 from distfp8.train.model.gradients import counts_in_norm, squared_norm
 from distfp8.train.model.world import World
@@ -52,4 +53,4 @@ class ShardedGradients:
 
     @torch.no_grad()
     def scale(self, factor: Tensor) -> None:
-        torch._foreach_mul_(_local_gradients(self._parameters), factor)
+        _compat.foreach_mul_(_local_gradients(self._parameters), factor)

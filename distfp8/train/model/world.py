@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from distfp8 import _compat
 from distfp8.train.config.schema import Config
 
 
@@ -60,12 +61,10 @@ def build_world(config: Config) -> World:
     kind, tp = device_type(config), config.parallel.tp
     dp = dist.get_world_size() // tp
     mesh = init_device_mesh(kind, (dp, tp), mesh_dim_names=("dp", "tp"))
-    # Private in the older releases of torch.
-    set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
     for group in mesh.get_all_groups():
         # A mesh gives its groups torch's default time-out, not the world's.
         if group is not dist.group.WORLD:
-            set_timeout(timedelta(seconds=config.parallel.timeout), group)
+            _compat.set_group_timeout(timedelta(seconds=config.parallel.timeout), group)
     return World(
         device=torch.device("cuda", torch.cuda.current_device()) if kind == "cuda" else torch.device("cpu"),
         tp_group=mesh.get_group("tp") if tp > 1 else None,
