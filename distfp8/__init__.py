@@ -2,17 +2,19 @@
 
 from typing import TYPE_CHECKING, Any
 
-from distfp8 import _pickles, debug, ops, recipe
+from distfp8 import _pickles, debug, distributed, fp8, ops, recipe
 from distfp8.loss.cross_entropy import parallel_cross_entropy
 from distfp8.memory.offload import offload_activations
 from distfp8.memory.recompute import checkpoint
 from distfp8.nn.classic import ColumnParallelLinear, RowParallelLinear
 from distfp8.nn.communication import set_tp_communication
 from distfp8.nn.convert import convert, update_scales
+from distfp8.nn.dot_product_attention import DotProductAttention
 from distfp8.nn.layernorm_linear import LayerNormLinear
 from distfp8.nn.layernorm_mlp import LayerNormMLP
 from distfp8.nn.linear import Linear
 from distfp8.nn.module import clear_weight_caches, reset_scales
+from distfp8.nn.multihead_attention import MultiheadAttention
 from distfp8.nn.norms import LayerNorm, RMSNorm
 from distfp8.nn.rotary import RotaryPositionEmbedding
 from distfp8.nn.sequence_parallel import reduce_sequence_parallel_grads
@@ -45,6 +47,7 @@ __all__ = [
     "CheckpointError",
     "ColumnParallelLinear",
     "ColwiseParallel",
+    "DotProductAttention",
     "Float8BlockQuantizer",
     "Float8CurrentScalingQuantizer",
     "Float8Quantizer",
@@ -54,6 +57,7 @@ __all__ = [
     "LayerNormMLP",
     "Linear",
     "MXFP8Quantizer",
+    "MultiheadAttention",
     "Quantizer",
     "RMSNorm",
     "RecipeState",
@@ -66,6 +70,8 @@ __all__ = [
     "clear_weight_caches",
     "convert",
     "debug",
+    "distributed",
+    "fp8",
     "fp8_autocast",
     "is_fp8_available",
     "is_fp8_block_scaling_available",

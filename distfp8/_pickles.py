@@ -6,6 +6,8 @@ from typing import Any
 
 from distfp8.linear.fsdp import shard
 from distfp8.linear.state import LinearState
+from distfp8.nn.dot_product_attention import DotProductAttention
+from distfp8.nn.multihead_attention import MultiheadAttention
 from distfp8.ops import lone_cast
 from distfp8.parallel.overlap import Communication
 from distfp8.quantization.quantizers import Quantizer
@@ -26,6 +28,7 @@ _OLD_NAMES: dict[str, dict[str, object]] = {
     "distfp8.functional.site": {"LinearSite": LinearState},
     "distfp8.nn.fsdp": {},
     "distfp8.nn.fsdp.shard": {"ShardableWeight": shard.ShardableWeight, "_restored": shard._restored},
+    "distfp8.nn.self_attention": {"SelfAttention": MultiheadAttention, "CoreAttention": DotProductAttention},
     "distfp8.ops.lone_cast": {"CastSite": lone_cast.CastState},
     "distfp8.parallel.pipeline": {"Communication": Communication},
     "distfp8.quantization.quantizers": {"RecipeState": RecipeState, "_RecipeQuantizer": _RecipeQuantizer},

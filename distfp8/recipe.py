@@ -1,14 +1,16 @@
 """Formats and recipes. A recipe is frozen data that compares by value, and makes each layer's plan."""
 
+import dataclasses
 import enum
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
 import distfp8_kernels as kernels
+from distfp8 import te_arguments
 from distfp8.quantization.plan import E4M3, E5M2, Cast, Gemm, Plan, Reach, Slot, fp8_plan, slot_for
 from distfp8.quantization.quantizers import Quantizer
 from distfp8_kernels import PER_TENSOR, ScaleRule
@@ -62,6 +64,11 @@ class QuantizerRole:
 _FAST_FPROP, _NOTHING_FAST = (True, False, False), (False, False, False)
 
 
+def _te_only(harmless: Any) -> Any:
+    """A field for one of `te_arguments`."""
+    return dataclasses.field(default=harmless, repr=False, compare=False, kw_only=True)
+
+
 class Recipe:
     """The base class of all recipes. One of your own defines `quantizer`."""
 
@@ -111,6 +118,9 @@ class Recipe:
     def mxfp8(self) -> bool:
         return isinstance(self, MXFP8BlockScaling)
 
+    def nvfp4(self) -> bool:
+        return False
+
     def custom(self) -> bool:
         return isinstance(self, CustomRecipe)
 
@@ -121,6 +131,9 @@ class Recipe:
             )
 
     def _check_common(self, *flags: str) -> None:
+        te_arguments.check(
+            self, {name: value for name, value in vars(self).items() if name in te_arguments.ARGUMENTS}
+        )
         self._require(
             "fp8_format", self.fp8_format in (Format.E4M3, Format.HYBRID), "Format.E4M3 or Format.HYBRID"
         )
@@ -185,6 +198,9 @@ class DelayedScaling(Recipe):
     _: KW_ONLY
     warm_start: bool = False
     use_power_2_scales: bool = False
+    backward_override: None = _te_only(None)
+    interval: int = _te_only(1)
+    override_linear_precision: tuple[bool, bool, bool] = _te_only((False, False, False))
 
     def __post_init__(self) -> None:
         self._check_common("reduce_amax", "warm_start", "use_power_2_scales")
@@ -210,6 +226,7 @@ class Float8CurrentScaling(Recipe):
     fp8_mha: bool = False
     _: KW_ONLY
     reduce_amax: bool = True
+    backward_override: None = _te_only(None)
 
     def __post_init__(self) -> None:
         self._check_common("reduce_amax", "use_power_2_scales")
@@ -300,6 +317,7 @@ class Float8BlockScaling(Recipe):
     fp8_gemm_wgrad: MMParams = MMParams()
     fp8_dpa: bool = False
     fp8_mha: bool = False
+    backward_override: None = _te_only(None)
 
     def __post_init__(self) -> None:
         self._check_common("use_f32_scales")
@@ -334,6 +352,7 @@ class MXFP8BlockScaling(Recipe):
     fp8_mha: bool = False
     _: KW_ONLY
     enable_2d_quantization: bool = False
+    backward_override: None = _te_only(None)
 
     def __post_init__(self) -> None:
         self._check_common("enable_2d_quantization")
@@ -353,6 +372,7 @@ class CustomRecipe(Recipe):
     fp8_format: Format = Format.HYBRID
     fp8_dpa: bool = False
     fp8_mha: bool = False
+    backward_override: None = _te_only(None)
 
     def __post_init__(self) -> None:
         self._check_common()
@@ -390,6 +410,7 @@ def describe(recipe: Recipe | None) -> str:
     """Like repr, without the addresses of functions, which differ between ranks."""
     if recipe is None:
         return "high precision"
-    values = {name: getattr(recipe, name) for name in getattr(recipe, "__dataclass_fields__", ())}
+    fields = getattr(recipe, "__dataclass_fields__", {})
+    values = {name: getattr(recipe, name) for name, field in fields.items() if field.compare}
     listed = (f"{name}={'<function>' if callable(value) else value}" for name, value in values.items())
     return f"{type(recipe).__name__}({', '.join(listed)})"

@@ -131,6 +131,25 @@ def test_assert_async():
         _compat.assert_async(torch.tensor(False), "our words")
 
 
+def test_flash_attention_has_the_arguments_that_we_give():
+    arguments = _compat.flash_attention.default._schema.arguments
+    assert [each.name for each in arguments if not each.kwarg_only] == (
+        [
+            "query",
+            "key",
+            "value",
+            "cum_seq_q",
+            "cum_seq_k",
+            "max_q",
+            "max_k",
+            "dropout_p",
+            "is_causal",
+            "return_debug_mask",
+        ]
+    )
+    assert {"scale", "window_size_left", "window_size_right"} <= {each.name for each in arguments}
+
+
 def test_foreach():
     targets = [torch.zeros(1), torch.zeros(2)]
     _compat.foreach_copy_(targets, [torch.ones(1), torch.full((2,), 2.0)])

@@ -49,10 +49,11 @@ def seeded_attention(
     seed: Tensor,
     causal: bool,
     probability: float,
+    scale: float | None,
 ) -> tuple[Tensor, Tensor]:
     """The result, and which kernels were allowed."""
     with _recorded(seed, query, key, value) as (query, key, value):
-        context = plain_attention(query, key, value, visible, causal, probability)
+        context = plain_attention(query, key, value, visible, causal, probability, scale)
     return context.detach().contiguous(), torch.tensor(
         [allowed() for allowed in _BACKENDS.values()], device="cpu"
     )
@@ -69,10 +70,11 @@ def _backward(
     seed: Tensor,
     causal: bool,
     probability: float,
+    scale: float | None,
 ) -> list[Tensor]:
     backends = list(itertools.compress(_BACKENDS, allowed.tolist()))
     with _recorded(seed, query, key, value) as (query, key, value), sdpa_kernel(backends):
-        context = plain_attention(query, key, value, visible, causal, probability)
+        context = plain_attention(query, key, value, visible, causal, probability, scale)
         return [found.contiguous() for found in torch.autograd.grad(context, (query, key, value), gradient)]
 
 

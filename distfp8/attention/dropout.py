@@ -6,7 +6,7 @@ such as a checkpoint, restores these numbers too.
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +16,13 @@ from torch.distributed import ProcessGroup
 from distfp8.capture import refuse_capture
 from distfp8.memory.selective_checkpoint import unseen
 from distfp8_kernels.dropout import dropout
+
+
+class Dropout(NamedTuple):
+    """Of attention's weights. `rank` is None unless ranks that are seeded alike need different masks."""
+
+    probability: float
+    rank: int | None
 
 
 def draw_seed(rank: int) -> Tensor:
@@ -51,14 +58,17 @@ class _AddDropped(torch.autograd.Function):
         return dy, dx, None, None
 
 
-def add_dropped(residual: Tensor, x: Tensor, probability: float, split_over: ProcessGroup | None) -> Tensor:
+def add_dropped(residual: Tensor, x: Tensor, probability: float, split_over: list[ProcessGroup]) -> Tensor:
     """residual + dropout(x). Ranks that hold parts of `x` get different masks, and replicas the same."""
     if not probability:
         return residual + x
-    if probability == 1 or (split_over is None and torch.compiler.is_compiling()):
+    part, parts = 0, 1
+    for group in split_over:
+        part, parts = part * group.size() + group.rank(), parts * group.size()
+    if probability == 1 or (parts == 1 and torch.compiler.is_compiling()):
         return residual + F.dropout(x, probability)
-    if split_over is not None and torch.compiler.is_compiling():
+    if torch.compiler.is_compiling():
         # Inductor computes only the numbers that are used.
-        numbers = torch.rand((split_over.size(), *x.shape), dtype=torch.float32, device=x.device)
-        return residual + x * (numbers[split_over.rank()] >= probability) * (1 / (1 - probability))
-    return unseen(_AddDropped.apply, residual, x, probability, 0 if split_over is None else split_over.rank())
+        numbers = torch.rand((parts, *x.shape), dtype=torch.float32, device=x.device)
+        return residual + x * (numbers[part] >= probability) * (1 / (1 - probability))
+    return unseen(_AddDropped.apply, residual, x, probability, part)

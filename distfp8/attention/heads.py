@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from distfp8.attention.sequences import require
 from distfp8.compile.compiler_state import warn
 from distfp8.memory.selective_checkpoint import unseen
 from distfp8_kernels import rotary
@@ -32,6 +33,41 @@ class _Unpack(torch.autograd.Function):
         return rotary.pack_gradients(gradients, ctx.packing, *ctx.saved_tensors), None, None, None
 
 
+def _pair(angles: Any) -> tuple[Tensor, Tensor]:
+    if not isinstance(angles, tuple | list):
+        return angles, angles
+    if len(angles) != 2:
+        raise ValueError(f"rotary_pos_emb must be one tensor or a pair, not {len(angles)} of them")
+    return angles[0], angles[1]
+
+
+def _checked(angles: Angles, packed: Tensor, packing: Packing) -> tuple[Tensor, Tensor]:
+    for each in _pair(angles):
+        rotary.check_angles(each, packed, packing)
+        if each.dtype in (torch.bfloat16, torch.float16):
+            warn(_BLURRED)
+    return _pair(angles)
+
+
+def angles_at(angles: Angles, positions: Tensor, lengths: Tensor) -> Angles:
+    """A row for each token. Padding may lie past the table's end, but no sequence of `lengths`."""
+
+    def rows(table: Tensor) -> Tensor:
+        require(lengths <= len(table), "rotary_pos_emb has fewer positions than a sequence has tokens")
+        return table[positions.clamp(max=len(table) - 1).to(table.device)]
+
+    first, second = _pair(angles)
+    return rows(first) if first is second else (rows(first), rows(second))
+
+
+def rotate(
+    heads: Sequence[Tensor], angles: Angles, packed: Tensor, packing: Packing, interleaved: bool
+) -> list[Tensor]:
+    """Queries and keys from `packed`, in plain PyTorch. If `interleaved`, neighbouring channels pair up."""
+    pairs = zip(heads, _checked(angles, packed, packing), strict=True)
+    return [rotary.turned(each, table, packing.batch_first, False, interleaved) for each, table in pairs]
+
+
 def split_heads(packed: Tensor, packing: Packing, angles: Angles) -> Sequence[Tensor]:
     """Each is [..., heads, channels], with its tokens in the order of `packed`.
 
@@ -39,15 +75,8 @@ def split_heads(packed: Tensor, packing: Packing, angles: Angles) -> Sequence[Te
     """
     if angles is None and (not packing.interleaved or packing.queries_per_group == 1):
         return packing.views(packed)
-    tables = () if angles is None else angles if isinstance(angles, tuple | list) else (angles,)
-    if isinstance(angles, tuple | list) and len(tables) != 2:
-        raise ValueError(f"rotary_pos_emb must be one tensor or a pair, not {len(tables)} of them")
-    pair = (tables[0], tables[-1]) if tables else (None, None)
-    for each in tables:
-        rotary.check_angles(each, packed, packing)
-        if each.dtype in (torch.bfloat16, torch.float16):
-            warn(_BLURRED)
-    if any(each.requires_grad for each in tables):
+    pair = (None, None) if angles is None else _checked(angles, packed, packing)
+    if any(each is not None and each.requires_grad for each in pair):
         return rotary.reference_unpack(packed, packing, *pair)
     if torch.compiler.is_dynamo_compiling():
         from distfp8.attention.compiled_heads import unpack

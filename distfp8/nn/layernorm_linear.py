@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from distfp8 import te_arguments
 from distfp8.linear.steps import Residual
 from distfp8.nn.pre_norm import PreNormModule
 from distfp8.nn.tensor_parallel import GemmShape, InitMethod, ParametersSplit, default_init, split_parts
@@ -45,7 +46,9 @@ class LayerNormLinear(PreNormModule):
         name: str | None = None,
         fp8_all_gather: bool = False,
         delay_wgrad_compute: bool = False,
+        **te_options: Any,
     ) -> None:
+        te_arguments.check(self, te_options)
         if parallel_mode == "row":
             raise ValueError("parallel_mode cannot be 'row': a norm needs all of a token's features")
         super().__init__(
@@ -67,8 +70,15 @@ class LayerNormLinear(PreNormModule):
         self._create_parameters(bias, params_dtype, device, fp8_all_gather)
 
     def forward(
-        self, inp: Tensor, is_first_microbatch: bool | None = None, *, _residual: Residual | None = None
+        self,
+        inp: Tensor,
+        is_first_microbatch: bool | None = None,
+        *,
+        _residual: Residual | None = None,
+        **te_options: Any,
     ) -> Any:
         """Returns the output, followed by the bias and the norm's output if those were asked for."""
+        if te_options:
+            te_arguments.check(self, te_options)
         step = self._step(0, not self.return_bias, is_first_microbatch)
         return self._run(inp, self._norm_step(), step, None, None, _residual)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from distfp8 import te_arguments
 from distfp8.linear.steps import ACTIVATIONS, Activation, Residual
 from distfp8.memory.recompute import checkpoint as recomputed
 from distfp8.nn.pre_norm import PreNormModule
@@ -56,7 +57,9 @@ class LayerNormMLP(PreNormModule):
         name: str | None = None,
         fp8_all_gather: bool = False,
         delay_wgrad_compute: bool = False,
+        **te_options: Any,
     ) -> None:
+        te_arguments.check(self, te_options)
         if activation not in ACTIVATIONS:
             raise ValueError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}")
         halves = 1 + ACTIVATIONS[activation].gated
@@ -89,9 +92,16 @@ class LayerNormMLP(PreNormModule):
         return [self.init_method, self.output_layer_init_method]
 
     def forward(
-        self, inp: Tensor, is_first_microbatch: bool | None = None, *, _residual: Residual | None = None
+        self,
+        inp: Tensor,
+        is_first_microbatch: bool | None = None,
+        *,
+        _residual: Residual | None = None,
+        **te_options: Any,
     ) -> Any:
         """Returns the output, followed by `fc2_bias` and the norm's output if those were asked for."""
+        if te_options:
+            te_arguments.check(self, te_options)
         function, gated, _ = ACTIVATIONS[self.activation]
         steps = (
             self._norm_step(),

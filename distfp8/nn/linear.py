@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from distfp8 import te_arguments
 from distfp8.linear.function import linear
 from distfp8.nn.tensor_parallel import (
     GemmShape,
@@ -50,7 +51,9 @@ class Linear(TensorParallelModule):
         name: str | None = None,
         fp8_all_gather: bool = False,
         delay_wgrad_compute: bool = False,
+        **te_options: Any,
     ) -> None:
+        te_arguments.check(self, te_options)
         super().__init__(
             [GemmShape(in_features, split_parts(out_features, parameters_split), parallel_mode)],
             sequence_parallel=sequence_parallel,
@@ -67,10 +70,12 @@ class Linear(TensorParallelModule):
         self.init_method = init_method or default_init
         self._create_parameters(bias, params_dtype, device, fp8_all_gather)
 
-    def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
+    def forward(self, inp: Tensor, is_first_microbatch: bool | None = None, **te_options: Any) -> Any:
         """`is_first_microbatch`: None casts the weight, True casts and caches it, False reuses the cache.
 
         Returns the output, or with `return_bias` (the output without the bias, the bias or None).
         """
+        if te_options:
+            te_arguments.check(self, te_options)
         output = linear(inp, self._step(0, not self.return_bias, is_first_microbatch))
         return (output, self._returned_bias()) if self.return_bias else output

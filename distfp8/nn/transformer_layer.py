@@ -7,40 +7,18 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
-from distfp8.attention.dot_product import checked_mask_type
+from distfp8 import te_arguments
 from distfp8.attention.dropout import add_dropped
 from distfp8.attention.heads import Angles
+from distfp8.attention.masks import checked_mask_type, checked_window_size
+from distfp8.nn.dot_product_attention import checked_format
 from distfp8.nn.layernorm_mlp import LayerNormMLP
 from distfp8.nn.module import copy_with_parts
+from distfp8.nn.multihead_attention import MultiheadAttention
 from distfp8.nn.norms import LayerNorm, RMSNorm
 from distfp8.nn.pre_norm import with_residual
-from distfp8.nn.self_attention import Heads, SelfAttention
-from distfp8.nn.tensor_parallel import InitMethod, TensorParallelModule
-from distfp8.parallel.layout import checked_group
+from distfp8.nn.tensor_parallel import InitMethod
 from distfp8.scaling.identity import next_default_name
-
-
-def _checked_window(window: Any) -> tuple[int, int] | None:
-    if window is None:
-        return None
-    if not isinstance(window, tuple | list) or len(window) != 2 or min(window) < -1:
-        raise ValueError(
-            f"window_size must be (tokens before, tokens after), with -1 for all, not {window!r}"
-        )
-    return window[0], window[1]
-
-
-def _checked_heads(
-    hidden_size: int, queries: int, groups: int | None, channels: int | None, ranks: int
-) -> Heads:
-    groups = queries if groups is None else groups
-    if min(queries, groups) < 1 or queries % groups:
-        raise ValueError(f"num_attention_heads ({queries}) must be a multiple of num_gqa_groups ({groups})")
-    if channels is None and hidden_size % queries:
-        raise ValueError(f"hidden_size ({hidden_size}) must be a multiple of num_attention_heads ({queries})")
-    if groups % ranks:
-        raise ValueError(f"the {groups} key heads must be divisible by the tensor-parallel size ({ranks})")
-    return Heads(queries, groups, channels or hidden_size // queries)
 
 
 class TransformerLayer(nn.Module):
@@ -83,25 +61,23 @@ class TransformerLayer(nn.Module):
         device: torch.device | str | int | None = None,
         attn_input_format: str = "sbhd",
         qk_norm_type: str | None = None,
+        qk_norm_eps: float = 1e-6,
+        qk_norm_before_rope: bool = False,
+        rotary_pos_interleaved: bool = False,
         name: str | None = None,
         cache_quantized_input: bool = False,
         fp8_all_gather: bool = False,
         delay_wgrad_compute: bool = False,
+        **te_options: Any,
     ) -> None:
         super().__init__()
-        group = checked_group(tp_group, "tp_group")
-        ranks = tp_size if group is None else group.size()
+        # Here the kinds of overlap, which are on by default, count only with `ub_tp_comm_overlap`.
+        te_arguments.check(self, {k: v for k, v in te_options.items() if k not in te_arguments.OVERLAP_KINDS})
         post_norm = apply_residual_connection_post_layernorm
         for holds, problem in (
             (layer_type == "encoder", "layer_type must be 'encoder': there is no cross-attention"),
             (not drop_path_rate, "drop_path_rate is not supported"),
-            (qk_norm_type is None, "qk_norm_type is not supported"),
-            (attn_input_format in ("sbhd", "bshd"), "attn_input_format must be 'sbhd' or 'bshd'"),
             (0 <= hidden_dropout <= 1 and 0 <= attention_dropout <= 1, "a dropout must be from 0 to 1"),
-            (
-                set_parallel_mode or not sequence_parallel or ranks == 1,
-                "sequence_parallel needs set_parallel_mode",
-            ),
             (
                 not (parallel_attention_mlp and (post_norm or output_layernorm)),
                 "parallel_attention_mlp goes with neither output_layernorm nor a residual after the norm",
@@ -111,7 +87,7 @@ class TransformerLayer(nn.Module):
                 raise ValueError(f"{name or 'TransformerLayer'}: {problem}")
         self.layer_number, self.hidden_size, self.hidden_dropout = layer_number, hidden_size, hidden_dropout
         self.self_attn_mask_type = checked_mask_type(self_attn_mask_type)
-        self.window_size = _checked_window(window_size)
+        self.window_size = checked_window_size(window_size)
         self.parallel_attention_mlp = parallel_attention_mlp
         default = None if name else next_default_name()
         shared: dict[str, Any] = {
@@ -129,18 +105,30 @@ class TransformerLayer(nn.Module):
         }
         norm: dict[str, Any] = {"eps": layernorm_epsilon, "zero_centered_gamma": zero_centered_gamma}
         pre_norm: dict[str, Any] = dict(norm, normalization=normalization, return_layernorm_output=post_norm)
-        head_ranks = ranks if set_parallel_mode else 1
-        self.self_attention = SelfAttention(
+        self.self_attention = MultiheadAttention(
             hidden_size,
-            _checked_heads(hidden_size, num_attention_heads, num_gqa_groups, kv_channels, head_ranks),
-            fused=fuse_qkv_params,
-            interleaved=qkv_weight_interleaved,
-            batch_first=attn_input_format == "bshd",
-            parallel=set_parallel_mode,
-            attention_dropout=attention_dropout,
-            init_methods=(init_method, output_layer_init_method),
-            norm=None if output_layernorm else pre_norm,
-            shared=shared,
+            num_attention_heads,
+            kv_channels,
+            attention_dropout,
+            layernorm_epsilon,
+            num_gqa_groups=num_gqa_groups,
+            attn_mask_type=self_attn_mask_type,
+            window_size=window_size,
+            qkv_format=checked_format(attn_input_format, "attn_input_format"),
+            input_layernorm=not output_layernorm,
+            normalization=normalization,
+            zero_centered_gamma=zero_centered_gamma,
+            return_layernorm_output=post_norm and not output_layernorm,
+            qk_norm_type=qk_norm_type,
+            qk_norm_eps=qk_norm_eps,
+            qk_norm_before_rope=qk_norm_before_rope,
+            rotary_pos_interleaved=rotary_pos_interleaved,
+            fuse_qkv_params=fuse_qkv_params,
+            qkv_weight_interleaved=qkv_weight_interleaved,
+            init_method=init_method,
+            output_layer_init_method=output_layer_init_method,
+            set_parallel_mode=set_parallel_mode,
+            **shared,
         )
         self.layernorm_mlp = LayerNormMLP(
             hidden_size,
@@ -164,19 +152,11 @@ class TransformerLayer(nn.Module):
 
     __copy__ = copy_with_parts
 
-    def _parts(self) -> dict[str, TensorParallelModule]:
-        """By what they add to the layer's name."""
-        attention = self.self_attention
-        qkv = "layernorm_linear_qkv" if attention.has_norm else "linear_qkv"
-        return {
-            f".self_attention.{qkv}": attention.projection_in,
-            ".self_attention.proj": attention.proj,
-            ".layernorm_mlp": self.layernorm_mlp,
-        }
-
     def _rename(self, name: str | None, default: str | None) -> None:
-        for suffix, part in self._parts().items():
-            part._rename(name and name + suffix, default and default + suffix)
+        for attribute in ("self_attention", "layernorm_mlp"):
+            getattr(self, attribute)._rename(
+                name and f"{name}.{attribute}", default and f"{default}.{attribute}"
+            )
 
     @property
     def name(self) -> str:
@@ -187,23 +167,33 @@ class TransformerLayer(nn.Module):
         self._rename(name, None if name else next_default_name())
 
     def set_tensor_parallel_group(self, tp_group: ProcessGroup | None) -> None:
-        for part in self._parts().values():
-            part.set_tensor_parallel_group(tp_group)
+        self.self_attention.set_tensor_parallel_group(tp_group)
+        self.layernorm_mlp.set_tensor_parallel_group(tp_group)
+
+    def set_context_parallel_group(
+        self,
+        cp_group: ProcessGroup | None,
+        cp_global_ranks: Any = None,
+        cp_stream: Any = None,
+        cp_comm_type: str = "p2p",
+    ) -> None:
+        self.self_attention.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
 
     def backward_dw(self) -> None:
         """With `delay_wgrad_compute`, the weight gradients of the oldest backward pass, in all four GEMMs."""
-        for part in reversed(self._parts().values()):
-            part.backward_dw()
+        self.layernorm_mlp.backward_dw()
+        self.self_attention.backward_dw()
 
     def reset_parameters(self) -> None:
-        for part in (*self._parts().values(), self.layernorm):
-            if part is not None:
-                part.reset_parameters()  # type: ignore[operator]
+        for part in self.children():
+            part.reset_parameters()  # type: ignore[operator]
 
     def _added(self, residual: Tensor, branch: Tensor) -> Tensor:
-        mlp = self.layernorm_mlp
-        probability = self.hidden_dropout if self.training else 0.0
-        return add_dropped(residual, branch, probability, mlp.tp_group if mlp.sequence_parallel else None)
+        mlp, cp = self.layernorm_mlp, self.self_attention.core_attention.cp_group
+        groups = [
+            group for group in (mlp.tp_group if mlp.sequence_parallel else None, cp) if group is not None
+        ]
+        return add_dropped(residual, branch, self.hidden_dropout if self.training else 0.0, groups)
 
     def forward(
         self,
@@ -215,20 +205,31 @@ class TransformerLayer(nn.Module):
         is_first_microbatch: bool | None = None,
         checkpoint_core_attention: bool = False,
         rotary_pos_emb: Angles = None,
+        cu_seqlens_q: Tensor | None = None,
+        cu_seqlens_kv: Tensor | None = None,
+        cu_seqlens_q_padded: Tensor | None = None,
+        cu_seqlens_kv_padded: Tensor | None = None,
+        max_seqlen_q: int | None = None,
+        max_seqlen_kv: int | None = None,
+        **te_options: Any,
     ) -> Tensor:
         """True in `attention_mask` hides a position. `rotary_pos_emb` has angles for the whole sequence."""
-        if hidden_states.dim() != 3:
-            raise ValueError(f"{self.name}: hidden_states must have 3 dimensions, not {hidden_states.dim()}")
+        te_arguments.check(self, te_options)
         attended, residual = self.self_attention(
             hidden_states,
-            self.self_attn_mask_type
-            if self_attn_mask_type is None
-            else checked_mask_type(self_attn_mask_type),
             attention_mask,
-            self.window_size if window_size is None else _checked_window(window_size),
-            rotary_pos_emb,
-            is_first_microbatch,
-            checkpoint_core_attention,
+            attn_mask_type=self.self_attn_mask_type if self_attn_mask_type is None else self_attn_mask_type,
+            window_size=(self.window_size or (-1, -1)) if window_size is None else window_size,
+            is_first_microbatch=is_first_microbatch,
+            checkpoint_core_attention=checkpoint_core_attention,
+            rotary_pos_emb=rotary_pos_emb,
+            cu_seqlens_q=cu_seqlens_q,
+            cu_seqlens_kv=cu_seqlens_kv,
+            cu_seqlens_q_padded=cu_seqlens_q_padded,
+            cu_seqlens_kv_padded=cu_seqlens_kv_padded,
+            max_seqlen_q=max_seqlen_q,
+            max_seqlen_kv=max_seqlen_kv,
+            _returns_residual=True,
         )
         if self.parallel_attention_mlp:
             return self._added(residual, attended + self.layernorm_mlp(hidden_states, is_first_microbatch))

@@ -52,6 +52,45 @@ class _AllReduce(torch.autograd.Function):
         return gradient, None
 
 
+def _exchange(chunks: Tensor, group: str) -> Tensor:
+    ones = [1] * len(chunks)
+    return _functional.wait_tensor(_functional.all_to_all_single(chunks.contiguous(), ones, ones, group))
+
+
+class _AllToAll(torch.autograd.Function):
+    """Forward sends row i to rank i. Backward sends the gradients back."""
+
+    @staticmethod
+    def forward(ctx: Any, chunks: Tensor, group: str) -> Tensor:
+        ctx.group = group
+        return own_result(_exchange(chunks, group))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _exchange(gradient, ctx.group), None
+
+
+class _SumGradient(torch.autograd.Function):
+    """Forward passes on a replica. Backward sums what the ranks have made of it."""
+
+    @staticmethod
+    def forward(ctx: Any, replica: Tensor, group: str) -> Tensor:
+        ctx.group = group
+        return replica.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _functional.wait_tensor(_functional.all_reduce(gradient.contiguous(), "sum", ctx.group)), None
+
+
+def all_to_all(chunks: Tensor, group: ProcessGroup) -> Tensor:
+    return _AllToAll.apply(chunks, group.group_name)
+
+
+def sum_gradient(replica: Tensor, group: ProcessGroup | None) -> Tensor:
+    return replica if group is None else _SumGradient.apply(replica, group.group_name)
+
+
 def all_gather(shard: Tensor, group: ProcessGroup) -> Tensor:
     return _GatherOrScatter.apply(shard, _gather, _scatter, group.size(), group.group_name)
 

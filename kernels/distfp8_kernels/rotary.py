@@ -13,16 +13,26 @@ from distfp8_kernels.backend import float64_backend
 from distfp8_kernels.packing import Packing
 
 
-def _turned(x: Tensor, angles: Tensor | None, batch_first: bool, backwards: bool) -> Tensor:
+def turned(
+    x: Tensor, angles: Tensor | None, batch_first: bool, backwards: bool, interleaved: bool = False
+) -> Tensor:
     if angles is None:
         return x
     count, wide = angles.shape[3], torch.promote_types(x.dtype, torch.float32)
     angles = angles[: x.shape[batch_first]].transpose(0, int(batch_first))
     angles = angles.to(torch.promote_types(angles.dtype, wide))
-    left, right = angles.sin().to(wide).chunk(2, -1)
-    sin = torch.cat((right, -left) if backwards else (-left, right), -1)
-    part = x[..., :count].to(wide)
-    part = torch.addcmul(part * angles.cos().to(wide), part.roll(count // 2, -1), sin).to(x.dtype)
+    part, sin = x[..., :count].to(wide), angles.sin().to(wide)
+    if interleaved:
+        assert not backwards
+        sin = torch.stack((-sin[..., ::2], sin[..., 1::2]), -1).flatten(-2)
+        partners = part.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
+    else:
+        left, right = sin.chunk(2, -1)
+        sin, partners = (
+            torch.cat((right, -left) if backwards else (-left, right), -1),
+            part.roll(count // 2, -1),
+        )
+    part = torch.addcmul(part * angles.cos().to(wide), partners, sin).to(x.dtype)
     return part if count == x.shape[3] else torch.cat((part, x[..., count:]), -1)
 
 
@@ -31,7 +41,7 @@ def reference_unpack(
 ) -> list[Tensor]:
     """Autograd can follow this, also to the angles."""
     return [
-        _turned(part, angles, packing.batch_first, False).clone(memory_format=torch.contiguous_format)
+        turned(part, angles, packing.batch_first, False).clone(memory_format=torch.contiguous_format)
         for part, angles in zip(packing.views(packed), (query_angles, key_angles, None), strict=True)
     ]
 
@@ -40,7 +50,7 @@ def _reference_pack(
     gradients: Sequence[Tensor], packing: Packing, query_angles: Tensor | None, key_angles: Tensor | None
 ) -> Tensor:
     parts = [
-        _turned(part, angles, packing.batch_first, True)
+        turned(part, angles, packing.batch_first, True)
         for part, angles in zip(gradients, (query_angles, key_angles, None), strict=True)
     ]
     if packing.interleaved:

@@ -337,13 +337,13 @@ def _from_other_rank(tensor):
 def _dropout(sp, backend):
     torch._dynamo.reset()
     layer = _pair(grid(2)[0], sp, hidden_dropout=0.5, attention_dropout=0.5)[1]
-    core, group = layer.self_attention.core_attention, layer.layernorm_mlp.tp_group
+    core = layer.self_attention.core_attention
 
     def masks(x, heads):
-        return layer._added(0 * x, x), core(heads, heads, heads, "no_mask", None, None, group)
+        return layer._added(0 * x, x), core(heads, heads, heads, attn_mask_type="no_mask")
 
     run = masks if backend is None else torch.compile(masks, backend=backend, fullgraph=True)
-    x, heads = torch.ones(16, 2, 32, requires_grad=True), torch.ones(1, 2, 16, 8, requires_grad=True)
+    x, heads = torch.ones(16, 2, 32, requires_grad=True), torch.ones(16, 1, 2, 8, requires_grad=True)
     hidden, context = run(x, heads)
     (hidden.sum() + context.sum()).backward()
     assert torch.equal(hidden, _from_other_rank(hidden)) != sp and not torch.equal(
@@ -435,7 +435,7 @@ def test_compiled_on_two_ranks(ranks):
         (lambda: build()(torch.ones(9, 2, 32), rotary_pos_emb=(torch.ones(9, 1, 1, 8),) * 3), "or a pair"),
         (lambda: build(fuse_wgrad_accumulation=True), "fuse_qkv_params=True"),
         (lambda: build(self_attn_mask_type="padding")(torch.ones(9, 2, 32)), "needs an attention_mask"),
-        (lambda: build()(torch.ones(9, 2, 32), PADDING[:, 0, 0]), "4 dimensions"),
+        (lambda: build()(torch.ones(9, 2, 32), PADDING[:, 0, 0], "padding"), "4 dimensions"),
         (lambda: build()(torch.ones(9, 2, 32), rotary_pos_emb=torch.ones(8, 1, 1, 8)), "at least 9"),
     ],
 )

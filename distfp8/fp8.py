@@ -1,0 +1,38 @@
+"""The names that scripts import from `transformer_engine.pytorch.fp8`."""
+
+from distfp8.recipe import DelayedScaling, Format, Recipe
+from distfp8.scaling.autocast import (
+    fp8_autocast,
+    is_fp8_available,
+    is_fp8_block_scaling_available,
+    is_mxfp8_available,
+)
+from distfp8.scaling.recipe_state import RecipeState
+
+__all__ = [
+    "DelayedScaling",
+    "Format",
+    "Recipe",
+    "RecipeState",
+    "check_fp8_block_scaling_support",
+    "check_fp8_support",
+    "check_mxfp8_support",
+    "fp8_autocast",
+    "get_default_fp8_recipe",
+]
+
+
+def check_fp8_support() -> tuple[bool, str]:
+    return is_fp8_available(return_reason=True)
+
+
+def check_fp8_block_scaling_support() -> tuple[bool, str]:
+    return is_fp8_block_scaling_available(return_reason=True)
+
+
+def check_mxfp8_support() -> tuple[bool, str]:
+    return is_mxfp8_available(return_reason=True)
+
+
+def get_default_fp8_recipe() -> Recipe:
+    return DelayedScaling()
