@@ -3,8 +3,8 @@
 Inputs are 2-D, of any shape and stride. Nothing here waits for the device. The package is private to distfp8.
 """
 
-import functools
 import warnings
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -28,7 +28,10 @@ from distfp8_kernels.formats import (
     ScaleRule,
     aligned,
 )
-from distfp8_kernels.matrix import Operand, QuantizedMatrix
+from distfp8_kernels.grouped import cast_groups, group_amax, group_column_sums, grouped_gemm, grouped_mm
+from distfp8_kernels.groups import Groups
+from distfp8_kernels.inputs import check_block, materialize, readable
+from distfp8_kernels.matrix import MatrixForm, Operand, QuantizedMatrix, join
 from distfp8_kernels.producers import (
     Activated,
     ActivationGradient,
@@ -39,34 +42,10 @@ from distfp8_kernels.producers import (
 )
 
 
-@functools.cache
-def _check_block(block: Block) -> None:
-    if any(extent is not None and 128 % extent for extent in block):
-        raise ValueError(f"each side of a block must divide 128 or be a whole axis, unlike {block}")
-
-
 def _check_amax(amax: Tensor | None, block: Block, x: Source) -> None:
     grid = block.grid(*x.shape)
     if None in block if amax is None else (amax.shape != grid or amax.dtype != torch.float32):
         raise ValueError(f"the amax of {block} must be a float32 tensor of shape {grid}")
-
-
-def materialize(x: Source) -> Tensor:
-    """The values of `x`. A producer computes them once."""
-    if isinstance(x, Tensor):
-        return x
-    if x.value is None:
-        x.value = producer_backend(x).materialize(x)
-    return x.value
-
-
-def _readable(x: Source) -> Source:
-    """`x` as its back end casts it. Only the Triton kernels compute a producer on the way."""
-    if x.dtype not in HIGH_PRECISION_DTYPES:
-        raise TypeError(f"FP8 casts take float32, bfloat16 or float16 tensors, not {x.dtype}")
-    if isinstance(x, Tensor) or (x.value is None and producer_backend(x) is not reference):
-        return x
-    return materialize(x)
 
 
 def column_sums(x: Source, dtype: torch.dtype | None) -> Tensor:
@@ -74,10 +53,20 @@ def column_sums(x: Source, dtype: torch.dtype | None) -> Tensor:
     if isinstance(x, ActivationGradient) and x.sums_columns:
         if x.partial_sums is None:
             materialize(x)
-        assert x.partial_sums is not None
-        dtype = dtype or x.dtype
-        return producer_backend(x, dtype).add_up(x.partial_sums, dtype)
+        # A grouped cast keeps the values instead.
+        if x.partial_sums is not None:
+            dtype = dtype or x.dtype
+            return producer_backend(x, dtype).add_up(x.partial_sums, dtype)
     return materialize(x).sum(0, dtype=dtype)
+
+
+def probs_gradient(gradient: ActivationGradient) -> Tensor:
+    """The gradient of `gradient.probs`. Ask after its cast, which leaves the partial sums."""
+    if gradient.probs is None:
+        raise ValueError("this activation has no probabilities")
+    if gradient.probs_sums is None:
+        materialize(gradient)
+    return producer_backend(gradient).add_up(gradient.probs_sums, gradient.probs.dtype)
 
 
 def norm_backward(
@@ -95,7 +84,7 @@ def norm_backward(
 
 def amax(x: Source, out: Tensor | None = None) -> Tensor:
     """`AMAX_PARTS` fp32 values whose maximum is the largest finite magnitude in `x`, or 0."""
-    x = _readable(x)
+    x = readable(x)
     if out is None:
         out = x.new_empty(AMAX_PARTS, dtype=torch.float32)
     backend_for(x).amax(x, out)
@@ -121,7 +110,7 @@ def cast(
     read of its own. The amax, given or found, is folded into `record_amax` by maximum, and the scale that
     was used is written to `record_scale`.
     """
-    x = _readable(x)
+    x = readable(x)
     if scale is not None and amax is not None:
         raise ValueError("cast takes scale or amax, not both")
     data, transposed, scale_inv = backend_for(x).cast(
@@ -140,8 +129,8 @@ def block_amax(
 
     They are contiguous fp32 grids over `x`: of `block`, and of `block.transposed()`.
     """
-    x = _readable(x)
-    _check_block(block)
+    x = readable(x)
+    check_block(block)
     return backend_for(x).block_amax(x, block, rowwise, columnwise)
 
 
@@ -162,8 +151,8 @@ def cast_blocks(
     `block_amax` returns. Without it, blocks of a fixed size are measured in the same read, and so are the
     rows of a first copy alone, up to a length.
     """
-    x = _readable(x)
-    _check_block(block)
+    x = readable(x)
+    check_block(block)
     if amax is None:
         amax = None, None
     else:
@@ -176,6 +165,8 @@ def cast_blocks(
 
 
 def transpose(matrix: QuantizedMatrix) -> QuantizedMatrix:
+    if matrix.groups is not None:
+        raise ValueError("a grouped copy cannot be transposed: cast_groups makes both copies")
     scale_inv = matrix.scale_inv if matrix.block == PER_TENSOR else matrix.scale_inv.t()
     return QuantizedMatrix(
         backend_for(matrix.data).transpose(matrix.data), scale_inv, matrix.block.transposed()
@@ -209,13 +200,20 @@ def gemm(
     *,
     bias: Tensor | None = None,
     fast_accum: bool = False,
-    out: Tensor | None = None,
+    out: Tensor | Sequence[Tensor] | None = None,
     accumulate: bool = False,
 ) -> Tensor:
     """a @ b.T + bias in `dtype`, written to `out` if that is given. The two may have any blocks.
 
     With `accumulate` the fp32 result is added to `out`, and only the sum is rounded.
+    `grouped_gemm` says what grouped operands give.
     """
+    if a.block.cols == 32 and not _told_of_emulation and a.is_mx() and b.is_mx():
+        _mention_emulation(a.data.device)
+    if a.groups is not None or b.groups is not None:
+        return grouped_gemm(a, b, dtype, bias, fast_accum, out, accumulate)
+    if not (out is None or isinstance(out, Tensor)):
+        raise TypeError("only a grouped wgrad takes a sequence as its out")
     if accumulate and (out is None or out.dtype != dtype):
         raise ValueError(f"gemm needs an out of {dtype} to accumulate into")
     (rows, depth), (cols, other_depth) = a.data.shape, b.data.shape
@@ -225,18 +223,16 @@ def gemm(
         raise ValueError(f"gemm's out is {tuple(out.shape)}, not {rows, cols}")
     if bias is not None and bias.shape != (cols,):
         raise ValueError(f"gemm's bias is {tuple(bias.shape)}, not {(cols,)}")
-    if a.block.cols == 32 and not _told_of_emulation and a.is_mx() and b.is_mx():
-        _mention_emulation(a.data.device)
     return backend_for(a.data).gemm(a, b, dtype, bias, fast_accum, out, accumulate)
 
 
 def statistics(x: Tensor, buffer: Tensor) -> None:
     """Fills a blank `statistics_buffer` with the sums and extremes of `x`, in one pass."""
-    if _readable(x).numel():
+    if readable(x).numel():
         backend_for(x).statistics(x, buffer)
 
 
 def fp8_statistics(x: Tensor, copy: QuantizedMatrix, buffer: Tensor) -> None:
     """Fills a blank `statistics_buffer` with what `copy`, of the same shape, lost of `x`, in one pass."""
-    if _readable(x).numel():
+    if readable(x).numel():
         backend_for(x).fp8_statistics(x, copy, buffer)

@@ -112,11 +112,15 @@ class Normalized(Producer):
 
 @dataclass(eq=False)
 class Activated(Producer):
-    """function(x), or if `gated` function(a) * b for the left and the right half of `x`."""
+    """function(x), or if `gated` function(a) * b for the left and the right half of `x`.
+
+    Each row is multiplied by its entry of `probs`, the router's probability, before it is rounded.
+    """
 
     x: Tensor
     function: str
     gated: bool
+    probs: Tensor | None = None
 
     def __post_init__(self) -> None:
         self._describe(self.x.shape[0], self.x.shape[1] // (1 + self.gated), self.x.dtype, self.x.device)
@@ -124,6 +128,7 @@ class Activated(Producer):
         if self.gated and self.x.shape[1] % 2:
             raise ValueError(f"a gated activation needs an even number of columns, not {self.x.shape[1]}")
         self._take("an activation's input", self.x, self.x.shape[0], self.x.shape[1])
+        self._take("an activation's probabilities", self.probs, self.x.shape[0])
 
 
 @dataclass(eq=False)
@@ -131,6 +136,7 @@ class ActivationGradient(Producer):
     """The gradient of an `Activated`'s `x`, in the dtype of `dy`. An FP8 `x` has 1x32 blocks in E8M0.
 
     With `sums_columns`, the first use sets `partial_sums`: fp32 rows that add up to the bias gradient.
+    With `probs` it sets `probs_sums`, which add up to their gradient.
     """
 
     dy: Tensor
@@ -139,11 +145,14 @@ class ActivationGradient(Producer):
     gated: bool
     sums_columns: bool = False
     partial_sums: Tensor | None = None
+    probs: Tensor | None = None
+    probs_sums: Tensor | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
         self._describe(self.dy.shape[0], self.dy.shape[1] * (1 + self.gated), self.dy.dtype, self.dy.device)
         _check_function(self.function)
         self._take("an activation's gradient", self.dy, self.dy.shape[0], self.dy.shape[1])
+        self._take("an activation's probabilities", self.probs, self.dy.shape[0])
         if not isinstance(self.x, QuantizedMatrix):
             self._take("an activation's input", self.x, *self.shape)
         elif self.x.block == BLOCK_1X32 and self.x.is_mx():

@@ -12,6 +12,13 @@ from distfp8_kernels.reference.casts import (
     transpose,
     update_scales,
 )
+from distfp8_kernels.reference.grouped import (
+    cast_groups,
+    group_amax,
+    group_column_sums,
+    grouped_gemm,
+    grouped_mm,
+)
 from distfp8_kernels.reference.matmul import gemm
 from distfp8_kernels.reference.producers import add_up, materialize, norm_backward
 from distfp8_kernels.reference.tensor_statistics import fp8_statistics, statistics

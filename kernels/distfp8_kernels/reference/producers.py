@@ -48,13 +48,17 @@ def _gain(norm: Normalized) -> Tensor:
 
 def _activated(source: Activated) -> Tensor:
     function, x, half = _FUNCTIONS[source.function][0], _wide(source.x), source.shape[1]
-    return function(x[:, :half]) * x[:, half:] if source.gated else function(x)
+    y = function(x[:, :half]) * x[:, half:] if source.gated else function(x)
+    return y if source.probs is None else y * source.probs[:, None]
 
 
 def _activation_gradient(source: ActivationGradient) -> Tensor:
     (function, derivative), dy = _FUNCTIONS[source.function], _wide(source.dy)
     x = source.x.dequantize(dy.dtype) if isinstance(source.x, QuantizedMatrix) else _wide(source.x)
     a, b = x[:, : dy.shape[1]], x[:, dy.shape[1] :]
+    if source.probs is not None:
+        source.probs_sums = (dy * function(a) * b if source.gated else dy * function(a)).sum(1)[None]
+        dy = dy * source.probs[:, None]
     dx = torch.cat([derivative(dy * b, a), dy * function(a)], dim=1) if source.gated else derivative(dy, x)
     dx = dx.to(source.dtype)
     if source.sums_columns and source.partial_sums is None:
