@@ -31,6 +31,7 @@ from distfp8.quantization.plan import Plan
 from distfp8.scaling.caster import Copies
 from distfp8.scaling.delayed.state import live_layers
 from distfp8.scaling.identity import LayerIdentity
+from distfp8_kernels import Groups
 
 # What `log_scalar` and `inspect_tensor` give waits for a logged step, and must not pile up meanwhile.
 MAX_STEPS_WITHOUT_EXCHANGE = 1000
@@ -78,7 +79,12 @@ class Session:
         return self._layers[name]
 
     def hook(
-        self, layer: LayerIdentity, recipe_plan: Plan, training: bool, shape: torch.Size
+        self,
+        layer: LayerIdentity,
+        recipe_plan: Plan,
+        training: bool,
+        shape: torch.Size,
+        groups: Groups | None,
     ) -> tuple[Plan, Watchers]:
         if self._compared is not None:
             self._compare_within(layer.layout.group, self._compared)

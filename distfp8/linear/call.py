@@ -15,7 +15,7 @@ from distfp8.parallel.overlap import Communication
 from distfp8.quantization.plan import Cast, Plan, Reach, Transform
 from distfp8.scaling.caster import Caster, Copies, SavedScales
 from distfp8.scaling.delayed.state import LayerScales, Row
-from distfp8_kernels import Operand
+from distfp8_kernels import Groups, Operand
 
 
 @dataclass(slots=True)
@@ -33,6 +33,8 @@ class Call:
     training: bool = False
     amax_group: ProcessGroup | None = None
     watchers: Watchers | None = None
+    # In a layer of experts, each one's tokens.
+    groups: Groups | None = None
 
     # Under delayed scaling: the scales, what stays the same until they are updated, and who ran forward.
     row: Row | None = None
@@ -80,6 +82,7 @@ class Call:
             saved_scales,
             self.runs,
             self.measures,
+            self.groups,
         )
 
     def can_cast_again(self, name: str) -> bool:

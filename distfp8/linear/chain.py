@@ -31,6 +31,8 @@ class ChainTensors(NamedTuple):
     x: Any
     # The norm adds it to `x`.
     branch: Any = None
+    # The router's probability for each row, by which the activation multiplies it.
+    probs: Any = None
     norm_weight: Any = None
     norm_bias: Any = None
     first_bias: Any = None
@@ -86,7 +88,7 @@ class Chain(NamedTuple):
 def _layer_needs(needs: ChainTensors) -> tuple[Needs, Needs]:
     before = needs.x or needs.branch or needs.norm_weight or needs.norm_bias
     first = Needs(before, any(needs.first_weight), needs.first_bias)
-    return first, Needs(any(first), needs.second_weight, needs.second_bias)
+    return first, Needs(any(first) or needs.probs, needs.second_weight, needs.second_bias)
 
 
 def _normalized(chain: Chain, tensors: ChainTensors, x: Tensor, **more: Any) -> Normalized:
@@ -116,7 +118,7 @@ def forward(
         x, first_saved = core.forward(first, x, tensors.first_weight, tensors.first_bias, wanted)
     if activation is not None:
         hidden = kernels.materialize(x)
-        x = Activated(hidden, activation.function, activation.gated)
+        x = Activated(hidden, activation.function, activation.gated, tensors.probs)
         if second_needs and second_needs.input and activation.saves_fp8:
             activation_input = _FOR_ACTIVATION_INPUT.cast(hidden, True, False)[0]
         elif second_needs and second_needs.input and hidden is not stream:
@@ -162,9 +164,7 @@ def backward(
     if second is not None:
         assert activation is not None
         copies, found["second_bias"] = operands.cast_gradient(second, dy, second_needs, dtypes.second_bias)
-        again = (
-            Activated(hidden, activation.function, activation.gated) if isinstance(hidden, Tensor) else None
-        )
+        again = Activated(hidden, *activation[:2], tensors.probs) if isinstance(hidden, Tensor) else None
         x_dtype = dtypes.x if chain.norm is None and first is None else dtype
         gradient, found["second_weight"] = core.backward(
             second,
@@ -180,14 +180,15 @@ def backward(
     if gradient is None:
         return ChainTensors(**found)
     if activation is not None:
-        gradient = ActivationGradient(
-            gradient, hidden, activation.function, activation.gated, first_needs.bias
-        )
+        sums_columns = first_needs.bias and first is not None and first.groups is None
+        gradient = ActivationGradient(gradient, hidden, *activation[:2], sums_columns, probs=tensors.probs)
         # A wgrad in high precision needs the values, which dgrad's cast can store on its way.
         gradient.keeps_value = first is not None and first_needs.weight and first.plan.wgrad.left is None
     norm = None if chain.norm is None else _normalized(chain, tensors, tensors.x, mean=mean, rstd=rstd)
     if first is not None:
         copies, found["first_bias"] = operands.cast_gradient(first, gradient, first_needs, dtypes.first_bias)
+        if needs.probs:
+            found["probs"] = kernels.probs_gradient(gradient)
         del gradient, hidden
         x_dtype = dtypes.x if norm is None else dtype
         gradient, found["first_weight"] = core.backward(

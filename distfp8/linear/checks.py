@@ -69,7 +69,7 @@ class LayerChecks:
         recipe = scope.describe(state.identity)
         if self._layout is not layout or recipe not in self._recipes:
             self._compare_all(state, recipe, call.dtype, shape, device)
-        elif shape != self._shape and layout.sends_tokens(call.training):
+        elif shape != self._shape and layout.sends_tokens(call.training) and call.groups is None:
             input_shapes.check_shape(shape, layout.mode, _ranks_of(state), layout.group)
             self._shape = shape
         if call.training and self._replicas is not None:

@@ -6,6 +6,7 @@ Decisions and saved operands go from one operator to the next on handles.
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -104,13 +105,13 @@ def _prepare_layer(
     is_first_microbatch: bool | None,
     fuse_wgrad: bool,
     delay_wgrad: bool,
+    counts: Tensor | None,
     block: int,
 ) -> Tensor:
     """An effect is never recomputed, so a checkpoint inside the graph hands the same handle in again."""
-    state, options = (
-        _object_of(handle)(),
-        (is_first_microbatch, fuse_wgrad, delay_wgrad, traced_autocast.scope_of(block)),
-    )
+    state, scope = _object_of(handle)(), traced_autocast.scope_of(block)
+    # The graph may reuse the memory of `counts` before a GEMM reads it.
+    options = is_first_microbatch, fuse_wgrad, delay_wgrad, None if counts is None else counts.clone(), scope
     call = state.prepare(torch.Size(shape), where, dtype, grad_enabled, *options)
     if grad_enabled:
         call.allow_replay()
@@ -194,6 +195,7 @@ def _backward(
             whole, tensors, ChainTensors.from_flat(dtypes), list(saved), dy, ChainTensors.from_flat(needs)
         )
     gradients = [found[position].to(dtypes[position]).contiguous() for position in shapes[::3]]
+    gradients = [each.flatten(0, 1) if each.dim() == 3 else each for each in gradients]
     return [*gradients, torch.zeros(1, dtype=torch.float32, device="cpu")]
 
 
@@ -219,7 +221,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) 
     for position in range(FIRST_WEIGHT + 1):
         if returned[position]:
             parts = tensors[position:] if position == FIRST_WEIGHT else [tensors[position]]
-            rows = -1 if parts[0].dim() == 1 else sum(part.shape[0] for part in parts)
+            rows = -1 if parts[0].dim() == 1 else sum(math.prod(part.shape[:-1]) for part in parts)
             shapes += [position, rows, parts[0].shape[-1]]
     codes = [_DTYPES.index(None if tensor is None else tensor.dtype) for tensor in tensors]
     ctx.options, ctx.present, ctx.anchored = (read, needs, codes, shapes), present, anchor is not None
@@ -232,6 +234,9 @@ def _differentiate(ctx: Any, dy: Tensor, _: Any) -> tuple[Any, ...]:
     found = dict(zip(shapes[::3], gradients, strict=True))
     every = [found.get(position) for position in range(FIRST_WEIGHT)]
     every += split_like(found.get(FIRST_WEIGHT), _spread(inputs, read).first_weight)
+    # Only the weights of experts have three dimensions.
+    pairs = zip(every, _spread(inputs, read).flat(), strict=False)
+    every = [dx if dx is None or x is None or x.dim() < 3 else dx.view(x.shape) for dx, x in pairs]
     listed = [gradient for gradient, is_present in zip(every, ctx.present, strict=True) if is_present]
     return listed, for_anchor if ctx.anchored else None, *[None] * 13
 
@@ -282,7 +287,10 @@ def compiled_chain(
             prepared.append(None)
             continue
         is_first = None if step.is_first_microbatch is None else bool(step.is_first_microbatch)
-        options = is_first, step.fuse_wgrad, step.delay_wgrad, block
+        counts = step.counts
+        if not (counts is None or isinstance(counts, Tensor)):
+            counts = torch.tensor(counts, device="cpu")
+        options = is_first, step.fuse_wgrad, step.delay_wgrad, counts, block
         prepared.append(_prepare(step.state.handle, size, device, dtype, training, *options))
         stays_out = step.delay_wgrad or (
             step.fuse_wgrad and not hasattr(step.weight[0], "grad_added_to_main_grad")

@@ -35,7 +35,7 @@ class WgradWork:
     gradient: Operand
     # Under sequence parallelism a column layer has only its own tokens, until `gathered` is waited for.
     activation: Operand
-    weight: Tensor
+    weight: Weight
     gathered: Callable[[], Operand] | None = None
 
 
@@ -45,7 +45,11 @@ def forward(call: Call, x: Source, weight: Weight, bias: Tensor | None, needs: N
     left, right = x_copies.rowwise, weight_copies.rowwise
     assert left is not None and right is not None
     if selective_checkpoint.is_hidden():
-        sizes = call.layout.output_rows(x.shape[0]), x.shape[1], right.shape[0]
+        sizes = (
+            call.layout.output_rows(x.shape[0]),
+            x.shape[1],
+            right.shape[0] // call.scales.identity.matrices,
+        )
         product = functools.partial(fprop, call, left, right, bias)
         y = selective_checkpoint.seen_as_mm(product, sizes, call.dtype, x.device)
     else:
@@ -61,7 +65,7 @@ def fprop(call: Call, x: Operand, weight: Operand, bias: Tensor | None) -> Tenso
         return y if bias is None else y.add_(bias)
     bias = bias if bias is None or bias.dtype is dtype else bias.to(dtype)
     if call.layout.gathered is None:
-        return multiply(gemm, x, weight, dtype, dtype, bias)
+        return multiply(gemm, x, weight, dtype, dtype, bias, None, False, call.groups, "fprop")
     return _gather_and_multiply(call, gemm, x, weight, dtype, bias)[0]
 
 
@@ -94,7 +98,7 @@ def backward(
     dx, dy = dgrad(call, gradient, right, x_dtype, is_hidden=is_now)
     result: Tensor | WgradWork | None = None
     if x is not None and dy is not None:
-        result = work = WgradWork(call, dy, x, weight[0], gathered)
+        result = work = WgradWork(call, dy, x, weight, gathered)
         if is_now:
             result = wgrad(work)
         elif call.wgrad_queue is not None:
@@ -117,7 +121,9 @@ def dgrad(
         if call.layout.partial == "dgrad":
             # A partial sum travels in the output's type, which under torch.autocast is the smaller.
             return _multiply_and_sum(call, gemm, rowwise, weight, is_hidden), columnwise
-        return multiply(gemm, rowwise, weight, call.dtype, dtype), columnwise
+        return multiply(
+            gemm, rowwise, weight, call.dtype, dtype, None, None, False, call.groups, "dgrad"
+        ), columnwise
     if rowwise is not None and weight is not None:
         # Copies with the same bytes are gathered once.
         other = None if columnwise is rowwise else columnwise
@@ -134,14 +140,18 @@ def wgrad(work: WgradWork) -> Tensor | None:
     gemm = call.plan.wgrad
     if call.layout.gathered == "activation":
         x = operands.from_gathered((work.gathered or _start_gather(call, x))(), gemm.right, columnwise=True)
+    targets = main_grad.checked(weight, call.name) if call.fuses_wgrad else weight
+    dtype, adds = targets[0].dtype, call.fuses_wgrad and not main_grad.take_overwrite(weight[0])
+    if call.fuses_wgrad and gemm.result is None and "wgrad" not in (call.watchers or ()):
+        out = targets[0] if call.groups is None else main_grad.of_experts(targets)
+        multiply(gemm, dy, x, call.dtype, dtype, None, out, adds, call.groups, "wgrad")
+        return main_grad.autograd_result(weight)
+    result = multiply(gemm, dy, x, call.dtype, dtype, None, None, False, call.groups, "wgrad")
+    result = operands.finish(call, "wgrad", result, gemm.result)
     if not call.fuses_wgrad:
-        return operands.finish(call, "wgrad", multiply(gemm, dy, x, call.dtype, weight.dtype), gemm.result)
-    target, overwrites = main_grad.checked(weight, call.name), main_grad.take_overwrite(weight)
-    if gemm.result is None and "wgrad" not in (call.watchers or ()):
-        multiply(gemm, dy, x, call.dtype, target.dtype, out=target, accumulate=not overwrites)
-    else:
-        result = operands.finish(call, "wgrad", multiply(gemm, dy, x, call.dtype, target.dtype), gemm.result)
-        (target.copy_ if overwrites else target.add_)(result)
+        return result if weight[0].dim() == 2 else result.view(weight[0].shape)
+    for target, part in zip(targets, result.chunk(len(targets)), strict=True):
+        (target.add_ if adds else target.copy_)(part.view(target.shape))
     return main_grad.autograd_result(weight)
 
 

@@ -38,6 +38,8 @@ def exported_call(state: LinearState, dtype: torch.dtype) -> Call:
     name = state.identity.name
     if state.identity.layout.group is not None or state.source is not None:
         raise RuntimeError(f"{name} is sharded, which an exported program cannot be. Export a whole copy.")
+    if state.identity.experts is not None:
+        raise RuntimeError(f"{name} has experts, whose token counts an exported program cannot follow")
     if hooks.installed is not None and state.is_watched:
         raise RuntimeError(f"{name} cannot be exported with the debugger. Call debug.end_debug() first.")
     this_thread.layers_run += 1

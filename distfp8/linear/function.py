@@ -45,7 +45,7 @@ class _Linear(torch.autograd.Function):
         y, saved = core.forward(call, x, weight, bias, Needs(needs[0], any(needs[2:]), needs[1]))
         if is_cpu_offload_enabled() and any(needs):
             mark_activation_offload(*operands.flatten([saved.activation])[0])
-        tensors, ctx.blocks = operands.flatten(saved)
+        tensors, ctx.forms = operands.flatten(saved)
         ctx.save_for_backward(*tensors)
         ctx.layers, ctx.dtypes = (
             [Layer(2, call.for_backward(), weight)],
@@ -65,7 +65,7 @@ def _backward(
     (_, call, weight), (x_dtype, bias_dtype) = layers[0], ctx.dtypes
     needs, saved = (
         Needs(wanted[0], any(wanted[2:]), wanted[1]),
-        core.Saved(*operands.unflatten(ctx.saved_tensors, ctx.blocks)),
+        core.Saved(*operands.unflatten(ctx.saved_tensors, ctx.forms)),
     )
     gradient, bias_gradient = operands.cast_gradient(call, dy, needs, bias_dtype)
     dx, wgrad = core.backward(call, gradient, saved, weight, needs, x_dtype, defers)

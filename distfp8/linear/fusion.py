@@ -24,11 +24,13 @@ def fused(
     second: LinearStep | None = None,
     residual: Residual | None = None,
     fp8_input: Any = None,
+    probs: Tensor | None = None,
 ) -> Tensor:
     """second(activation(first(norm(x)))), where any step may be left out. `second` needs `activation`.
 
     `residual` needs a norm, and eager mode. `fp8_input` is for a traced `ops.Quantize`, which returns decoded
-    values: it is the operand behind `x`, or in a compiled graph a handle to that.
+    values: it is the operand behind `x`, or in a compiled graph a handle to that. `probs` multiplies each
+    row of the activation between two layers.
     """
     dtype = x.dtype if norm is None else shapes.norm_dtype(x, norm.weight)
     first_shape = shape = list(x.shape)
@@ -43,6 +45,7 @@ def fused(
     tensors = ChainTensors(
         as_input(x) if norm is None and first is not None else as_matrix(plain(x)),
         None if residual is None or residual.branch is None else as_matrix(residual.branch),
+        None if probs is None else probs.reshape(-1),
         norm_weight,
         norm_bias,
         None if first is None else first.bias,
@@ -78,6 +81,8 @@ def _eager_chain(
     """The result, and the residual stream."""
     grad_enabled, device, (first, second) = torch.is_grad_enabled(), tensors.x.device, steps
     first_call = first and first.prepare(torch.Size(input_shapes[0]), device, dtype, grad_enabled)
+    if first and second and first_call and second.counts is first.counts is not None:
+        second = second._replace(counts=first_call.groups)
     second_call = second and second.prepare(torch.Size(input_shapes[1]), device, dtype, grad_enabled)
     whole = Chain(norm, first_call, activation, second_call, dtype)
     if not grad_enabled:
@@ -99,8 +104,8 @@ class _Fused(torch.autograd.Function):
         if is_cpu_offload_enabled() and any(ctx.needs):
             activations = operands.flatten((saved.first_input, saved.activation_input, saved.second_input))[0]
             mark_activation_offload(x, *activations)
-        flat, ctx.blocks = operands.flatten(saved)
-        ctx.save_for_backward(x, tensors.norm_weight, tensors.norm_bias, *flat)
+        flat, ctx.forms = operands.flatten(saved)
+        ctx.save_for_backward(x, tensors.probs, tensors.norm_weight, tensors.norm_bias, *flat)
         ctx.chain = whole = whole.for_backward()
         # The Parameters themselves, for their `main_grad`.
         weights = (
@@ -109,7 +114,7 @@ class _Fused(torch.autograd.Function):
         )
         ctx.layers = [Layer(position, call, weight) for position, call, weight in weights if call is not None]
         ctx.dtypes = ChainTensors(*[None if tensor is None else tensor.dtype for tensor in tensors[:-1]])
-        ctx.inputs, ctx.first_pass = 2, None
+        ctx.inputs, ctx.first_pass = 3, None
         return (y, stream) if returns_stream else y
 
     @staticmethod
@@ -125,14 +130,14 @@ def _backward(
     dy: Tensor,
     residual: Tensor | None = None,
 ) -> list[Any]:
-    x, norm_weight, norm_bias, *flat = ctx.saved_tensors
-    whole, tensors = ctx.chain, ChainTensors(x, None, norm_weight, norm_bias)
+    x, probs, norm_weight, norm_bias, *flat = ctx.saved_tensors
+    whole, tensors = ctx.chain, ChainTensors(x, None, probs, norm_weight, norm_bias)
     for position, call, weight in layers:
         if position == FIRST_WEIGHT:
             whole, tensors = whole._replace(first=call), tensors._replace(first_weight=weight)
         else:
             whole, tensors = whole._replace(second=call), tensors._replace(second_weight=weight[0])
-    saved = operands.unflatten(flat, ctx.blocks)
+    saved = operands.unflatten(flat, ctx.forms)
     if whole.activation is not None:
         # Unless the graph is retained, `saved` is then their only owner.
         del flat

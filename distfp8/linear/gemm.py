@@ -1,11 +1,13 @@
 """One GEMM of a plan, in FP8 or in high precision."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 import distfp8_kernels as kernels
 from distfp8.quantization.plan import Gemm
-from distfp8_kernels import Operand, QuantizedMatrix
+from distfp8_kernels import Groups, Operand, QuantizedMatrix
 
 
 def multiply(
@@ -15,18 +17,23 @@ def multiply(
     compute_dtype: torch.dtype,
     dtype: torch.dtype,
     bias: Tensor | None = None,
-    out: Tensor | None = None,
+    out: Any = None,
     accumulate: bool = False,
+    groups: Groups | None = None,
+    kind: str = "fprop",
 ) -> Tensor:
     """left @ right.T + bias in `dtype`, written or added to `out` if that is given.
 
-    A high-precision GEMM takes its operands in `compute_dtype`.
+    A high-precision GEMM takes its operands in `compute_dtype`. With `groups` of tokens, it is the product
+    `kind` of each expert, and `out` may be a list with a tensor for each.
     """
     if gemm.fp8 and isinstance(left, QuantizedMatrix) and isinstance(right, QuantizedMatrix):
         return kernels.gemm(
             left, right, dtype, bias=bias, fast_accum=gemm.fast_accum, out=out, accumulate=accumulate
         )
     a, b = (m if isinstance(m, Tensor) else m.dequantize(compute_dtype) for m in (left, right))
+    if groups is not None:
+        return kernels.grouped_mm(a, b, groups, kind, dtype, bias=bias, out=out, accumulate=accumulate)
     if a.shape[1] != b.shape[1]:
         depth = min(a.shape[1], b.shape[1])  # One of them is padded.
         a, b = a[:, :depth], b[:, :depth]

@@ -11,9 +11,9 @@ from distfp8.linear.call import Call, WeightSource
 from distfp8.quantization.plan import Cast, Slot
 from distfp8.scaling.caster import Caster, Copies, Request, transpose, values_of
 from distfp8.scaling.delayed.updates import await_gradient
-from distfp8_kernels import Block, Operand, QuantizedMatrix, Source
+from distfp8_kernels import Operand, QuantizedMatrix, Source
 
-# The rows of one weight, which may be several Parameters.
+# The rows of one weight, which may be several Parameters. Those of experts may be one [experts, out, in].
 Weight = Sequence[Tensor]
 
 _NO_GATHER = (
@@ -41,7 +41,8 @@ def needs_without_graph(call: Call) -> Needs:
 
 
 def _joined(weight: Weight) -> Tensor:
-    return getattr(weight[0], "plain_shard", weight[0]) if len(weight) == 1 else torch.cat(list(weight))
+    whole = getattr(weight[0], "plain_shard", weight[0]) if len(weight) == 1 else torch.cat(list(weight))
+    return whole if whole.dim() == 2 else whole.flatten(0, 1)
 
 
 def _source_of(call: Call, weight: Weight) -> WeightSource | None:
@@ -114,7 +115,11 @@ def cast_gradient(
     (copies,) = call.caster(records, call.gradient_scales).quantize(request)
     if call.watchers and "gradient" in call.watchers:
         call.watchers["gradient"](kernels.materialize(dy), copies)
-    return copies, kernels.column_sums(dy, bias_dtype) if needs.bias else None
+    if not needs.bias:
+        return copies, None
+    if call.groups is None:
+        return copies, kernels.column_sums(dy, bias_dtype)
+    return copies, kernels.group_column_sums(dy, call.groups, bias_dtype or dy.dtype)
 
 
 def cast_again(call: Call, name: str, tensor: Source) -> Operand | None:
@@ -150,20 +155,20 @@ def finish(call: Call, name: str, result: Tensor, slot: Slot) -> Tensor:
     return result
 
 
-def flatten(operands: Iterable[Operand | None]) -> tuple[list[Any], list[Block | None]]:
+def flatten(operands: Iterable[Operand | None]) -> tuple[list[Any], list[Any]]:
     """Plain tensors for `save_for_backward`, so that checkpointing and offloading see them."""
     tensors: list[Any] = []
-    blocks: list[Block | None] = []
+    forms: list[Any] = []
     for operand in operands:
         if type(operand) is QuantizedMatrix:
             tensors += operand.data, operand.scale_inv
-            blocks.append(operand.block)
+            forms.append(operand.form)
         else:
             tensors.append(operand)
-            blocks.append(None)
-    return tensors, blocks
+            forms.append(None)
+    return tensors, forms
 
 
-def unflatten(tensors: Sequence[Any], blocks: list[Block | None]) -> list[Operand | None]:
+def unflatten(tensors: Sequence[Any], forms: list[Any]) -> list[Operand | None]:
     take = iter(tensors).__next__
-    return [take() if block is None else QuantizedMatrix(take(), take(), block) for block in blocks]
+    return [take() if form is None else QuantizedMatrix(take(), take(), *form) for form in forms]

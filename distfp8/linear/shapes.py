@@ -39,8 +39,8 @@ def linear_result(
 ) -> tuple[torch.dtype, list[int]]:
     """`x` is the input of the whole chain, `shape` that of this layer's, and `parts` its weight's rows."""
     layer, layout, weight = state.identity, state.identity.layout, parts[0]
-    features, depth = weight.shape
-    if len(parts) > 1:
+    *_, features, depth = weight.shape
+    if len(parts) > 1 and layer.experts is None:
         features = sum([part.shape[0] for part in parts])
     if not shape or shape[-1] != depth:
         share = f" ({layer.in_features} over {layout.size} ranks)" if layout.mode == "row" else ""

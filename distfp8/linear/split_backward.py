@@ -15,6 +15,7 @@ from distfp8 import _compat
 from distfp8.linear import core
 from distfp8.linear.call import Call
 from distfp8.linear.operands import Weight
+from distfp8.linear.weights import main_grad
 from distfp8.linear.weights.wgrad_queue import split_like
 from distfp8.parallel.collectives import all_reduce_max
 
@@ -96,7 +97,7 @@ def _partial_pass(
         found = backward(ctx, again, wanted, False, dy, *others)
     for at, call, weight in layers:
         if call.fuses_wgrad and wanted[at]:
-            found[at] = torch.zeros_like(weight[0])  # `autograd.grad` insists on a result.
+            found[at] = main_grad.empty_gradient(weight).zero_()  # `autograd.grad` insists on a result.
     return found
 
 

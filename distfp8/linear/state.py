@@ -1,9 +1,10 @@
 """What a linear layer keeps from one call to the next, and every side effect of a call."""
 
 import dataclasses
+import math
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from distfp8.linear.weights.cache import WeightCache
 from distfp8.linear.weights.wgrad_queue import WgradQueue
 from distfp8.memory import autograd_state, replay
 from distfp8.parallel.distributed_tensors import is_dtensor, layout_of_weight
-from distfp8.parallel.layout import Layout
+from distfp8.parallel.layout import Experts, Layout
 from distfp8.parallel.overlap import Communication
 from distfp8.recipe import Recipe
 from distfp8.scaling import dry_runs
@@ -29,8 +30,11 @@ from distfp8.scaling.delayed.state import LayerScales
 from distfp8.scaling.delayed.updates import backward_update
 from distfp8.scaling.identity import LayerIdentity
 from distfp8.scaling.scope import ConvertedScope, Scope, this_thread
+from distfp8_kernels import Groups
 
 _META = torch.device("meta")
+# How many tokens each expert has.
+Counts = Sequence[int] | Tensor | Groups
 
 
 class LinearState:
@@ -44,8 +48,9 @@ class LinearState:
         out_features: int,
         layout: Layout,
         weight_name: str = "weight",
+        experts: Experts | None = None,
     ) -> None:
-        self.identity = LayerIdentity(name, in_features, out_features, layout)
+        self.identity = LayerIdentity(name, in_features, out_features, layout, experts)
         self.scales = LayerScales(self.identity)
         self.weight_cache, self.wgrad_queue = WeightCache(), WgradQueue()
         self.weight_name = weight_name
@@ -72,7 +77,11 @@ class LinearState:
         identity = self.identity
         sizes = (identity.in_features, identity.out_features)
         state = (stored_scales.encode(self.scales), self.own_scope, self.fp8_all_gather, self.communication)
-        return type(self), (identity.given_name, *sizes, identity.layout, self.weight_name), state
+        return (
+            type(self),
+            (identity.given_name, *sizes, identity.layout, self.weight_name, identity.experts),
+            state,
+        )
 
     def __setstate__(self, state: tuple[Tensor, Scope | None, bool, Communication]) -> None:
         scales, self.own_scope, self.fp8_all_gather, self.communication = state
@@ -110,6 +119,7 @@ class LinearState:
         is_first_microbatch: bool | None = None,
         fuse_wgrad: bool = False,
         delay_wgrad: bool = False,
+        counts: Counts | None = None,
         block: Scope | None = None,
     ) -> Call:
         """Decides a forward pass on an input of `shape`, or recalls the one that is being recomputed.
@@ -125,6 +135,8 @@ class LinearState:
         )
         call.training, call.amax_group, call.fp8_all_gather = phase.training, scope.group, self.fp8_all_gather
         call.fuses_wgrad, call.wgrad_queue = fuse_wgrad, self.wgrad_queue if delay_wgrad else None
+        if counts is not None:
+            call.groups = self.groups(counts, math.prod(shape[:-1]), device)
         if phase.replaying is not None:
             call = self._recall(replay.recall(phase, self), call, scope)
         elif dry_runs.is_dry_run() or (device == _META and self.scales.are_real()):
@@ -138,7 +150,9 @@ class LinearState:
                 self._find_delayed_scales(call, scope, device)
             if hooks.installed is not None and self.is_watched:
                 refuse_capture("the debugger", "Call debug.end_debug() first.")
-                call.plan, call.watchers = hooks.installed(self.identity, call.plan, call.training, shape)
+                call.plan, call.watchers = hooks.installed(
+                    self.identity, call.plan, call.training, shape, call.groups
+                )
             if is_first_microbatch is not None:
                 self._begin_microbatch(call, is_first_microbatch)
             if _compat.is_under_fsdp(module):
@@ -148,10 +162,25 @@ class LinearState:
             replay.record(phase, self, call)
         return call
 
+    def groups(self, counts: Counts, rows: int, device: torch.device) -> Groups:
+        name, experts = self.identity.name, self.identity.matrices
+        try:
+            groups = counts if isinstance(counts, Groups) else Groups(counts, rows, device)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{name}: {error}") from None
+        if len(groups) != experts:
+            raise ValueError(f"{name} has {experts} experts, but got {len(groups)} counts")
+        return groups
+
     def _layout(self, module: nn.Module | None) -> Layout:
         """A weight that `parallelize_module` has made a DTensor tells its own."""
         weight = None if module is None else module._parameters.get(self.weight_name)
         if type(weight) is not nn.Parameter and is_dtensor(weight):
+            if self.identity.experts is not None:
+                raise ValueError(
+                    f"{self.identity.name}: the weight of experts cannot be a DTensor. Under FSDP2, call the "
+                    "module that was given to fully_shard."
+                )
             self.identity.layout = layout_of_weight(weight, self.identity.layout)
         return self.identity.layout
 
@@ -165,7 +194,7 @@ class LinearState:
             return ordinary
         if original.plan.is_delayed and autograd_state.in_backward():
             backward_update(original.thread)
-        return dataclasses.replace(original, is_replay=True)
+        return dataclasses.replace(original, is_replay=True, groups=ordinary.groups)
 
     def _leave_no_trace(self, call: Call, scope: Scope, shape: torch.Size, device: torch.device) -> None:
         """For a pass that a tool runs only for its shapes."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from distfp8.linear.call import Call
-from distfp8.linear.state import LinearState
+from distfp8.linear.state import Counts, LinearState
 
 
 class Norm(NamedTuple):
@@ -57,12 +57,21 @@ class LinearStep(NamedTuple):
     is_first_microbatch: bool | None = None
     fuse_wgrad: bool = False
     delay_wgrad: bool = False
+    # For a layer of experts.
+    counts: Counts | None = None
 
     def prepare(
         self, shape: torch.Size, device: torch.device, dtype: torch.dtype, grad_enabled: bool
     ) -> Call:
         return self.state.prepare(
-            shape, device, dtype, grad_enabled, self.is_first_microbatch, self.fuse_wgrad, self.delay_wgrad
+            shape,
+            device,
+            dtype,
+            grad_enabled,
+            self.is_first_microbatch,
+            self.fuse_wgrad,
+            self.delay_wgrad,
+            self.counts,
         )
 
     def edges(self) -> Sequence[Tensor]:

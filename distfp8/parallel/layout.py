@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
@@ -100,3 +101,16 @@ class Layout:
         elif self.gathered == "gradient":
             result[self.sequence_dim] //= self.size
         return result
+
+
+class Experts(NamedTuple):
+    """The `local` experts that a rank holds. Each of `ep_size` expert-parallel ranks holds as many."""
+
+    local: int
+    ep_rank: int = 0
+    ep_size: int = 1
+
+    @property
+    def indices(self) -> range:
+        """Among the experts of all ranks."""
+        return range(self.ep_rank * self.local, (self.ep_rank + 1) * self.local)

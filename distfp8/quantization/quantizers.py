@@ -14,7 +14,7 @@ import distfp8_kernels as kernels
 from distfp8.parallel.collectives import all_reduce_max
 from distfp8.parallel.layout import checked_group
 from distfp8.quantization.tensor import Float8Tensor, Quantize, as_matrix, plain
-from distfp8_kernels import PER_TENSOR, PLAIN_RULE, Block, QuantizedMatrix, ScaleRule, Source
+from distfp8_kernels import PER_TENSOR, PLAIN_RULE, Block, Groups, QuantizedMatrix, ScaleRule, Source
 
 # For the rowwise and the columnwise copy: a grid with each block's amax, or the parts of one for both.
 Amax = tuple[Tensor | None, Tensor | None]
@@ -85,8 +85,23 @@ class Quantizer:
     def amax_epsilon(self, value: float) -> None:
         self.rule = self.rule._replace(epsilon=float(value))
 
-    def measure(self, matrix: Source, rowwise: bool, columnwise: bool, out: Tensor | None = None) -> Amax:
-        """The amax, for ranks to reduce before they `cast`. `out` takes the parts of a whole tensor's."""
+    def measure(
+        self,
+        matrix: Source,
+        rowwise: bool,
+        columnwise: bool,
+        out: Tensor | None = None,
+        groups: Groups | None = None,
+    ) -> Amax:
+        """The amax, for ranks to reduce before they `cast`. `out` takes the parts of a whole tensor's.
+
+        With `groups` of rows, no block crosses one, and each counts as a tensor of its own.
+        """
+        if groups is not None:
+            amax = kernels.group_amax(
+                matrix, groups, self.block_shape, rowwise=rowwise, columnwise=columnwise
+            )
+            return amax if out is None else (out.copy_(amax[not rowwise]), out)  # type: ignore[arg-type]
         if self.block_shape != PER_TENSOR:
             return kernels.block_amax(matrix, self.block_shape, rowwise=rowwise, columnwise=columnwise)
         parts = kernels.amax(matrix, out)
@@ -102,13 +117,28 @@ class Quantizer:
         scale: Tensor | None = None,
         record_amax: Tensor | None = None,
         record_scale: Tensor | None = None,
+        groups: Groups | None = None,
     ) -> Fp8Copies:
         """The copies that are asked for. Without an `amax` or a `scale`, `matrix` is measured on the way.
 
         Unless `transposed`, the columnwise copy is laid out like `matrix`, so that it can be gathered.
-        The last three arguments are for one scale a tensor.
+        `scale` and the two records are for one scale a tensor, or one for each of `groups`.
         """
         block = self.block_shape
+        if groups is not None:
+            return kernels.cast_groups(
+                matrix,
+                groups,
+                self.dtype,
+                block,
+                rule=self.rule,
+                rowwise=rowwise,
+                columnwise=columnwise,
+                amax=amax,
+                scale=scale,
+                record_amax=record_amax,
+                record_scale=record_scale,
+            )
         if columnwise and not transposed and block.rows == block.cols:
             copy = self.cast(
                 matrix,

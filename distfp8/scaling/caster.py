@@ -1,8 +1,9 @@
 """Runs a plan's quantizers for one pass of a layer: finds their scales, and makes each copy once."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,12 +28,13 @@ from distfp8.quantization.tensor import Float8Tensor
 from distfp8.scaling.delayed.scale_bank import PASSES
 from distfp8.scaling.delayed.state import LayerScales, Row
 from distfp8.scaling.dry_runs import has_fake_tensors
-from distfp8_kernels import FP8_MAX, PER_TENSOR, Operand, QuantizedMatrix, Source, reference
+from distfp8_kernels import FP8_MAX, PER_TENSOR, Groups, Operand, QuantizedMatrix, Source, reference
 
-# The scale with which a pass cast each tensor.
-SavedScales = dict[tuple[str, Cast], Tensor]
+# The scale with which a pass made each (tensor, cast). An expert that is cast alone has its own, by index.
+SavedScales = dict[tuple[str, Cast] | int, Any]
 _Measured = dict[tuple[str, Cast], Amax]
 
+_WITHOUT_TOKENS = ("weight", "wgrad")
 _NOT_WHOLE_BLOCKS = (
     "a tensor-parallel shard is not made of whole blocks of {}. If it is gathered, it travels in high "
     "precision and is cast afterwards. Else blocks start anew on each rank, so rounding depends on the "
@@ -109,6 +111,8 @@ class Caster:
     runs: int = 1
     # On the device, 1 if delayed casts take their scales from the tensors after all.
     measures: Tensor | None = None
+    # In a layer of experts, each one's tokens.
+    groups: Groups | None = None
 
     def quantize(self, *requests: Request) -> list[Copies]:
         """The requests share the collectives that reduce their amax."""
@@ -143,6 +147,13 @@ class Caster:
             self.row.scale_and_amax(name)[1].clamp_(min=amax.amax())
             self.scales.recorded.add(name)
 
+    def _groups_of(self, request: Request) -> Groups | None:
+        """Each expert's rows of a tensor."""
+        if self.groups is None or request.name not in _WITHOUT_TOKENS:
+            return self.groups
+        count = len(self.groups)
+        return Groups.equal(count, request.tensor.shape[0] // count, request.tensor.device)
+
     def _quantize_the_rest(self, requests: tuple[Request, ...]) -> list[Copies]:
         """Takes the copies that a `Float8Tensor` has, and casts its values for the others."""
         held = [Copies(self._held(request, False), self._held(request, True)) for request in requests]
@@ -166,6 +177,10 @@ class Caster:
         copy = tensor._operand(columnwise)
         if copy is None or not cast.could_make(copy, columnwise):
             return None
+        if self.groups is not None:
+            # Any other block may lie across two experts.
+            fits = copy.block.rows == 1 and not columnwise
+            return replace(copy, groups=self._groups_of(request)) if fits else None
         if request.name == self.layout.gathered:
             # Scales that span the ranks' tokens would have to be equal on all, and nothing says they are.
             return None if copy.block.rows is None or self._cuts_blocks(request, cast, columnwise) else copy
@@ -181,11 +196,11 @@ class Caster:
             if not isinstance(cast, Cast):
                 continue
             if cast.block == PER_TENSOR:
-                if self._is_measured(name, cast) and (groups := self._groups(name, cast)):
+                if self._is_measured(name, cast) and (groups := self._process_groups(name, cast)):
                     batches.setdefault(groups, []).append((request, cast))
             elif (columnwise := self._spanning_copy(request, cast)) is not None:
                 measured[name, cast] = cast.quantizer.measure(
-                    request.tensor, request.rowwise, request.columnwise
+                    request.tensor, request.rowwise, request.columnwise, None, self._groups_of(request)
                 )
                 grid = measured[name, cast][columnwise]
                 assert grid is not None
@@ -195,17 +210,29 @@ class Caster:
             all_reduce_max_each(spanning, self.layout.group)
         for groups, batch in batches.items():
             first = batch[0][0]
-            parts = first.tensor.new_empty((len(batch), kernels.AMAX_PARTS), dtype=torch.float32)
+            width = kernels.AMAX_PARTS if self.groups is None else len(self.groups)
+            parts = first.tensor.new_empty((len(batch), width), dtype=torch.float32)
             for position, (request, cast) in enumerate(batch):
                 measured[request.name, cast] = cast.quantizer.measure(
-                    request.tensor, True, True, parts[position]
+                    request.tensor, True, True, parts[position], self._groups_of(request)
                 )
             for group in groups:
                 if group is self.amax_group and self.records:
                     is_backward = first.name not in ("activation", "weight", "output")
                     check_in_step(PASSES[is_backward], group, parts.device)
-                all_reduce_max(parts, group)
+                self._reduce(parts, group)
         return measured
+
+    def _reduce(self, amax: Tensor, group: ProcessGroup) -> None:
+        experts = self.scales.identity.experts
+        if experts is None or experts.ep_size == 1 or group is self.layout.group:
+            all_reduce_max(amax, group)
+            return
+        # Ranks that hold other experts fill other rows.
+        message = amax.new_zeros(experts.ep_size, *amax.shape)
+        message[experts.ep_rank] = amax
+        all_reduce_max(message, group)
+        amax.copy_(message[experts.ep_rank])
 
     def _spanning_copy(self, request: Request, cast: Cast) -> bool | None:
         """Which copy has scales that span the TP ranks: True for the columnwise one, None for neither."""
@@ -222,7 +249,7 @@ class Caster:
             return True
         return cast.source == "current" or (cast.warm_start and not self.scales.has_scale(name))
 
-    def _groups(self, name: str, cast: Cast) -> tuple[ProcessGroup, ...]:
+    def _process_groups(self, name: str, cast: Cast) -> tuple[ProcessGroup, ...]:
         layout = self.layout
         # Evaluation stays out of the amax group, whose ranks may have different numbers of batches.
         wide = self.amax_group if cast.reach == Reach.GROUP and self.records else None
@@ -241,6 +268,8 @@ class Caster:
         if slot is None:
             values = kernels.materialize(tensor).to(self.dtype)
             first, second = Copies(values if rowwise else None, values if columnwise else None)
+        elif (groups := self._groups_of(request)) is not None:
+            return self._transform_each_expert(request, groups)
         else:
             first, second = self._transform(request, slot)
         return Copies(first, transpose(second) if second is not None and transposed else second)
@@ -251,8 +280,8 @@ class Caster:
         extent = None if axis is None else cast.block_over_tensor(columnwise)[axis]
         if axis is None or extent is None:
             return False
-        by_tokens = axis == 0 and request.name not in ("weight", "wgrad")
-        if not request.tensor.shape[axis] // (self.runs if by_tokens else 1) % extent:
+        runs = self.scales.identity.matrices if request.name in _WITHOUT_TOKENS else self.runs
+        if not request.tensor.shape[axis] // (runs if axis == 0 else 1) % extent:
             return False
         self.scales.identity.notify(_NOT_WHOLE_BLOCKS.format(extent))
         return True
@@ -268,13 +297,17 @@ class Caster:
         rowwise, columnwise = rowwise and not late_rows, columnwise and not late_columns
         first = second = None
         if rowwise or columnwise:
-            first, second = cast.quantizer.cast(tensor, rowwise, columnwise, not gathered, amax)
+            groups = self._groups_of(request)
+            first, second = cast.quantizer.cast(
+                tensor, rowwise, columnwise, not gathered, amax, groups=groups
+            )
         late = kernels.materialize(tensor) if late_rows or late_columns else None
         return Copies(late if late_rows else first, late if late_columns else second)
 
     def _cast(self, request: Request, cast: Cast, amax: Amax | None, transposed: bool) -> Fp8Copies:
         name, tensor, _, rowwise, columnwise = request
         scale = record_amax = record_scale = None
+        groups = None if self.groups is None else self._groups_of(request)
         if cast.source == "delayed":
             assert self.row is not None
             scale, newest = self.row.scale_and_amax(name)
@@ -282,22 +315,25 @@ class Caster:
                 scale = self._unless_measured(scale, request, cast, amax)
             amax = amax if scale is None else None
             record_amax = newest if self.records else None
-            # An empty tensor does not end a warm start, unless only this TP rank's part may be empty.
+            # An empty tensor does not end a warm start, unless only this rank's part may be empty.
             if self.records and (
-                tensor.numel() or (self.layout.sequence_parallel and self.layout.mode is None)
+                tensor.numel() or groups or (self.layout.sequence_parallel and self.layout.mode is None)
             ):
                 self.scales.recorded.add(name)
         elif cast.source == "static" and has_fake_tensors():
             scale = torch.full((1,), cast.static_scale, dtype=torch.float32, device=tensor.device)
         elif cast.source == "static":
             scale = _static_scale(cast.static_scale, tensor.device)
+        if groups is not None and scale is not None:
+            scale = scale.expand(len(groups))
         if self.saved_scales is not None and cast.block == PER_TENSOR:
             if (name, cast) in self.saved_scales:
                 scale = self.saved_scales[name, cast]
             else:
-                record_scale = self.saved_scales[name, cast] = tensor.new_empty(1, dtype=torch.float32)
+                count = 1 if groups is None else len(groups)
+                record_scale = self.saved_scales[name, cast] = tensor.new_empty(count, dtype=torch.float32)
         return shared_quantizer(cast.dtype, cast.block, cast.rule).cast(
-            tensor, rowwise, columnwise, transposed, amax, scale, record_amax, record_scale
+            tensor, rowwise, columnwise, transposed, amax, scale, record_amax, record_scale, groups
         )
 
     def _unless_measured(
@@ -309,16 +345,43 @@ class Caster:
             if self.measures is None:
                 return scale
             measures = self.measures > 0
-        elif is_capturing() and name in self.scales.updated:
-            # It has been all zeros so far, and a replay must tell by itself when that has ended.
-            measures = scale == 1
+        elif self.scales.identity.experts or (is_capturing() and name in self.scales.updated):
+            # Only the device knows which experts have had no token, or when a replay sees more than zeros.
+            measures = scale == 1 if self.measures is None else (scale == 1) | (self.measures > 0)
         else:
             refuse_capture("a warm start")
             return None
-        parts = (amax or cast.quantizer.measure(request.tensor, True, False))[0]
+        parts = (amax or cast.quantizer.measure(request.tensor, True, False, None, self._groups_of(request)))[
+            0
+        ]
         assert parts is not None
-        measured = reference.scale_from_amax(parts.amax(0, keepdim=True), FP8_MAX[cast.dtype], cast.rule)
+        measured = reference.scale_from_amax(
+            parts.view(len(scale), -1).amax(1), FP8_MAX[cast.dtype], cast.rule
+        )
         return torch.where(measures, measured, scale)
+
+    def _transform_each_expert(self, request: Request, groups: Groups) -> Copies:
+        """The user's code gets one expert's rows at a time, so the host has to know the counts."""
+        found = []
+        for index, rows in enumerate(kernels.materialize(request.tensor).split(groups.read_counts())):
+            saved = None if self.saved_scales is None else self.saved_scales.setdefault(index, {})
+            alone = replace(self, row=self.row and self.row.of_expert(index), saved_scales=saved, groups=None)
+            found.append(alone._copies(request._replace(tensor=rows), None))
+        rowwise, columnwise = zip(*found, strict=True)
+        return Copies(self._joined(rowwise, groups, 0), self._joined(columnwise, groups, 1))
+
+    def _joined(self, operands: Sequence[Any], groups: Groups, axis: int) -> Operand | None:
+        if operands[0] is None:
+            return None
+        kinds = {
+            type(each) is QuantizedMatrix and (each.dtype, each.block, each.scale_inv.dtype)
+            for each in operands
+        }
+        if len(kinds) == 1 and all(kinds):
+            return kernels.join(operands, groups, axis)
+        plain = (each if isinstance(each, Tensor) else each.dequantize(self.dtype) for each in operands)
+        counts = groups.read_counts()
+        return torch.cat([each.narrow(axis, 0, n) for each, n in zip(plain, counts, strict=True)], axis)
 
     def _transform(self, request: Request, transform: Transform) -> Copies:
         """The user's operands, laid out like the tensor."""

@@ -6,7 +6,7 @@ import warnings
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from distfp8.parallel.layout import Layout
+from distfp8.parallel.layout import Experts, Layout
 
 _serials, _unnamed = itertools.count(), itertools.count(1)
 
@@ -23,6 +23,7 @@ class LayerIdentity:
     in_features: int
     out_features: int
     layout: Layout
+    experts: Experts | None = None
     is_copy: bool = False
     serial: int = field(default_factory=_serials.__next__)
 
@@ -43,8 +44,15 @@ class LayerIdentity:
     def name(self) -> str:
         return self.given_name or self.default_name or "Linear"
 
+    @property
+    def matrices(self) -> int:
+        """How many weights it has, each with scales of its own."""
+        return 1 if self.experts is None else self.experts.local
+
     def description(self) -> str:
         """The same on every rank that built this layer. The serial need not be."""
         name = repr(self.given_name) if self.given_name else "Linear"
         mode = f", {self.layout.mode}" if self.layout.mode else ""
+        if self.experts is not None:
+            mode += f", {self.experts.ep_size} x {self.experts.local} experts"
         return f"{name}({self.in_features}, {self.out_features}{mode})"

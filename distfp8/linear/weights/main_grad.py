@@ -1,5 +1,8 @@
 """Weight gradients that go straight into `weight.main_grad`."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -7,18 +10,28 @@ from torch import Tensor
 _OVERWRITE_NEXT = "_distfp8_overwrite_next"
 
 
-def checked(weight: Tensor, layer: str) -> Tensor:
-    main_grad = getattr(weight, "main_grad", None)
-    if (
-        not isinstance(main_grad, Tensor)
-        or main_grad.shape != weight.shape
-        or main_grad.device != weight.device
-    ):
-        raise RuntimeError(
-            f"{layer}: fuse_wgrad_accumulation needs weight.main_grad, a tensor of shape "
-            f"{tuple(weight.shape)} on {weight.device}"
-        )
-    return main_grad
+def checked(parts: Sequence[Tensor], layer: str) -> list[Tensor]:
+    """The `main_grad` of each of a weight's Parameters."""
+    found: list[Any] = [getattr(part, "main_grad", None) for part in parts]
+    for part, main_grad in zip(parts, found, strict=True):
+        if (
+            not isinstance(main_grad, Tensor)
+            or main_grad.shape != part.shape
+            or main_grad.device != part.device
+        ):
+            raise RuntimeError(
+                f"{layer}: fuse_wgrad_accumulation needs weight.main_grad, a tensor of shape "
+                f"{tuple(part.shape)} on {part.device}"
+            )
+    return found
+
+
+def of_experts(main_grads: Sequence[Tensor]) -> Tensor | Sequence[Tensor]:
+    """As a grouped GEMM takes them: one matrix if they are one in memory, else one for each expert."""
+    first = main_grads[0]
+    if first.dim() == 2:
+        return main_grads
+    return first.flatten(0, 1) if first.is_contiguous() else first.unbind()
 
 
 def start_step(weight: Tensor) -> None:
@@ -30,12 +43,22 @@ def take_overwrite(weight: Tensor) -> bool:
     return weight.__dict__.pop(_OVERWRITE_NEXT, False) or getattr(weight, "overwrite_main_grad", False)
 
 
-def autograd_result(weight: Tensor) -> Tensor | None:
+def empty_gradient(parts: Sequence[Tensor]) -> Tensor:
+    """Uninitialized, in the shape that `wgrad` returns."""
+    first = parts[0]
+    return (
+        torch.empty_like(first)
+        if len(parts) == 1
+        else first.new_empty(len(parts) * len(first), first.shape[1])
+    )
+
+
+def autograd_result(parts: Sequence[Tensor]) -> Tensor | None:
     """None, or for Megatron's DDP a placeholder that makes its gradient hook fire."""
-    if not hasattr(weight, "grad_added_to_main_grad"):
+    if not hasattr(parts[0], "grad_added_to_main_grad"):
         return None
-    weight.grad_added_to_main_grad = True
-    if getattr(weight, "zero_out_wgrad", False):
-        return torch.zeros_like(weight)
+    for part in parts:
+        part.grad_added_to_main_grad = True  # type: ignore[attr-defined]
     # Megatron drops it unread, and autograd adopts a fresh tensor without a copy.
-    return torch.empty_like(weight)
+    placeholder = empty_gradient(parts)
+    return placeholder.zero_() if getattr(parts[0], "zero_out_wgrad", False) else placeholder

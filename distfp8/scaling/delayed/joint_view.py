@@ -32,5 +32,5 @@ def joint_slots(layers: Sequence[LayerScales]) -> list[Slots] | None:
             scale.as_strided((slots,), (1,)),
             history.as_strided((len(history), slots), history.stride()),
         ]
-        joint.append(Slots(views[0], views[1], parts[0].fp8_max))
+        joint.append(Slots(views[0], views[1], parts[0].fp8_max, width))
     return joint

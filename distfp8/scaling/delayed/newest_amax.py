@@ -15,9 +15,9 @@ class NewestAmax:
             self._values.copy_(amax, non_blocking=True)
         self._copied = torch.cuda.current_stream(amax.device).record_event() if amax.is_cuda else None
 
-    def is_positive(self, column: int) -> bool:
+    def is_positive(self, columns: range) -> bool:
         """Asked in the tensor's next pass, so it waits for nothing but the pass before."""
         # A capture may not wait, and has synchronized at its start.
         if self._copied is not None and not is_capturing():
             self._copied.synchronize()
-        return bool(self._values.numpy()[column] > 0)
+        return bool(self._values.numpy()[columns].min() > 0)

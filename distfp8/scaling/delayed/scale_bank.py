@@ -1,6 +1,9 @@
 """Flat buffers of scales and amax histories, and one layer's view of them."""
 
 import functools
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +12,7 @@ from torch.distributed import ProcessGroup
 import distfp8_kernels as kernels
 from distfp8.capture import refuse_capture
 from distfp8.parallel.collectives import all_reduce_max
+from distfp8.parallel.layout import Experts
 from distfp8.recipe import MixedScaling, Stateful
 from distfp8_kernels import reference
 
@@ -28,16 +32,21 @@ def initial_state(length: int, slots: int, device: torch.device | str) -> tuple[
 
 
 class Slots:
-    """One layer's scales for one direction: `fp8_meta["scaling_fwd"]` or `["scaling_bwd"]`."""
+    """One layer's scales for one direction: `fp8_meta["scaling_fwd"]` or `["scaling_bwd"]`.
 
-    def __init__(self, scale: Tensor, amax_history: Tensor, fp8_max: float) -> None:
-        self.fp8_max = fp8_max
+    It has `width` slots for each GEMM or expert, one after another.
+    """
+
+    def __init__(self, scale: Tensor, amax_history: Tensor, fp8_max: float, width: int) -> None:
+        self.fp8_max, self.width = fp8_max, width
         self.point_at(scale, amax_history)
 
     def point_at(self, scale: Tensor, amax_history: Tensor) -> None:
         self._scale, self._amax_history = scale, amax_history
         # Sliced once, not on every cast.
-        self.scale_of, self.amax_of = scale.split(1), amax_history[0].split(1)
+        self.scale_of, self.amax_of = (
+            [values[slot :: self.width] for slot in range(self.width)] for values in (scale, amax_history[0])
+        )
 
     @property
     def scale(self) -> Tensor:
@@ -61,8 +70,16 @@ class Slots:
         self._scale.copy_(scale)
 
 
+class Message(NamedTuple):
+    """The columns of a bank that a reduction sends, and where each stands among its `length` values."""
+
+    columns: tuple[int, ...] = ()
+    places: tuple[int, ...] = ()
+    length: int = 0
+
+
 class ScaleBank:
-    """One direction of all layers in a table. Layer `i` has `width` columns, from `i * width`."""
+    """One direction of all layers in a table. Each dense layer and each expert has `width` columns."""
 
     def __init__(self, recipe: Stateful, direction: int, device: torch.device) -> None:
         self.recipe, self.width = recipe, SLOT_COUNTS[direction]
@@ -76,32 +93,46 @@ class ScaleBank:
         scale[: len(self.scale)], history[:, : len(self.scale)] = self.scale, self.history
         self.scale, self.history = scale, history
 
-    def views(self, layer: int) -> tuple[Tensor, Tensor]:
-        columns = slice(layer * self.width, (layer + 1) * self.width)
+    def views(self, indices: range) -> tuple[Tensor, Tensor]:
+        columns = slice(indices.start * self.width, indices.stop * self.width)
         return self.scale[columns], self.history[:, columns]
 
-    def columns(self, layer: int) -> range:
-        return range(layer * self.width, (layer + 1) * self.width)
+    def columns(self, indices: range) -> range:
+        return range(indices.start * self.width, indices.stop * self.width)
 
-    def reduce(self, columns: tuple[int, ...], group: ProcessGroup) -> None:
-        """One MAX all-reduce of the newest amax in `columns`, which all ranks list in matching order."""
-        index, newest = self._index(columns), self.history[0]
-        if isinstance(index, slice):
-            all_reduce_max(newest[index], group)
+    def message(self, layers: Iterable[tuple[Sequence[int], Experts | None]]) -> Message:
+        """For the columns of some layers. Ranks that hold other experts fill other places."""
+        columns, places, length = list[int](), list[int](), 0
+        for own, experts in layers:
+            rank, size = (0, 1) if experts is None else (experts.ep_rank, experts.ep_size)
+            columns += own
+            places += range(length + rank * len(own), length + (rank + 1) * len(own))
+            length += size * len(own)
+        return Message(tuple(columns), tuple(places), length)
+
+    def reduce(self, message: Message, group: ProcessGroup) -> None:
+        """One MAX all-reduce of the newest amax. All ranks list their layers in matching order."""
+        index, newest = self._index(message.columns), self.history[0]
+        values = newest[index]
+        if message.length == len(message.columns):
+            all_reduce_max(values, group)
         else:
-            message = newest.index_select(0, index)
-            all_reduce_max(message, group)
-            newest.index_copy_(0, index, message)
+            places, whole = self._index(message.places), newest.new_zeros(message.length)
+            whole[places] = values
+            all_reduce_max(whole, group)
+            values.copy_(whole[places])
+        if not isinstance(index, slice):
+            newest.index_copy_(0, index, values)
 
-    def update(self, layers: list[int]) -> None:
+    def update(self, layers: list[range]) -> None:
         """Turns the newest amax into scales. Only `layers` can have one."""
         pick, compute = (
             self.recipe.amax_compute_algo,
             getattr(self.recipe, "scaling_factor_compute_algo", None),
         )
         if callable(pick) or compute is not None:
-            for layer in layers:
-                self._update_with_callables(*self.views(layer))
+            for index in itertools.chain(*layers):
+                self._update_with_callables(*self.views(range(index, index + 1)))
         else:
             most_recent = pick == "most_recent"
             kernels.update_scales(self.history, self.scale, self.fp8_max, self.rule, most_recent)

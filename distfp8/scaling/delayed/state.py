@@ -24,6 +24,7 @@ from distfp8.scaling.delayed.scale_bank import (
     PASSES,
     SLOT_COUNTS,
     SLOT_OF,
+    Message,
     ScaleBank,
     Slots,
     initial_state,
@@ -49,15 +50,29 @@ def live_layers() -> list[LayerIdentity]:
 
 
 class Row:
-    """The state of one layer, in a table or, with `table` None, in tensors of its own."""
+    """The state of one layer: at `indices` in a table or, with `table` None, in tensors of its own."""
 
-    def __init__(self, slots: list[Slots], table: "ScaleTable | None" = None, index: int = -1) -> None:
-        self.slots, self.table, self.index = slots, table, index
+    def __init__(
+        self, slots: list[Slots], table: "ScaleTable | None" = None, indices: range = range(0)
+    ) -> None:
+        self.slots, self.table, self.indices = slots, table, indices
 
     @classmethod
-    def detached(cls, length: int, limits: tuple[float, float], device: torch.device) -> "Row":
-        states = (initial_state(length, count, device) for count in SLOT_COUNTS)
-        return cls([Slots(*state, limit) for state, limit in zip(states, limits, strict=True)])
+    def detached(
+        cls, length: int, limits: tuple[float, float], device: torch.device, experts: int = 1
+    ) -> "Row":
+        pairs = zip(limits, SLOT_COUNTS, strict=True)
+        return cls(
+            [Slots(*initial_state(length, experts * width, device), limit, width) for limit, width in pairs]
+        )
+
+    def of_expert(self, index: int) -> "Row":
+        """Views of one expert's state."""
+        slots = []
+        for each in self.slots:
+            own = slice(index * each.width, (index + 1) * each.width)
+            slots.append(Slots(each.scale[own], each.amax_history[:, own], each.fp8_max, each.width))
+        return Row(slots)
 
     @property
     def length(self) -> int:
@@ -68,7 +83,7 @@ class Row:
         return self.slots[FORWARD].fp8_max, self.slots[BACKWARD].fp8_max
 
     def scale_and_amax(self, name: str) -> tuple[Tensor, Tensor]:
-        """Views of a tensor's scale and of the newest entry of its history."""
+        """Views of a tensor's scale and of the newest entry of its history, with a value for each expert."""
         direction, slot = SLOT_OF[name]
         slots = self.slots[direction]
         return slots.scale_of[slot], slots.amax_of[slot]
@@ -99,7 +114,7 @@ class LayerScales:
         self._scaled: set[str] = set()
         self.recorded: set[str] = set()
         # Those whose last update may have given them their first, with their columns.
-        self._in_doubt: dict[str, tuple[NewestAmax, int]] = {}
+        self._in_doubt: dict[str, tuple[NewestAmax, range]] = {}
         # Those that an update has seen, be it all zeros.
         self.updated: set[str] = set()
         self.weight, self.steps = WeightStamp(), StepsSinceUpdate()
@@ -109,8 +124,8 @@ class LayerScales:
 
     def has_scale(self, name: str) -> bool:
         if name in self._in_doubt:
-            newest, column = self._in_doubt.pop(name)
-            if newest.is_positive(column):
+            newest, columns = self._in_doubt.pop(name)
+            if newest.is_positive(columns):
                 self._scaled.add(name)
         return name in self._scaled
 
@@ -127,7 +142,8 @@ class LayerScales:
     def row_in(self, table: "ScaleTable") -> Row:
         if table not in self.rows:
             members = [member for held in self.family if (member := held()) and table not in member.rows]
-            for member, row in zip(members, table.new_rows(len(members)), strict=True):
+            rows = table.new_rows(len(members), self.identity.matrices)
+            for member, row in zip(members, rows, strict=True):
                 member.rows[table] = row if member.home is None else row.copy_(member.home)
                 if len(member.rows) > _TABLES_A_LAYER:
                     del member.rows[next(old for old, held in member.rows.items() if held is not member.home)]
@@ -168,10 +184,11 @@ class LayerScales:
 
     def read_only(self, recipe: Stateful, device: torch.device) -> None:
         """Makes the scales usable on `device`, and joins no table."""
+        experts = self.identity.matrices
         if self.home is None:
-            self.home = Row.detached(recipe.amax_history_len, recipe.fp8_format.value, device)
+            self.home = Row.detached(recipe.amax_history_len, recipe.fp8_format.value, device, experts)
         elif self.home.slots[FORWARD].scale.device != device:
-            self.home = Row.detached(self.home.length, self.home.limits, device).copy_(self.home)
+            self.home = Row.detached(self.home.length, self.home.limits, device, experts).copy_(self.home)
         if is_capturing():
             self._note_capture()
 
@@ -238,8 +255,8 @@ class ScaleTable:
         self._rows: list[weakref.ref[Row] | None] = []
         # The rows in the group's message, in order. They stay there even when their layers are gone,
         # because ranks collect garbage at different times.
-        self._shared: list[int] = []
-        self._shared_columns: list[tuple[int, ...]] = [(), ()]
+        self._shared: list[range] = []
+        self._messages = [Message(), Message()]
         self._shared_set: set[int] = set()
         self._shared_with: object = None
         self.description = describe(recipe)
@@ -255,29 +272,31 @@ class ScaleTable:
             table = _tables[key] = cls(recipe, device, group)
         return table
 
-    def new_rows(self, count: int) -> list[Row]:
+    def new_rows(self, count: int, experts: int) -> list[Row]:
         """Neighbours."""
         run = 0
-        for index, held in enumerate(self._rows):
-            run = 0 if (held and held()) or index in self._shared_set else run + 1
-            if run == count:
-                return [self._new_row(free) for free in range(index + 1 - count, index + 1)]
+        for end, held in enumerate(self._rows, 1):
+            run = 0 if (held and held()) or end - 1 in self._shared_set else run + 1
+            if run == count * experts:
+                return [self._new_row(range(at, at + experts)) for at in range(end - run, end, experts)]
         self._grow()
-        return self.new_rows(count)
+        return self.new_rows(count, experts)
 
-    def _new_row(self, index: int) -> Row:
-        row = Row([Slots(*bank.views(index), bank.fp8_max) for bank in self.banks], self, index)
+    def _new_row(self, indices: range) -> Row:
+        row = Row(
+            [Slots(*bank.views(indices), bank.fp8_max, bank.width) for bank in self.banks], self, indices
+        )
         row.clear()
-        self._rows[index] = weakref.ref(row)
+        self._rows[indices.start : indices.stop] = [weakref.ref(row)] * len(indices)
         return row
 
     def _grow(self) -> None:
         # Room for every layer built so far, so that the buffers move only if more are built later.
         # Multiples of 16 keep the update kernel on its aligned path.
         # A model that is converted block by block has a table for each.
-        expected = 1 if self.updated_by == "update_scales" else len(_layers.members())
+        expected = 1 if self.updated_by == "update_scales" else sum(layer.matrices for layer in live_layers())
         size = -(-max(2 * len(self._rows), expected) // 16) * 16
-        rows = [row for held in self._rows if held and (row := held())]
+        rows = {row for held in self._rows if held and (row := held())}
         for layer in _layers.members():
             if layer.home is not None and layer.home.table is self:
                 layer.announce_move()
@@ -285,7 +304,7 @@ class ScaleTable:
         for direction, bank in enumerate(self.banks):
             bank.grow(size)
             for row in rows:
-                row.slots[direction].point_at(*bank.views(row.index))
+                row.slots[direction].point_at(*bank.views(row.indices))
 
     def share(self, layers: list[LayerScales], group: ProcessGroup) -> None:
         """Before updates that are given `group`. Its ranks pass the same layers."""
@@ -298,22 +317,22 @@ class ScaleTable:
         """Reduces the amax that the waiting layers recorded, and renews their scales."""
         waiting = sorted(self.waiting[direction], key=lambda layer: layer.identity.serial)
         self.waiting[direction].clear()
-        bank, indices = self.banks[direction], [layer.row_in(self).index for layer in waiting]
+        bank, indices = self.banks[direction], [layer.row_in(self).indices for layer in waiting]
         by_tp_group: dict[ProcessGroup, list[int]] = {}
-        for layer, index in zip(waiting, indices, strict=True):
+        for layer, own in zip(waiting, indices, strict=True):
             layout = layer.identity.layout
             if layout.group is not None and not layout.lies_within(self.group):
-                columns = self._columns_to_reduce(direction, index, layout.gathered)
+                columns = self._columns_to_reduce(direction, own, layout.gathered)
                 by_tp_group.setdefault(layout.group, []).extend(columns)
         for tp_group, listed in by_tp_group.items():
             if listed:
-                bank.reduce(tuple(listed), tp_group)
-        if self.group is not None and not self._shared_set.issuperset(indices):
+                bank.reduce(bank.message([(listed, None)]), tp_group)
+        if self.group is not None and not self._shared_set.issuperset(own.start for own in indices):
             gc.collect()  # Discarded models must not answer on some ranks only.
             self._match_layers(self.group, _layers.members())
         if (group := self.group or shared_with) is not None:
             check_in_step(PASSES[direction], group, self.device)
-            bank.reduce(self._shared_columns[direction], group)
+            bank.reduce(self._messages[direction], group)
             indices = list(dict.fromkeys(self._shared + indices))
         self._note_update(direction, waiting)
         bank.update(indices)
@@ -331,10 +350,11 @@ class ScaleTable:
                     layer._scaled.add(name)
                 elif not (layer.has_scale(name) or is_capturing()):
                     newest = newest or NewestAmax(bank.history[0])
-                    layer._in_doubt[name] = newest, bank.columns(layer.rows[self].index)[SLOT_OF[name][1]]
+                    columns = bank.columns(layer.rows[self].indices)
+                    layer._in_doubt[name] = newest, columns[SLOT_OF[name][1] :: bank.width]
 
-    def _columns_to_reduce(self, direction: int, index: int, gathered: str | None) -> range:
-        columns = self.banks[direction].columns(index)
+    def _columns_to_reduce(self, direction: int, indices: range, gathered: str | None) -> range:
+        columns = self.banks[direction].columns(indices)
         if self.recipe.reduce_amax:
             return columns
         if gathered is None or SLOT_OF[gathered][0] != direction:
@@ -361,8 +381,10 @@ class ScaleTable:
                 layer.move_to(self)
             else:
                 layer.follow(row)
-            shared.append(row.index)
-        self._shared, self._shared_set = shared, set(shared)
-        self._shared_columns = [
-            tuple(c for index in shared for c in bank.columns(index)) for bank in self.banks
+            shared.append((row.indices, layer.identity.experts))
+        self._shared = [indices for indices, _ in shared]
+        self._shared_set = {index for indices in self._shared for index in indices}
+        self._messages = [
+            bank.message((bank.columns(indices), experts) for indices, experts in shared)
+            for bank in self.banks
         ]

@@ -18,6 +18,7 @@ _HEADER = struct.Struct("<8sIIIff")
 # Histories are padded to this length, so that a layer that never ran has the shape to load into.
 _STORED_LENGTH = 1024
 _COLUMNS = sum(SLOT_COUNTS)
+_DAMAGED = "{}: the stored scaling state is damaged"
 
 
 def _shape(length: int) -> tuple[int, int]:
@@ -25,16 +26,17 @@ def _shape(length: int) -> tuple[int, int]:
 
 
 def encode(scales: LayerScales) -> Tensor:
-    row = scales.home
+    """One record, or one for each expert."""
+    row, count = scales.home, scales.identity.matrices
     length, limits = (0, (0.0, 0.0)) if row is None else (row.length, row.limits)
-    values = np.zeros(_shape(length), "<f4")
+    values = np.zeros((count, *_shape(length)), "<f4")
     if row is not None:
-        parts = [torch.cat([slots.scale[None], slots.amax_history]) for slots in row.slots]
-        values[: 1 + length] = torch.cat(parts, dim=1).cpu().numpy()
+        parts = [torch.cat([s.scale[None], s.amax_history]).view(-1, count, s.width) for s in row.slots]
+        values[:, : 1 + length] = torch.cat(parts, dim=2).transpose(0, 1).cpu().numpy()
     scaled = sum(1 << bit for bit, name in enumerate(SLOT_OF) if scales.has_scale(name))
     scaled |= 0 if row is None else scales.weight.change(scales.is_split)
     header = _HEADER.pack(_MAGIC, _VERSION, length, scaled, *limits)
-    content = header + values.tobytes()
+    content = b"".join(header + record.tobytes() for record in values)
     if scaled:
         scales.weight.note_stored(content)
     return torch.frombuffer(bytearray(content), dtype=torch.uint8).clone()
@@ -42,37 +44,82 @@ def encode(scales: LayerScales) -> Tensor:
 
 def decode(scales: LayerScales, state: object) -> None:
     """Restores `scales` from what `encode` made. None and an empty tensor change nothing."""
+    decode_all([scales], state)
+
+
+def encode_all(layers: Sequence[LayerScales]) -> Tensor:
+    """One record after another, for a module with several GEMMs."""
+    return torch.cat([encode(layer) for layer in layers])
+
+
+def decode_all(layers: Sequence[LayerScales], state: object) -> None:
     if state is None or (isinstance(state, Tensor) and not state.numel()):
         return
-    name = scales.identity.name
-    content = _content(state)
+    content, name = _content(state), layers[0].identity.name
     if not content:
         warnings.warn(
             "an _extra_state that distfp8 did not write is left out: scales start anew", stacklevel=2
         )
         return
-    damaged = ValueError(f"{name}: the stored scaling state is damaged")
-    if len(content) < _HEADER.size:
-        raise damaged
-    _, version, length, scaled, *limits = _HEADER.unpack_from(content)
-    if version != _VERSION:
-        raise ValueError(f"{name}: the stored scaling state has format {version}; upgrade distfp8 to read it")
-    if len(content) != _HEADER.size + 4 * _shape(length)[0] * _COLUMNS:
-        raise damaged
+    records, wanted = _records(content, name), sum(layer.identity.matrices for layer in layers)
+    if len(records) != wanted:
+        raise ValueError(
+            f"{_DAMAGED.format(name)}, or another layer's: it has {len(records)} records, not {wanted}"
+        )
+    for layer in layers:
+        count = layer.identity.matrices
+        _restore(layer, records[:count])
+        del records[:count]
+
+
+def _records(content: bytes, name: str) -> list[bytes]:
+    records, start = [], 0
+    while start < len(content):
+        if len(content) < start + _HEADER.size or not content.startswith(_MAGIC, start):
+            raise ValueError(_DAMAGED.format(name))
+        _, version, length, *_ = _HEADER.unpack_from(content, start)
+        if version != _VERSION:
+            raise ValueError(
+                f"{name}: the stored scaling state has format {version}; upgrade distfp8 to read it"
+            )
+        end = start + _HEADER.size + 4 * _shape(length)[0] * _COLUMNS
+        if end > len(content):
+            raise ValueError(_DAMAGED.format(name))
+        records.append(content[start:end])
+        start = end
+    return records
+
+
+def _read(record: bytes, name: str) -> tuple[Row | None, int]:
+    """The scales, unless the layer had none, and the header's bits."""
+    _, _, length, bits, *limits = _HEADER.unpack_from(record)
     if not length:
-        scales.reset()
-        return
-    stored = np.frombuffer(content, "<f4", offset=_HEADER.size).reshape(_shape(length))[: 1 + length]
+        return None, 0
+    stored = np.frombuffer(record, "<f4", offset=_HEADER.size).reshape(_shape(length))[: 1 + length]
     if not (np.isfinite(stored).all() and (stored[0] > 0).all() and (stored >= 0).all() and min(limits) > 0):
-        raise damaged
+        raise ValueError(_DAMAGED.format(name))
     row = Row.detached(length, (limits[0], limits[1]), torch.device("cpu"))
     parts = torch.from_numpy(stored.astype(np.float32)).split(list(SLOT_COUNTS), dim=1)
     for slots, part in zip(row.slots, parts, strict=True):
         slots.scale.copy_(part[0])
         slots.amax_history.copy_(part[1:])
-    names = {name for bit, name in enumerate(SLOT_OF) if scaled >> bit & 1}
-    scales.restore(row, names, next((change for change in Change if scaled & change), Change.NONE))
-    if scales.weight.was_stored_with_other_values(content):
+    return row, bits
+
+
+def _restore(scales: LayerScales, records: list[bytes]) -> None:
+    rows, bits = zip(*(_read(record, scales.identity.name) for record in records), strict=True)
+    if not any(rows):
+        scales.reset()
+        return
+    # After a change of the expert-parallel size, the records may come from several ranks.
+    longest = max(filter(None, rows), key=lambda row: row.length)
+    whole = Row.detached(longest.length, longest.limits, torch.device("cpu"), len(rows))
+    for index, row in enumerate(rows):
+        if row is not None:
+            whole.of_expert(index).copy_(row)
+    names = {name for bit, name in enumerate(SLOT_OF) if all(each >> bit & 1 for each in bits)}
+    scales.restore(whole, names, next((c for c in Change if any(each & c for each in bits)), Change.NONE))
+    if scales.weight.was_stored_with_other_values(b"".join(records)):
         scales.note_new_weight()
 
 
@@ -86,22 +133,3 @@ def _content(state: object) -> bytes:
 
 def holds_scales(state: object) -> bool:
     return bool(_content(state))
-
-
-def encode_all(layers: Sequence[LayerScales]) -> Tensor:
-    """One record after another, for a module with several GEMMs."""
-    return torch.cat([encode(layer) for layer in layers])
-
-
-def decode_all(layers: Sequence[LayerScales], state: object) -> None:
-    content = _content(state)
-    if not (isinstance(state, Tensor) and content):
-        decode(layers[0], state)
-        return
-    start = 0
-    for layer in layers:
-        if len(content) < start + _HEADER.size or not content.startswith(_MAGIC, start):
-            raise ValueError(f"{layer.identity.name}: the stored scaling state is damaged")
-        size = _HEADER.size + 4 * _shape(_HEADER.unpack_from(content, start)[2])[0] * _COLUMNS
-        decode(layer, state[start:] if layer is layers[-1] else state[start : start + size])
-        start += size
