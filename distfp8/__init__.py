@@ -10,12 +10,14 @@ from distfp8.nn.classic import ColumnParallelLinear, RowParallelLinear
 from distfp8.nn.communication import set_tp_communication
 from distfp8.nn.convert import convert, update_scales
 from distfp8.nn.dot_product_attention import DotProductAttention
+from distfp8.nn.grouped_linear import GroupedLinear
 from distfp8.nn.layernorm_linear import LayerNormLinear
 from distfp8.nn.layernorm_mlp import LayerNormMLP
 from distfp8.nn.linear import Linear
 from distfp8.nn.module import clear_weight_caches, reset_scales
 from distfp8.nn.multihead_attention import MultiheadAttention
 from distfp8.nn.norms import LayerNorm, RMSNorm
+from distfp8.nn.padding import Fp8Padding, Fp8Unpadding
 from distfp8.nn.rotary import RotaryPositionEmbedding
 from distfp8.nn.sequence_parallel import reduce_sequence_parallel_grads
 from distfp8.nn.transformer_layer import TransformerLayer
@@ -52,6 +54,9 @@ __all__ = [
     "Float8CurrentScalingQuantizer",
     "Float8Quantizer",
     "Float8Tensor",
+    "Fp8Padding",
+    "Fp8Unpadding",
+    "GroupedLinear",
     "LayerNorm",
     "LayerNormLinear",
     "LayerNormMLP",

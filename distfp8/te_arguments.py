@@ -18,7 +18,15 @@ OVERLAP_KINDS = ("ub_overlap_ag", "ub_overlap_rs", "ub_overlap_rs_dgrad", "ub_bu
 ARGUMENTS = {
     **dict.fromkeys(("ub_tp_comm_overlap", *OVERLAP_KINDS), _OVERLAP),
     **dict.fromkeys(
-        ("ub_name", "seq_length", "micro_batch_size", "fast_zero_fill", "pad_between_seqs"), _HINT
+        (
+            "ub_name",
+            "seq_length",
+            "micro_batch_size",
+            "fast_zero_fill",
+            "pad_between_seqs",
+            "use_grouped_tensor",
+        ),
+        _HINT,
     ),
     # Only a decoder layer reads it.
     "enc_dec_attn_mask_type": _HINT,
@@ -38,6 +46,8 @@ ARGUMENTS = {
             "bottom_right_diagonal",
             "enc_dec_bottom_right_diagonal",
             "backward_override",
+            "out",
+            "dgrad_out",
         ),
         Unsupported((None,)),
     ),

@@ -182,7 +182,7 @@ def kernel_calls():
     def counting(name, function):
         return lambda *args, **kwargs: calls.update([name]) or function(*args, **kwargs)
 
-    names = ("cast", "cast_blocks", "gemm", "update_scales")
+    names = ("cast", "cast_blocks", "cast_groups", "gemm", "update_scales")
     with mock.patch.multiple(
         distfp8_kernels, **{name: counting(name, getattr(distfp8_kernels, name)) for name in names}
     ):

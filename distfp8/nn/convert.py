@@ -122,13 +122,20 @@ def _leave_fast_paths(model: nn.Module) -> None:
 
 def _gather_in_fp8(model: nn.Module, layers: dict[str, Fp8Module]) -> None:
     owners = Counter(id(parameter) for module in model.modules() for parameter in module._parameters.values())
-    tied = []
+    tied, experts = [], []
     for path, layer in layers.items():
         for state in layer._linear_states:
-            if owners[id(state.parameter())] > 1:
+            if state.identity.experts is not None:
+                experts.append(path)
+            elif owners[id(state.parameter())] > 1:
                 tied.append(path)
             else:
                 layer._gather_in_fp8(state)
+    if experts:
+        listed = _listed(list(dict.fromkeys(experts)))
+        warnings.warn(
+            f"fp8_all_gather leaves out {listed}: experts are gathered in high precision", stacklevel=3
+        )
     if tied:
         warnings.warn(
             f"fp8_all_gather leaves out {_listed(tied)}: a tied weight is gathered in high precision, "

@@ -33,7 +33,7 @@ class ModuleWithScales(nn.Module):
             meta |= {
                 "recipe": state.recipe,
                 "fp8_group": state.amax_group,
-                "num_gemms": len(self._linear_states),
+                "num_gemms": sum(each.identity.matrices for each in self._linear_states),
             }
             meta |= {"fp8_max_fwd": limits.max_fwd, "fp8_max_bwd": limits.max_bwd}
         if slots := joint_slots([state.scales for state in self._linear_states]):

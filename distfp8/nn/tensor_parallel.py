@@ -16,13 +16,13 @@ from distfp8.linear.steps import LinearStep
 from distfp8.nn.module import Fp8Module
 from distfp8.nn.tagged import parallel_tags
 from distfp8.parallel.distributed_tensors import is_dtensor, spread_like
-from distfp8.parallel.layout import Layout, checked_group
+from distfp8.parallel.layout import Experts, Layout, checked_group
 from distfp8.scaling.identity import next_default_name
 
 InitMethod = Callable[[Tensor], Any]
 ParametersSplit = Sequence[str] | Mapping[str, int] | None
 _COMMUNICATION = ("parallel_mode", "sequence_parallel", "explicit_expert_comm")
-_PARTITION_DIM = {None: -1, "column": 0, "row": 1}
+PARTITION_DIM = {None: -1, "column": 0, "row": 1}
 
 
 def default_init(weight: Tensor) -> None:
@@ -50,6 +50,8 @@ class GemmShape(NamedTuple):
     mode: str | None
     # If given, the whole weight has runs of this many rows, such as a gate, and a rank has a part of each.
     sections: tuple[int, ...] = ()
+    # If given, each of them has a weight of this shape.
+    experts: Experts | None = None
 
     @property
     def out_features(self) -> int:
@@ -94,7 +96,7 @@ class TensorParallelModule(Fp8Module):
         if not isinstance(tp_size, int) or tp_size < 1:
             raise ValueError(f"tp_size must be a positive integer, not {tp_size!r}")
         for gemm in gemms:
-            if gemm.mode not in _PARTITION_DIM:
+            if gemm.mode not in PARTITION_DIM:
                 raise ValueError(f"parallel_mode must be None, 'column' or 'row', not {gemm.mode!r}")
             if fuse_wgrad_accumulation and len(gemm.parts) > 1:
                 raise ValueError(
@@ -112,7 +114,9 @@ class TensorParallelModule(Fp8Module):
         alone = Layout(None, False, None)
         self._own(
             *(
-                LinearState(name or default, gemm.in_features, gemm.out_features, alone, names[0])
+                LinearState(
+                    name or default, gemm.in_features, gemm.out_features, alone, names[0], gemm.experts
+                )
                 for gemm, names in zip(gemms, self._weight_names, strict=True)
             )
         )
@@ -125,16 +129,8 @@ class TensorParallelModule(Fp8Module):
         self, bias: bool, dtype: torch.dtype | None, device: Any, fp8_all_gather: bool
     ) -> None:
         for gemm in self._gemms:
-            for prefix, rows in gemm.parts.items():
-                shape, dim = [rows, gemm.in_features], _PARTITION_DIM[gemm.mode]
-                if gemm.mode is not None:
-                    for size in gemm.sections or (shape[dim],):
-                        if size % self.tp_size:
-                            raise ValueError(
-                                f"{self.name}: {prefix}{('out_features', 'in_features')[dim]} ({size}) must "
-                                f"be divisible by the tensor-parallel size ({self.tp_size})"
-                            )
-                    shape[dim] //= self.tp_size
+            for prefix in gemm.parts:
+                shape = self._shard_shape(gemm, prefix)
                 weight = nn.Parameter(torch.empty(shape, dtype=dtype, device=device))
                 self.register_parameter(prefix + "weight", weight)
                 self.register_parameter(
@@ -143,6 +139,18 @@ class TensorParallelModule(Fp8Module):
         self.reset_parameters()
         for state in self._linear_states if fp8_all_gather else ():
             self._gather_in_fp8(state)
+
+    def _shard_shape(self, gemm: GemmShape, prefix: str) -> list[int]:
+        shape, dim = [gemm.parts[prefix], gemm.in_features], PARTITION_DIM[gemm.mode]
+        if gemm.mode is not None:
+            for size in gemm.sections or (shape[dim],):
+                if size % self.tp_size:
+                    raise ValueError(
+                        f"{self.name}: {prefix}{('out_features', 'in_features')[dim]} ({size}) must be "
+                        f"divisible by the tensor-parallel size ({self.tp_size})"
+                    )
+            shape[dim] //= self.tp_size
+        return shape
 
     def _gather_in_fp8(self, state: LinearState) -> None:
         if len(self._gemms[self._linear_states.index(state)].parts) == 1:
@@ -235,7 +243,7 @@ class TensorParallelModule(Fp8Module):
         # If the group comes later, Megatron makes it of neighbouring ranks.
         guess = dist.get_rank() % self.tp_size if dist.is_initialized() else 0
         rank = self._initialized_shard = guess if self.tp_group is None else self.tp_group.rank()
-        dim = _PARTITION_DIM[gemm.mode]
+        dim = PARTITION_DIM[gemm.mode]
         sections = whole.split(list(gemm.sections)) if gemm.sections else [whole]
         return torch.cat([section.chunk(self.tp_size, dim)[rank] for section in sections])
 
@@ -249,7 +257,7 @@ class TensorParallelModule(Fp8Module):
         """Sets Megatron's attributes, which torch drops when it replaces a Parameter. The user's stay."""
         splits: dict[str, dict[str, Any]] = {}
         for gemm in self._gemms:
-            tags = parallel_tags(_PARTITION_DIM[gemm.mode], sequence_parallel=False)
+            tags = parallel_tags(PARTITION_DIM[gemm.mode], sequence_parallel=False)
             if len(set(gemm.sections)) == 1:
                 tags["partition_stride"] = len(gemm.sections)
             elif gemm.sections:

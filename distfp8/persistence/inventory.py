@@ -1,5 +1,6 @@
 """What a model holds on this rank, under names that no wrapper changes."""
 
+import string
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from distfp8 import _compat
 from distfp8.linear.state import named_linear_states
+from distfp8.nn.grouped_linear import GroupedLinear
 from distfp8.nn.module import Fp8Module
 from distfp8.nn.norms import WithoutScales
 from distfp8.parallel.layout import checked_group
@@ -24,6 +26,8 @@ class LocalTensor(NamedTuple):
     local: Tensor
     placement: Placement
     owner: Tensor
+    # The name without the index of an expert, which all expert-parallel ranks have in common.
+    common_name: str
 
 
 def _wrapped_child(module: nn.Module) -> str | None:
@@ -100,8 +104,15 @@ class Inventory:
             if owner.is_meta:
                 raise CheckpointError(f"{name} is on the meta device: call to_empty first")
             group = _tp_group(name, paths[owner]) if getattr(owner, "tensor_model_parallel", False) else None
-            placement = placement_of(name, self.state[key], owner, group)
-            self.tensors[name] = LocalTensor(key, local_part(self.state[key]), placement, owner)
+            module, common_name, stacked = paths[owner][0][-1], name, None
+            if isinstance(module, GroupedLinear) and isinstance(owner, nn.Parameter):
+                common_name = name.rstrip(string.digits)
+                if index := name.removeprefix(common_name):
+                    name = f"{common_name}{module._experts.indices[int(index)]}"
+                else:
+                    stacked = module._experts
+            placement = placement_of(name, self.state[key], owner, group, stacked)
+            self.tensors[name] = LocalTensor(key, local_part(self.state[key]), placement, owner, common_name)
 
     def layout(self) -> dict[str, Any]:
         """Equal in two runs if this rank has the same part to play in both."""
@@ -115,7 +126,9 @@ class Inventory:
             if not linear.identity.layout.inferred
         ]
         groups = {(layout.group, layout.sequence_parallel) for layout in layouts if layout.group is not None}
-        return {
+        experts = {linear.identity.experts for linear in self.linear_states.values()}
+        places = sorted(list(each) for each in experts if each is not None and each.ep_size > 1)
+        return ({"experts": places} if places else {}) | {
             "shards": shards,
             "tp_groups": sorted((dist.get_process_group_ranks(group), split) for group, split in groups),
         }

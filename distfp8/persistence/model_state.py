@@ -1,8 +1,10 @@
 """A model's weights, buffers, extra state and scales."""
 
 import copy
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from distfp8.persistence.errors import CheckpointError, first_few
@@ -12,6 +14,7 @@ from distfp8.persistence.reading import Source
 from distfp8.persistence.scales import merged
 from distfp8.persistence.values import bytes_of, dtype_name
 from distfp8.scaling.delayed import stored_scales
+from distfp8.scaling.identity import LayerIdentity
 
 MODEL, SCALES = "model/", "scales/"
 
@@ -20,10 +23,20 @@ def _scales(inventory: Inventory) -> dict[str, Tensor]:
     return {name: stored_scales.encode(linear.scales) for name, linear in inventory.linear_states.items()}
 
 
+def _record_names(name: str, identity: LayerIdentity) -> list[str]:
+    """Each expert's scales stand under its index among all ranks' experts."""
+    return [name] if identity.experts is None else [f"{name}.{index}" for index in identity.experts.indices]
+
+
 def model_items(inventory: Inventory) -> dict[str, Item]:
     items = {MODEL + name: Item.of_tensor(h.local, h.placement) for name, h in inventory.tensors.items()}
     items |= {MODEL + name: Item.of_value(inventory.state[k], name) for name, k in inventory.values.items()}
-    return items | {SCALES + name: Item.of_tensor(state) for name, state in _scales(inventory).items()}
+    for name, state in _scales(inventory).items():
+        names = _record_names(name, inventory.linear_states[name].identity)
+        items |= {
+            SCALES + at: Item.of_tensor(part) for at, part in zip(names, state.chunk(len(names)), strict=True)
+        }
+    return items
 
 
 def check_names(saved: set[str], ours: set[str]) -> None:
@@ -49,16 +62,19 @@ def _request(source: Source, name: str, held: LocalTensor) -> Tensor:
     return source.request(stored, placement)
 
 
-def _saved_scales(source: Source, name: str, inventory: Inventory) -> Tensor | None:
+def _saved_record(source: Source, name: str, identity: LayerIdentity) -> Tensor | None:
     if source.same_layout:
         stored = source.find(SCALES + name)
         return None if stored is None else source.manifest.read_whole(stored)
     states = [source.manifest.read_whole(stored) for stored in source.manifest.versions(SCALES + name)]
-    return (
-        merged(states, inventory.linear_states[name].identity)
-        if len(states) > 1
-        else next(iter(states), None)
-    )
+    return merged(states, replace(identity, experts=None)) if len(states) > 1 else next(iter(states), None)
+
+
+def _saved_scales(source: Source, name: str, inventory: Inventory) -> Tensor | None:
+    identity = inventory.linear_states[name].identity
+    records = [_saved_record(source, each, identity) for each in _record_names(name, identity)]
+    found = [record for record in records if record is not None]
+    return torch.cat(found) if found else None
 
 
 class StagedModel:

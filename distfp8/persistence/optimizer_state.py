@@ -36,6 +36,10 @@ def _group_names(optimizer: Optimizer, inventory: Inventory) -> list[list[str]]:
     return [[names[parameter] for parameter in group["params"]] for group in optimizer.param_groups]
 
 
+def _common(names: list[str], inventory: Inventory) -> list[str]:
+    return list(dict.fromkeys(inventory.tensors[name].common_name for name in names))
+
+
 def _is_scalar(value: Any) -> bool:
     return value.ndim == 0 if isinstance(value, Tensor) else not isinstance(value, list | tuple | dict)
 
@@ -54,7 +58,10 @@ def optimizer_items(optimizer: Optimizer, inventory: Inventory) -> dict[str, Ite
     names, packed = _group_names(optimizer, inventory), dict(optimizer.state_dict())
     state, groups, items = dict(packed.pop("state")), [], {}
     for group, members in zip(packed.pop("param_groups"), names, strict=True):
-        groups.append({key: group[key] for key in group if key not in _NOT_SAVED} | {"params": members})
+        groups.append(
+            {key: group[key] for key in group if key not in _NOT_SAVED}
+            | {"params": _common(members, inventory)}
+        )
         for index, member in zip(group["params"], members, strict=True):
             for key, value in state.pop(index, {}).items():
                 if not isinstance(key, str) or "/" in key:
@@ -99,7 +106,7 @@ class StagedOptimizer:
             raise CheckpointError(
                 f"its optimizer is {self.settings['class']}, not {type(optimizer).__name__}"
             )
-        _check_groups(self.settings["param_groups"], self.names)
+        _check_groups(self.settings["param_groups"], [_common(names, inventory) for names in self.names])
         self.state: dict[str, dict[str, Any]] = defaultdict(dict)
         # Pairs of a tensor of the new state and the host tensor to fill it from.
         self.copies: list[tuple[Tensor, Tensor]] = []

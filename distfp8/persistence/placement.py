@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
+from distfp8.parallel.layout import Experts
 from distfp8.persistence.errors import CheckpointError
 
 # Along one dimension: the (start, length) of each stretch that a rank holds, in the order that it holds them.
@@ -104,9 +105,16 @@ def _mesh_cuts(name: str, tensor: DTensor, dim: int) -> list[tuple[int, int, int
     return cuts
 
 
-def placement_of(name: str, tensor: Tensor, tags: Any, tp_group: ProcessGroup | None) -> Placement:
-    """`tags` has Megatron's attributes, if there is a `tp_group`. A DTensor splits that TP shard further."""
+def placement_of(
+    name: str, tensor: Tensor, tags: Any, tp_group: ProcessGroup | None, experts: Experts | None
+) -> Placement:
+    """`tags` has Megatron's attributes, if there is a `tp_group`. A DTensor splits that TP shard further.
+
+    `experts` are those along the first dimension, if it has any.
+    """
     shape, ranges = list(tensor.shape), list(Placement.whole(tensor.shape).ranges)
+    if experts is not None:
+        shape[0], ranges[0] = experts.local * experts.ep_size, ((experts.indices.start, experts.local),)
     if tp_group is not None:
         dim, stride = getattr(tags, "partition_dim", None), getattr(tags, "partition_stride", 1)
         if dim is None or not -len(shape) <= dim < len(shape) or stride < 1 or shape[dim] % stride:
