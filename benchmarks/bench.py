@@ -21,6 +21,7 @@ PARTS = {
     "traffic": "Memory traffic",
     "saved_bytes": "Bytes saved for backward",
     "peak_memory": "Peak memory",
+    "expert_costs": "Experts",
     "growth": "Growth with depth",
     "communication": "Communication",
     "debugger": "The debugger",

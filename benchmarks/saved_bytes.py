@@ -44,7 +44,7 @@ class LeanNorm(nn.RMSNorm):
         return _LeanNorm.apply(x, self.weight)
 
 
-def _saved(run: Callable[[Tensor], object], batch: int) -> int:
+def saved_by(run: Callable[..., object], *inputs: Tensor) -> int:
     storages = {}
 
     def note(tensor: Tensor) -> Tensor:
@@ -56,12 +56,13 @@ def _saved(run: Callable[[Tensor], object], batch: int) -> int:
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        run(torch.randn(batch, LENGTH, SHAPE.hidden, dtype=torch.bfloat16, requires_grad=True))
+        run(*inputs)
     return sum(storage.nbytes() for storage in storages.values())
 
 
 def _bytes_per_token(*runs: Callable[[Tensor], object]) -> tuple[float, ...]:
-    return tuple((_saved(run, 3) - _saved(run, 2)) / LENGTH for run in runs)
+    few, many = (torch.randn(batch, LENGTH, SHAPE.hidden).bfloat16().requires_grad_() for batch in (2, 3))
+    return tuple((saved_by(run, many) - saved_by(run, few)) / LENGTH for run in runs)
 
 
 def plain(compiled: bool = False, torchao: bool = False) -> tuple[float, ...]:

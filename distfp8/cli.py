@@ -52,7 +52,7 @@ def _add_train(commands: Any) -> None:
 def _bench(options: argparse.Namespace) -> int:
     from distfp8.bench.commands import bench
 
-    return bench(options.arguments, options.toy)
+    return bench(options.arguments, options.toy, options.experts)
 
 
 def _tune(options: argparse.Namespace) -> int:
@@ -65,12 +65,15 @@ def _add_bench_and_tune(commands: Any) -> None:
     bench = commands.add_parser(
         "bench",
         help="time each recipe on this GPU, and say which to pick",
-        usage="%(prog)s [-h] [--toy] [CONFIG] [key=value ...]",
+        usage="%(prog)s [-h] [--toy] [--experts] [CONFIG] [key=value ...]",
         description="Times the linear layers of a trainer config under each recipe, beside bf16.",
         epilog="example: distfp8 bench model.hidden_size=4096 model.ffn_hidden_size=14336 train.seq_len=2048",
         allow_abbrev=False,
     )
     bench.add_argument("arguments", nargs="*", metavar="CONFIG, key=value", help="as for distfp8 train")
+    bench.add_argument(
+        "--experts", action="store_true", help="time DeepSeek-V3's and Qwen3's experts instead"
+    )
     bench.set_defaults(run=_bench)
     tune = commands.add_parser(
         "tune",

@@ -12,6 +12,7 @@ from harness.timing import Row, cell
 RECIPES = ("delayed", "current", "rowwise", "rowwise, bf16 wgrad", "blockwise")
 BREAK_EVEN = ("delayed", "current", "blockwise", "rowwise")
 ROOFLINE_TARGET, LAYER_TARGET, BANDWIDTH_TARGET = 0.95, 1.4, 0.85
+EXPERT_TARGETS = {"against bf16 grouped_mm": ("speed-up", 1.4), "fprop, TFLOP/s": ("fprop TFLOP/s", 1200)}
 SIZE = "tokens = in = out"
 
 
@@ -90,6 +91,11 @@ def summary(benchmarks: dict[str, Row], has_torchao: bool) -> list[Row]:
     ]
     target, labels = "Cast, norm and activation kernels against a copy", ["kernel", "bf16 input"]
     table.append(_worst(target, kernels, "of a copy", BANDWIDTH_TARGET, labels, complete("casts")))
+    in_blocks = [row for row in rows("experts") if row["recipe"] == "blockwise"]
+    for name, (key, goal) in EXPERT_TARGETS.items():
+        table.append(
+            _worst(f"Experts in blocks, {name}", in_blocks, key, goal, ["model"], complete("experts"))
+        )
     target, labels = "Against compiled torchao, at every shape", ["recipe", "tokens x in x out"]
     table.append(
         _worst(target, rows("against_torchao"), "over torchao", 1, labels, complete("against_torchao"))

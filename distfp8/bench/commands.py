@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 
 import distfp8_kernels as kernels
-from distfp8.bench import linears, timing, trainer_layers
-from distfp8.bench.tables import cell
+from distfp8.bench import experts, linears, timing, trainer_layers
+from distfp8.bench.tables import cell, table
 from distfp8.config_files import ConfigError
 from distfp8.train.config.arguments import parse_config
 from distfp8.train.preflight import check_layout
@@ -65,6 +65,12 @@ def _print_line(first: str, cells: Sequence[str]) -> None:
     print(first.ljust(19), *columns, sep="  ", flush=True)
 
 
+def _print_setup(device: str, toy: bool) -> None:
+    tuning = checked_tuning(torch.device(device))
+    print(f"device  {_TOY_NOTE if toy else torch.cuda.get_device_name()}")
+    print(f"tuning  {'built in' if tuning is None else tuning.path}")
+
+
 def _bench(arguments: Sequence[str], toy: bool) -> None:
     config = parse_config(arguments)
     check_layout(config, config.parallel.tp)
@@ -72,10 +78,9 @@ def _bench(arguments: Sequence[str], toy: bool) -> None:
         raise ConfigError("device=cpu has no FP8 units to time. --toy runs the same steps without a GPU.")
     device = _device(toy)
     shapes, recipes = trainer_layers.shapes_of(config), trainer_layers.recipes_of(config, device)
-    tuning, main_grad = checked_tuning(torch.device(device)), not config.parallel.fsdp
+    main_grad = not config.parallel.fsdp
     sizes = ", ".join(f"{name} {shape.inputs}x{shape.outputs}" for name, shape in shapes.items())
-    print(f"device  {_TOY_NOTE if toy else torch.cuda.get_device_name()}")
-    print(f"tuning  {'built in' if tuning is None else tuning.path}")
+    _print_setup(device, toy)
     print(f"layers  {sizes} on each of TP={config.parallel.tp} ranks, {shapes['qkv'].tokens:,} tokens")
     print("Forward and backward of the four together, without communication:\n")
     _print_line("recipe", (*_COLUMNS, *_RATES))
@@ -92,8 +97,19 @@ def _bench(arguments: Sequence[str], toy: bool) -> None:
     print(f"Pick {trainer_layers.pick(speedups)} for this config, which {way} main_grad.")
 
 
-def bench(arguments: Sequence[str], toy: bool) -> int:
-    return _exit_status("bench", lambda: _bench(arguments, toy), tolerates_failures=False)
+def _bench_experts(arguments: Sequence[str], toy: bool) -> None:
+    if arguments:
+        raise ConfigError("--experts has shapes of its own, and takes no config or setting")
+    device = _device(toy)
+    _print_setup(device, toy)
+    print("Forward and backward of one rank's experts, without communication:\n", flush=True)
+    shapes, effort = (experts.TOY_SHAPES, linears.TOY_EFFORT) if toy else (experts.SHAPES, linears.Effort())
+    print(table(list(experts.measure(shapes, linears.native_recipes(device), device, effort))))
+
+
+def bench(arguments: Sequence[str], toy: bool, of_experts: bool) -> int:
+    action = _bench_experts if of_experts else _bench
+    return _exit_status("bench", lambda: action(arguments, toy), tolerates_failures=False)
 
 
 def _tune(out: Path, toy: bool) -> None:

@@ -22,8 +22,8 @@ def input_and_gradient(tokens: tuple[int, ...], features: tuple[int, int], devic
 def both_passes(
     module: nn.Module, x: Tensor, dy: Tensor, *args: Any, recipe: Recipe | None = None, **kwargs: Any
 ) -> Pass:
-    """Gives the gradients of the input and of all parameters. Only a `main_grad` accumulates."""
-    leaves = [x, *module.parameters()]
+    """Gives the gradients of the inputs and of all parameters. Only a `main_grad` accumulates."""
+    leaves = [x, *module.parameters(), *(arg for arg in args if getattr(arg, "requires_grad", False))]
 
     def run() -> object:
         with contextlib.nullcontext() if recipe is None else distfp8.autocast(recipe=recipe):
