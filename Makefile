@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# The Megatron tests run on this version too, beside the one in constraints.txt.
+NEWEST_MEGATRON := 0.21.0
+SECOND_MEGATRON := .venv/newest-megatron/megatron_core-$(NEWEST_MEGATRON).dist-info
 
 .PHONY: train quick test lint bench gpu-check
 
@@ -9,7 +12,7 @@ train: $(INSTALLED)
 	PATH="$(CURDIR)/$(BIN):$$PATH" launch/local.sh $(ARGS)
 
 # With cached bytecode, the many processes that tests start need not compile the source again.
-test: lint
+test: lint $(SECOND_MEGATRON)
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 QUICK := tests/linear tests/modules/test_blocks.py tests/ops/test_basic_ops.py tests/debug/test_precision.py \
@@ -36,3 +39,9 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
 	touch $@
+
+# It asks for Python 3.12, but needs only two small things of that, which the tests supply.
+$(SECOND_MEGATRON): | $(INSTALLED)
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-deps --ignore-requires-python --python-version 3.12 --only-binary=:all: \
+		--target $(@D) megatron-core==$(NEWEST_MEGATRON)

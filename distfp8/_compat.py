@@ -133,6 +133,15 @@ def hooks_on(module: nn.Module) -> tuple[Any, Any, Any]:
     )
 
 
+def lone_forward_pre_hooks(module: nn.Module) -> list[Any] | None:
+    """Those of `module`. None if anything else sees its calls."""
+    is_wrapped = "forward" in module.__dict__ or module._compiled_call_impl is not None
+    on_all = torch_module._global_forward_pre_hooks or torch_module._global_backward_hooks
+    if is_wrapped or on_all or module._backward_hooks or any(hooks_on(module)[1:]):
+        return None
+    return list(module._forward_pre_hooks.values())
+
+
 # Distributed
 
 functional_collectives = torch.ops._c10d_functional

@@ -11,7 +11,7 @@ import os
 import zlib
 from collections.abc import Iterator
 from pydoc_data.topics import topics
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -24,8 +24,9 @@ from megatron.core.distributed import (
 )
 from megatron.core.models.gpt import GPTModel
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.pipeline_parallel import get_forward_backward_func
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 
 import distfp8.megatron
 from distfp8 import debug
@@ -33,9 +34,33 @@ from distfp8 import debug
 LENGTH, MICROBATCH, MICROBATCHES, VOCABULARY = 64, 4, 4, 256
 TEXT = torch.frombuffer(bytearray("".join(topics.values()).encode()), dtype=torch.uint8)
 RECIPES = ("none", "delayed", "current", "tensorwise", "blockwise", "mxfp8")
+# With --packed, a row holds three documents of these lengths. Each is padded to a multiple of 2 x --cp.
+DOCUMENTS, PADDED = (5, 32, 19), (8, 32, 24)
+LATENT_ATTENTION = {
+    "num_query_groups": None,
+    "q_lora_rank": 64,
+    "kv_lora_rank": 32,
+    "qk_head_dim": 16,
+    "qk_pos_emb_head_dim": 8,
+    "v_head_dim": 16,
+    "qk_layernorm": True,
+    "rope_type": "rope",
+}
 
 
-def make_config(tp: int, pp: int, sp: bool, recipe: str, **others: Any) -> TransformerConfig:
+class Batch(NamedTuple):
+    """What this rank has of a microbatch. The tensors are [batch, sequence]."""
+
+    tokens: torch.Tensor
+    labels: torch.Tensor
+    positions: torch.Tensor
+    loss_mask: torch.Tensor
+    packing: PackedSeqParams | None
+
+
+def make_config(
+    tp: int, pp: int, sp: bool, recipe: str, cp: int = 1, mla: bool = False, **others: Any
+) -> TransformerConfig:
     settings = {
         "num_layers": 4,
         "hidden_size": 128,
@@ -50,6 +75,7 @@ def make_config(tp: int, pp: int, sp: bool, recipe: str, **others: Any) -> Trans
         "attention_dropout": 0.0,
         "tensor_model_parallel_size": tp,
         "pipeline_model_parallel_size": pp,
+        "context_parallel_size": cp,
         "sequence_parallel": sp and tp > 1,
         "pipeline_dtype": torch.float32,
         "use_cpu_initialization": True,
@@ -61,6 +87,8 @@ def make_config(tp: int, pp: int, sp: bool, recipe: str, **others: Any) -> Trans
         settings |= {"fp8": "hybrid", "fp8_recipe": "tensorwise" if recipe == "current" else recipe}
     if recipe == "delayed":
         settings |= {"fp8_amax_history_len": 16, "fp8_amax_compute_algo": "max"}
+    if mla:
+        return MLATransformerConfig(**settings | LATENT_ATTENTION | others)
     return TransformerConfig(**settings | others)
 
 
@@ -69,9 +97,10 @@ def make_model(config: TransformerConfig, spec: Any = None, **others: Any) -> GP
         "pre_process": parallel_state.is_pipeline_first_stage(),
         "post_process": parallel_state.is_pipeline_last_stage(),
     }
+    positions = {"position_embedding_type": "rope" if config.multi_latent_attention else "learned_absolute"}
     # The one line that brings FP8.
     spec = spec or distfp8.megatron.get_gpt_decoder_block_spec(config)
-    return GPTModel(config, spec, VOCABULARY, LENGTH, **stage | others)
+    return GPTModel(config, spec, VOCABULARY, LENGTH, **stage | positions | others)
 
 
 @torch.no_grad()
@@ -94,41 +123,63 @@ def draw_by_name(model: GPTModel) -> None:
             weight.copy_(torch.cat(whole.chunk(ranks * stride, dim)[rank % ranks :: ranks], dim))
 
 
-def microbatches(step: int, shared: bool = True) -> list[torch.Tensor]:
+def make_batch(rows: torch.Tensor, packed: bool) -> Batch:
+    """`rows` are [batch, LENGTH + 1]. Packing puts them one after another."""
+    lengths, padded = (DOCUMENTS * len(rows), PADDED * len(rows)) if packed else ((LENGTH,), (LENGTH,))
+    tokens, labels = (each.reshape(-1, sum(padded)) for each in (rows[:, :-1], rows[:, 1:]))
+    positions = torch.cat([torch.arange(size) for size in padded])
+    is_real = positions < torch.tensor(lengths).repeat_interleave(torch.tensor(padded))
+    # Of each sequence, a context-parallel rank has one early and one late chunk.
+    ranks, rank = parallel_state.get_context_parallel_world_size(), parallel_state.get_context_parallel_rank()
+    chunks = [sequence.view(2 * ranks, -1) for sequence in torch.arange(sum(padded)).split(padded)]
+    ours = torch.cat([sequence[[rank, -1 - rank]].flatten() for sequence in chunks])
+    device, packing = torch.cuda.current_device(), None
+    if packed:
+        ends, padded_ends = (
+            torch.tensor((0, *sizes), device=device).cumsum(0, dtype=torch.int32)
+            for sizes in (lengths, padded)
+        )
+        packing = PackedSeqParams("thd", ends, ends, padded_ends, padded_ends, max(padded), max(padded))
+    whole = (tokens, labels, positions.expand_as(tokens), is_real.expand_as(tokens))
+    return Batch(*[each[:, ours].to(device) for each in whole], packing)
+
+
+def microbatches(step: int, shared: bool = True, packed: bool = False) -> list[Batch]:
     """The data-parallel ranks share each microbatch, so that delayed scales see the same ones."""
     seeded = torch.Generator().manual_seed(step)
     starts = torch.randint(len(TEXT) - LENGTH, (MICROBATCHES, MICROBATCH, 1), generator=seeded)
     if shared:
         ranks = parallel_state.get_data_parallel_world_size()
         starts = starts.chunk(ranks, 1)[parallel_state.get_data_parallel_rank()]
-    return list(TEXT[starts + torch.arange(LENGTH + 1)].long().to(torch.cuda.current_device()))
+    return [make_batch(rows, packed) for rows in TEXT[starts + torch.arange(LENGTH + 1)].long()]
 
 
-def forward_step(batches: Iterator[torch.Tensor], model: Any) -> tuple[torch.Tensor, Any]:
-    tokens = next(batches)
-    positions = torch.arange(LENGTH, device=tokens.device).expand(len(tokens), -1)
-    future = torch.ones(1, 1, LENGTH, LENGTH, dtype=torch.bool, device=tokens.device).triu(1)
-    output = model(tokens[:, :-1], positions, future, labels=tokens[:, 1:].contiguous())
-    count = torch.tensor(tokens[:, 1:].numel(), dtype=torch.int, device=tokens.device)
-    return output, lambda losses: (losses.sum(), count, {"loss": losses.mean().detach()})
+def forward_step(batches: Iterator[Batch], model: Any) -> tuple[torch.Tensor, Any]:
+    tokens, labels, positions, loss_mask, packing = next(batches)
+
+    def loss_of(losses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        total, count = (losses * loss_mask).sum(), loss_mask.sum(dtype=torch.int)
+        return total, count, torch.stack((total.detach(), count)).double()
+
+    # Attention is causal without a mask, and faster.
+    output = model(tokens, positions, None, labels=labels, loss_mask=loss_mask, packed_seq_params=packing)
+    return output, loss_of
 
 
-def run_schedule(model: Any, batches: list[torch.Tensor], forward_only: bool = False) -> float:
+def run_schedule(model: Any, batches: list[Batch], forward_only: bool = False) -> float:
     """The mean loss, on every rank."""
-    schedule = get_forward_backward_func()
+    schedule, tokens = get_forward_backward_func(), batches[0].tokens
     reports = (torch.no_grad()(schedule) if forward_only else schedule)(
         forward_step_func=forward_step,
         data_iterator=iter(batches),
         model=model,
         num_microbatches=len(batches),
-        seq_length=LENGTH,
-        micro_batch_size=len(batches[0]),
+        seq_length=tokens.shape[1] * parallel_state.get_context_parallel_world_size(),
+        micro_batch_size=len(tokens),
         forward_only=forward_only,
     )
     # Only the last stage has reports.
-    totals = torch.tensor(
-        [sum(float(report["loss"]) for report in reports), float(len(reports))], device=batches[0].device
-    )
+    totals = sum(reports, tokens.new_zeros(2, dtype=torch.float64))
     dist.all_reduce(totals)
     return float(totals[0] / totals[1])
 
@@ -141,7 +192,7 @@ def wrap(model: GPTModel, overlap: bool = True) -> tuple[Any, Any]:
     return wrapped, get_megatron_optimizer(settings, [wrapped])
 
 
-def train_step(model: Any, optimizer: Any, batches: list[torch.Tensor]) -> float:
+def train_step(model: Any, optimizer: Any, batches: list[Batch]) -> float:
     model.zero_grad_buffer()
     optimizer.zero_grad()
     loss = run_schedule(model, batches)
@@ -153,6 +204,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tp", type=int, default=1, help="tensor-parallel ranks")
     parser.add_argument("--pp", type=int, default=1, help="pipeline stages")
+    parser.add_argument("--cp", type=int, default=1, choices=(1, 2, 4), help="context-parallel ranks")
+    parser.add_argument("--packed", action="store_true", help="pack documents of several lengths")
+    parser.add_argument("--mla", action="store_true", help="multi-latent attention")
     parser.add_argument("--sp", action="store_true", help="sequence parallelism")
     parser.add_argument("--recipe", choices=RECIPES, default="delayed")
     parser.add_argument("--steps", type=int, default=10)
@@ -161,24 +215,24 @@ def main() -> None:
     args = parser.parse_args()
     if "WORLD_SIZE" not in os.environ:
         parser.error("start it with torchrun")
-    replicas, rest = divmod(int(os.environ["WORLD_SIZE"]), args.tp * args.pp)
+    replicas, rest = divmod(int(os.environ["WORLD_SIZE"]), args.tp * args.pp * args.cp)
     if rest or not replicas or MICROBATCH % replicas:
-        parser.error(f"the ranks must be --tp x --pp x a data-parallel size that divides {MICROBATCH}")
+        parser.error(f"the ranks must be --tp x --pp x --cp x a data-parallel size that divides {MICROBATCH}")
 
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     else:
         distfp8.megatron.run_on_cpu()
     dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
-    parallel_state.initialize_model_parallel(args.tp, args.pp)
+    parallel_state.initialize_model_parallel(args.tp, args.pp, context_parallel_size=args.cp)
     tensor_parallel.model_parallel_cuda_manual_seed(0)
-    model = make_model(make_config(args.tp, args.pp, args.sp, args.recipe))
+    model = make_model(make_config(args.tp, args.pp, args.sp, args.recipe, args.cp, args.mla))
     draw_by_name(model)
     model, optimizer = wrap(model)
     if args.debug_config:
         debug.initialize(args.debug_config, log_dir=args.log_dir)
     for step in range(args.steps):
-        loss = train_step(model, optimizer, microbatches(step))
+        loss = train_step(model, optimizer, microbatches(step, packed=args.packed))
         if args.debug_config:
             debug.step()
         if dist.get_rank() == 0:

@@ -41,6 +41,9 @@ NOT_TORCHS = {
     "_exit",
     "_get_cuda_rng_state",
     "_set_cuda_rng_state",
+    "_roll_tensor_packed_seq",
+    "_get_main_param_and_optimizer_states",
+    "_set_main_param_and_optimizer_states",
 }
 # Strings that are parts of our own names, and attributes in old pickles.
 OURS = re.compile(r"(?i)_distfp8_\w+|_columnwise|_max_over_orientations|_weight|_place|_sites?|_described")
@@ -331,9 +334,11 @@ def test_hooks_on(monkeypatch, kind, position, is_global):
     module = nn.Identity()
     owner, prefix = (torch_module, "register_module") if is_global else (module, "register")
     with getattr(owner, f"{prefix}_{kind}_hook")(print):
+        is_lone = kind == "forward_pre" and not is_global
+        assert _compat.lone_forward_pre_hooks(module) == ([print] if is_lone else None)
         assert _sees(module) == [position]
         assert list(_compat.forward_hooks(module).values()) == [print] * (kind == "forward" and not is_global)
-    assert _sees(module) == []
+    assert _sees(module) == _compat.lone_forward_pre_hooks(module) == []
 
 
 def test_a_replaced_or_compiled_forward_sees_the_input():
@@ -341,6 +346,7 @@ def test_a_replaced_or_compiled_forward_sees_the_input():
     replaced.forward = abs
     compiled.compile(backend="eager")
     assert _sees(replaced) == _sees(compiled) == [0]
+    assert _compat.lone_forward_pre_hooks(replaced) is _compat.lone_forward_pre_hooks(compiled) is None
 
 
 def _groups():

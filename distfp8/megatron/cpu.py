@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from megatron.core.models.common.embeddings import rotary_pos_embedding
 from megatron.core.tensor_parallel import random
 
 _FACTORIES = ("arange", "empty", "full", "ones", "tensor", "zeros")
@@ -16,6 +17,8 @@ def _on_cpu(factory: Callable[..., Any]) -> Callable[..., Any]:
     def make(*args: Any, **options: Any) -> Any:
         if str(options.get("device")).startswith("cuda"):
             options["device"] = "cpu"
+        if options.get("pin_memory"):
+            options["pin_memory"] = False
         return factory(*args, **options)
 
     return make
@@ -29,11 +32,18 @@ def _as_cuda_type(original: Callable[..., Any]) -> Callable[..., Any]:
     return type_of
 
 
+class _TorchWithoutGPU:
+    """For a file that calls `torch.device("cuda", ...)`. As a class, that cannot be replaced in torch."""
+
+    def __getattr__(self, name: str) -> Any:
+        return (lambda *_: torch.device("cpu")) if name == "device" else getattr(torch, name)
+
+
 @functools.cache
 def run_on_cpu() -> None:
     """Call it once in each rank, before any call to Megatron. It patches torch for the rest of the process.
 
-    The config then needs `use_cpu_initialization=True`, and the model an explicit `attention_mask`.
+    The config then needs `use_cpu_initialization=True`.
     """
     if torch.cuda.is_available():
         raise RuntimeError(
@@ -45,12 +55,14 @@ def run_on_cpu() -> None:
         torch.cuda: {
             "current_device": lambda: cpu,
             "current_stream": torch.cpu.current_stream,
+            "is_current_stream_capturing": lambda: False,
             "synchronize": lambda device=None: None,
             "manual_seed": generator.manual_seed,
             "get_rng_state": lambda *_, **__: generator.get_state(),
         },
         # Megatron's optimizer sorts parameters by the names of their CUDA types.
         torch.Tensor: {"type": _as_cuda_type(torch.Tensor.type), "cuda": lambda tensor, *_, **__: tensor},
+        rotary_pos_embedding: {"torch": _TorchWithoutGPU()},
         random: {
             "_get_cuda_rng_state": lambda *_, **__: generator.get_state(),
             "_set_cuda_rng_state": lambda state, *_, **__: generator.set_state(state),

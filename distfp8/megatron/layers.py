@@ -12,8 +12,8 @@ from torch.distributed import ProcessGroup
 from distfp8.linear.steps import LinearStep
 from distfp8.megatron.dense_layer import DenseLayer
 from distfp8.megatron.norm import device_of
+from distfp8.megatron.patches import apply_patches
 from distfp8.megatron.place import find_place
-from distfp8.megatron.recompute import provide_checkpoint
 from distfp8.megatron.settings import check_supported, refuse_if_set, scope_of
 from distfp8.nn.classic import row_sections
 from distfp8.nn.layernorm_linear import LayerNormLinear
@@ -29,6 +29,7 @@ _UNSUPPORTED = (
     "grad_output_buffer",
     "disable_grad_reduce",
 )
+_SPLIT_AXES = {"column": {"weight": 0, "bias": 0}, "row": {"weight": 1}, None: {}}
 
 
 class _Adapter(TensorParallelModule):
@@ -41,7 +42,7 @@ class _Adapter(TensorParallelModule):
 
     def __init__(
         self,
-        mode: str,
+        mode: str | None,
         input_size: int,
         output_size: int,
         *,
@@ -52,11 +53,15 @@ class _Adapter(TensorParallelModule):
         stride: int = 1,
         tp_comm_buffer_name: str | None = None,
         tp_group: ProcessGroup | None = None,
+        pg_collection: Any = None,
         name: str | None = None,
         **unsupported: Any,
     ) -> None:
+        apply_patches()
         check_supported(config)
         refuse_if_set(unsupported, _UNSUPPORTED)
+        if tp_group is None and pg_collection is not None:
+            tp_group = pg_collection.tp
         place, group = find_place(tp_comm_buffer_name), get_tensor_model_parallel_group_if_none(tp_group)
         if isinstance(place.spec, DenseLayer) and place.layer_index is not None:
             place.spec.check(config, place.layer_index)
@@ -81,9 +86,8 @@ class _Adapter(TensorParallelModule):
         self.input_size, self.output_size, self.skip_bias_add = input_size, output_size, skip_bias_add
         # Megatron zeroes `main_grad`, and may run its schedule twice before a step.
         self._linear_state.own_scope, self._linear_state.overwrites_main_grad = scope, False
-        sections = row_sections(mode, output_size, stride)
+        sections = row_sections(mode or "column", output_size, stride)
         self._reinitialize(init_method if config.perform_initialization else skip_init, sections)
-        provide_checkpoint(config)
 
     def _norm_options(self, config: Any) -> dict[str, Any]:
         return {}
@@ -110,19 +114,24 @@ class _Adapter(TensorParallelModule):
         fuses = hasattr(weight, "main_grad") and hasattr(weight, "grad_added_to_main_grad")
         return step._replace(fuse_wgrad=fuses)
 
-    def _pair(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        caches = not getattr(self.config, "disable_parameter_transpose_cache", False)
-        if getattr(self.config, "fp32_residual_connection", False):
-            x = x.to(self._linear_state.parameter().dtype)
-        result = super().forward(x, self.is_first_microbatch if caches else None)
-        if self.is_first_microbatch:
+    def _as_input(self, x: Tensor) -> Tensor:
+        is_wide = getattr(self.config, "fp32_residual_connection", False)
+        return x.to(self._linear_state.parameter().dtype) if is_wide else x
+
+    def _take_first_microbatch(self) -> bool | None:
+        is_first = self.is_first_microbatch
+        if is_first:
             self.is_first_microbatch = False
+        return None if getattr(self.config, "disable_parameter_transpose_cache", False) else is_first
+
+    def _pair(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        result = super().forward(self._as_input(x), self._take_first_microbatch())
         return result if self.skip_bias_add else (result, None)
 
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: tuple[Any, ...] = (), metadata: dict[str, Any] | None = None
     ) -> dict[str, Any]:
-        axes = {"weight": 0, "bias": 0} if self._gemms[0].mode == "column" else {"weight": 1}
+        axes = _SPLIT_AXES[self._gemms[0].mode]
         replicas = (metadata or {}).get("dp_cp_group") or parallel_state.get_data_parallel_group(True)
         return make_sharded_tensors_for_checkpoint(
             self.state_dict(keep_vars=True),
@@ -177,3 +186,23 @@ class RowParallelLinear(_Adapter, Linear):
 
     def forward(self, input_: Tensor) -> tuple[Tensor, Tensor | None]:  # type: ignore[override]
         return self._pair(input_ if self.input_is_parallel else split_features(input_, self.tp_group))
+
+
+class DownProjection(_Adapter, Linear):
+    """Of multi-latent attention. Every rank has the whole weight, as in Transformer Engine's spec."""
+
+    def __init__(
+        self, input_size: int, output_size: int, *, gather_output: bool = False, **options: Any
+    ) -> None:
+        """`gather_output` changes nothing, because the output is whole."""
+        super().__init__(None, input_size, output_size, **options)
+        self._has_rotary_key = options.get("tp_comm_buffer_name") == "kv_down_proj"
+
+    def forward(self, input_: Tensor) -> tuple[Tensor, Tensor | None]:  # type: ignore[override]
+        output, bias = self._pair(input_)
+        if self._has_rotary_key and self.tp_size > 1 and not self.sequence_parallel:
+            # All ranks' heads read that key. Megatron sums its gradient only under sequence parallelism.
+            latent, key = output.tensor_split([self.config.kv_lora_rank], -1)
+            key = tensor_parallel.copy_to_tensor_model_parallel_region(key, self._group)
+            output = torch.cat((latent, key), -1)
+        return output, bias

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from megatron.core.transformer.attention import Attention
+from megatron.core.transformer.multi_token_prediction import MultiTokenPredictionLayer
 from megatron.core.transformer.transformer_layer import BaseTransformerLayer
 from torch import nn
 
@@ -16,6 +17,7 @@ class Place(NamedTuple):
     layer_index: int | None
     # The submodules that its transformer layer is built from.
     spec: Any = None
+    tp_group: Any = None
 
 
 def find_place(buffer_name: str | None) -> Place:
@@ -24,14 +26,17 @@ def find_place(buffer_name: str | None) -> Place:
     owners = (frame.f_locals.get("self") for frame in _compat.running_frames("__init__"))
     modules: list[Any] = [owner for owner in owners if isinstance(owner, nn.Module)]
     layer = next((module for module in modules if isinstance(module, BaseTransformerLayer)), None)
-    # By name, because importing its module is slow.
-    mtp = next((module for module in modules if type(module).__name__ == "MultiTokenPredictionLayer"), None)
+    mtp = next((module for module in modules if isinstance(module, MultiTokenPredictionLayer)), None)
     part = next((f"{m.attention_type}_attention" for m in modules if isinstance(m, Attention)), "mlp")
     leaf = buffer_name and f"{part}.linear_{buffer_name}"
+    group = getattr(layer, "tp_group", None)
     if mtp is not None:
         # Without the attribute of its inner layer, which differs between versions.
-        return Place(f"mtp.layers.{mtp.layer_number - 1}.{'eh_proj' if layer is None else leaf}", None)
+        name = f"mtp.layers.{mtp.layer_number - 1}.{'eh_proj' if layer is None else leaf}"
+        return Place(name, None, None, group)
     if layer is None or not hasattr(layer, "layer_number"):
         return Place(None, None)
     index = layer.layer_number - 1
-    return Place(leaf and f"decoder.layers.{index}.{leaf}", index, getattr(layer, "submodules_config", None))
+    return Place(
+        leaf and f"decoder.layers.{index}.{leaf}", index, getattr(layer, "submodules_config", None), group
+    )

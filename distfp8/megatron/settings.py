@@ -1,5 +1,7 @@
 """What a `TransformerConfig` asks of an FP8 layer."""
 
+import functools
+import logging
 import pkgutil
 import warnings
 import weakref
@@ -44,6 +46,12 @@ def check_supported(config: Any) -> None:
     for option, harmless in options.items():
         if (value := getattr(config, option, harmless[0])) not in harmless:
             raise ValueError(f"distfp8 does not support config.{option}={value!r}")
+
+
+@functools.cache
+def report_slower_path(text: str) -> None:
+    """Once, and in the log: the config is valid and the results are right."""
+    logging.getLogger("distfp8.megatron").warning(text)
 
 
 def refuse_if_set(arguments: dict[str, Any], known: tuple[str, ...]) -> None:

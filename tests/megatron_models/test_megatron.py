@@ -1,16 +1,22 @@
 """Real megatron-core models on CPU ranks of their own."""
 
+import collections
 import contextlib
 import functools
 import importlib
 import json
 import os
+import pkgutil
 import subprocess
 import sys
+import typing
+import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+import typing_extensions
 
 import oracle
 from distfp8 import debug
@@ -18,6 +24,7 @@ from marks import needs_megatron
 from ranks import RankPool
 
 pytestmark = needs_megatron
+NEWEST = Path(__file__).parents[2] / ".venv" / "newest-megatron"
 LAYOUTS = {
     "tp2 sp": {"tp": 2, "sp": True},
     "tp2 dp2": {"tp": 2, "shared": True},
@@ -31,17 +38,36 @@ GPT2 = {
     "add_bias_linear": True,
     "qk_layernorm": True,
 }
+only_installed = pytest.mark.parametrize("folder", ["installed"], indirect=True)
 
 
-def _call(name, *args, **options):
-    return getattr(importlib.import_module("megatron_runs"), name)(*args, **options)
+def _as_in_python_3_12():
+    """All that the newest megatron-core needs of it."""
+    warn, typing.override = warnings.warn, typing_extensions.override
+
+    def without_prefixes(message, category=None, stacklevel=1, source=None, skip_file_prefixes=()):
+        warn(message, category, stacklevel + 1, source)
+
+    warnings.warn = without_prefixes
+
+
+def _call(folder, name, *args, **options):
+    if folder is not None and str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+        _as_in_python_3_12()
+        # It replaces this function, and the test's own process could then not unpickle a tensor.
+        with mock.patch.object(torch.storage, "_load_from_bytes", torch.storage._load_from_bytes):
+            importlib.import_module("megatron.core")
+    # Megatron compiles its small fusions, which takes seconds in each rank.
+    torch.compiler.set_stance("force_eager")
+    return pkgutil.resolve_name(name if ":" in name else f"megatron_runs:{name}")(*args, **options)
 
 
 @contextlib.contextmanager
-def _ranks(size):
-    """Calls a function of megatron_runs.py on each rank."""
+def _ranks(size, folder):
+    """Calls a function of megatron_runs.py, or "module:function", on each rank."""
     pool = RankPool(size)
-    yield functools.partial(pool.run, _call)
+    yield functools.partial(pool.run, _call, folder)
     # Megatron's checkpoint writers would outlive their ranks.
     psutil = importlib.import_module("psutil")
     for rank in pool.processes:
@@ -50,25 +76,34 @@ def _ranks(size):
     pool.close()
 
 
+@pytest.fixture(scope="module", params=["installed", "newest"])
+def folder(request):
+    """Where the megatron-core is that comes before the installed one."""
+    if request.param == "newest" and not NEWEST.exists():
+        pytest.skip("`make test` installs the newest megatron-core")
+    return NEWEST if request.param == "newest" else None
+
+
 @pytest.fixture(scope="module")
-def run():
-    with _ranks(4) as call:
+def run(folder):
+    with _ranks(4, folder) as call:
         yield call
 
 
 @pytest.fixture(scope="module")
-def run_alone():
-    with _ranks(1) as call:
+def run_alone(folder):
+    with _ranks(1, folder) as call:
         yield call
 
 
 @pytest.fixture(scope="module")
 def alone(run_alone):
-    return functools.cache(lambda recipe: run_alone("losses", recipe=recipe)[0])
+    return functools.cache(lambda recipe, **options: run_alone("losses", recipe=recipe, **options)[0])
 
 
-def test_importing_patches_nothing(run_alone):
+def test_importing_patches_nothing(run_alone, folder):
     assert all(run_alone("nothing_was_patched"))
+    assert folder is None or folder in run_alone("location")[0].parents
 
 
 def test_distfp8_does_not_need_megatron():
@@ -112,7 +147,8 @@ def test_every_layout_follows_one_rank(run, alone, recipe, layout):
     )
 
 
-def test_the_example_on_one_real_rank(alone):
+@only_installed
+def test_the_example_on_one_real_rank(run_alone):
     script = Path(__file__).parents[2] / "examples" / "megatron_gpt.py"
     launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     environment = os.environ | {
@@ -121,11 +157,13 @@ def test_the_example_on_one_real_rank(alone):
         "OMP_NUM_THREADS": "1",
     }
     output = subprocess.check_output(
-        [*launch, script, "--steps", "3", "--recipe", "delayed"], env=environment
+        [*launch, script, "--steps", "3", "--recipe", "delayed", "--packed", "--mla"], env=environment
     )
     records = [json.loads(line) for line in output.splitlines()]
     assert [record["step"] for record in records] == [0, 1, 2]
-    assert [record["loss"] for record in records] == pytest.approx(alone("delayed"), abs=5e-4)
+    assert [record["loss"] for record in records] == pytest.approx(
+        run_alone("losses_of_the_example", recipe="delayed", packed=True, mla=True)[0], abs=5e-4
+    )
 
 
 @pytest.mark.parametrize(
@@ -178,7 +216,7 @@ def test_a_recomputed_multi_token_prediction_layer_trains(run_alone):
 
 @pytest.mark.parametrize("recompute", [{}, FULL], ids=["plain", "recomputed"])
 def test_one_cast_a_step_and_one_update_a_pass(run, recompute):
-    assert run("counts", 2, 2, **SMALL, **recompute) == [({1}, 2 * 4)] * 4
+    assert run("counts", 2, 2, **SMALL, **recompute) == [({1}, 2 * 2)] * 4
 
 
 def test_first_and_last_layers_stay_in_high_precision(run):
@@ -212,7 +250,10 @@ def test_the_amax_group(run, tp_only):
 
 def test_checkpoints_reshard_and_cross_between_the_specs(run, tmp_path):
     ours, stock = tmp_path / "ours", tmp_path / "stock"
-    saved = run("save", ours, True, tp=2, sp=True, recipe="delayed", **SMALL)[0]
+    saved = run("save", ours, True, tp=2, sp=True, recipe="delayed", spec="their attention", **SMALL)[0]
+    assert run("load", ours, tp=2, sp=True, recipe="delayed", **SMALL)[0][0] == pytest.approx(
+        saved[0], abs=1e-5
+    )
     loaded = run("load", ours, tp=2, pp=2, recipe="delayed", spec="unfused", **SMALL)
     for name, found in (loaded[0][1] | loaded[2][1]).items():
         assert torch.equal(found, saved[1].pop(name))
@@ -233,3 +274,141 @@ def test_shared_experts_that_overlap(run, sp, recipe):
         for ours, without_overlap, stock in zip(*results, strict=True):
             oracle.assert_close(ours, without_overlap)
             oracle.assert_close(ours, stock, 1e-5 if recipe == "none" else 0.2)
+
+
+def test_a_custom_recipe(run_alone):
+    assert run_alone("casts_of_a_custom_recipe")[0] == {"cast_blocks": 2 * 3 * 2, "gemm": 2 * 3}
+
+
+def test_delay_wgrad_compute(run_alone):
+    run_alone("delayed_weight_gradients")
+
+
+def test_the_fused_mlp_computes_what_megatrons_does(run_alone):
+    fused = {"swiglu", "relu", "squared relu", "fast gelu", "quick geglu", "tanh gelu"}
+    assert run_alone("the_fused_mlp_is_megatrons")[0] == fused
+
+
+def test_the_fused_mlp_waits_for_its_weights(run):
+    assert run("losses_with_overlapped_gathers", True) == run("losses_with_overlapped_gathers", False)
+
+
+@pytest.mark.parametrize("model", [{"rope": True}, {"mla": True}], ids=["grouped", "mla"])
+def test_packed_documents_are_those_run_apart(run_alone, model):
+    run_alone("attention_runs:packed_and_apart", **model)
+
+
+def test_a_given_mask_is_never_dropped(run_alone):
+    run_alone("attention_runs:masks")
+
+
+def test_what_only_megatrons_attention_has_is_served_by_it(run_alone):
+    run_alone("attention_runs:other_softmax")
+
+
+def test_bytes_kept_for_backward(run_alone):
+    ours, doubled, plain = run_alone("attention_runs:bytes_kept")[0]
+    print(f"\nAt 4,096 tokens: {ours / plain:.3f} of plain bf16. At 8,192: {doubled / ours:.3f} times that.")
+    assert ours <= 0.70 * plain and doubled <= 2 * ours
+
+
+def _whole(ranks):
+    """(losses, each gradient's norm, the layers in FP8) of the whole model."""
+    squares = collections.Counter()
+    for _, shares, _ in ranks:
+        squares.update(shares)
+    return ranks[0][0], {name: square**0.5 for name, square in squares.items()}, ranks[0][2]
+
+
+@pytest.fixture(scope="module")
+def one_rank(run_alone):
+    return functools.cache(lambda **model: _whole(run_alone("losses_and_gradients", **model, **SMALL)))
+
+
+DEEPSEEK = {"mla": True, "mtp_num_layers": 1, "mtp_loss_scaling_factor": 1.0}
+TP2_CP2 = {"tp": 2, "cp": 2, "sp": True}
+# (model, layout), in an order that reuses the layouts.
+SPLITS = {
+    "cp4 p2p": ({"rope": True}, {"cp": 4, "cp_comm_type": "p2p"}),
+    "cp4 packed": ({"packed": True}, {"cp": 4}),
+    "tp2 sp cp2 a2a packed": ({"packed": True, "rope": True}, TP2_CP2 | {"cp_comm_type": "a2a"}),
+    "tp2 sp cp2 mla mtp packed": (DEEPSEEK | {"packed": True}, TP2_CP2),
+    "tp2 cp2 mla mtp": (DEEPSEEK, TP2_CP2 | {"sp": False, "cp_comm_type": "a2a"}),
+    "gpt_layer_spec": ({"mtp_num_layers": 1, "qk_layernorm": True}, TP2_CP2 | {"spec": "gpt_layer_spec"}),
+    "mla_layer_spec": (DEEPSEEK, TP2_CP2 | {"spec": "mla_layer_spec"}),
+}
+
+
+@pytest.mark.parametrize("split", SPLITS)
+def test_without_fp8_split_sequences_follow_one_rank(run, one_rank, split):
+    model, layout = SPLITS[split]
+    losses, gradients, _ = _whole(run("losses_and_gradients", **model, **layout, **SMALL))
+    assert losses == pytest.approx(one_rank(**model)[0], abs=1e-5)
+    assert gradients == pytest.approx(one_rank(**model)[1], rel=1e-5)
+
+
+@pytest.mark.parametrize(("recipe", "sp"), [("delayed", False), ("tensorwise", True), ("mxfp8", True)])
+def test_in_fp8_split_sequences_follow_one_rank(run, one_rank, recipe, sp):
+    model = DEEPSEEK | {"packed": True, "recipe": recipe}
+    losses, gradients, in_fp8 = _whole(run("losses_and_gradients", **model, **TP2_CP2 | {"sp": sp}, **SMALL))
+    print(
+        "FIG",
+        recipe,
+        [a - b for a, b in zip(losses, one_rank(**model)[0], strict=True)],
+        max(abs(gradients[k] / v - 1) for k, v in one_rank(**model)[1].items()),
+    )
+    # Only delayed scaling shares its scales between the context-parallel ranks.
+    assert losses == pytest.approx(one_rank(**model)[0], abs=5e-4 if recipe == "delayed" else 5e-3)
+    assert gradients == pytest.approx(one_rank(**model)[1], rel=0.05)
+    layers = ("decoder.layers.0", "decoder.layers.1", "mtp.layers.0")
+    assert {f"{layer}.self_attention.linear_{x}_down_proj" for layer in layers for x in ("q", "kv")} < in_fp8
+
+
+def test_statistics_count_each_token_once(run, run_alone, tmp_path):
+    run_alone("attention_runs:statistics", tmp_path / "whole")
+    logs = {"sp": TP2_CP2, "no sp": TP2_CP2 | {"sp": False}}
+    for name, layout in logs.items():
+        run("attention_runs:statistics", tmp_path / name, **layout)
+    whole, *splits = (
+        {
+            (each["layer"], each["tensor"], each["stat"]): each["value"]
+            for each in debug.read_log(tmp_path / name)
+        }
+        for name in ("whole", *logs)
+    )
+    assert len(whole) == 2 * 7 * 3 and splits == [pytest.approx(whole, rel=1e-4)] * 2
+
+
+def test_hybrid_model(run, run_alone, folder):
+    if folder is None:
+        run_alone("attention_runs:no_hybrid_model")
+        return
+    for model in ({"rope": True}, {"mla": True}):
+        run_alone("attention_runs:hybrid_is_gpt", **model)
+    model = SMALL | {"spec": "hybrid", "rope": True, "packed": True, "recipe": "delayed"}
+    whole = _whole(run_alone("losses_and_gradients", **model))
+    losses, _, in_fp8 = _whole(run("losses_and_gradients", **model, **TP2_CP2))
+    assert losses == pytest.approx(whole[0], abs=5e-4) and len(in_fp8) == 4
+
+
+@pytest.mark.parametrize("kind", ["dp_reshardable", "fully_reshardable"])
+def test_the_optimizers_checkpoint_resumes_exactly(run, tmp_path, kind):
+    options = {"tp": 2, "sp": True, "recipe": "delayed", "mla": kind == "fully_reshardable"}
+    expected = run("patch_runs:train_and_save", tmp_path / "step2", kind, **options)
+    assert run("patch_runs:resume", tmp_path / "step2", kind, **options) == expected
+    assert expected[0][1] == {4}
+
+
+@pytest.mark.parametrize("model", [{"mla": True}, {"spec": "stock"}], ids=["mla", "stock"])
+def test_the_optimizers_checkpoint_reshards(run, run_alone, tmp_path, model):
+    losses, steps = run("patch_runs:train_and_save", tmp_path / "step2", "fully_reshardable", tp=2, **model)[
+        0
+    ]
+    resumed = run_alone("patch_runs:resume", tmp_path / "step2", "fully_reshardable", **model)[0]
+    assert resumed == (pytest.approx(losses, abs=1e-5), steps)
+
+
+def test_megatron_still_needs_each_patch(run_alone, folder, tmp_path):
+    """Remove a patch once the oldest version that we support works without it."""
+    idle = run_alone("patch_runs:idle_patches", tmp_path)[0]
+    assert idle == (set() if folder is None else {"_set_main_param_and_optimizer_states"})
