@@ -188,7 +188,9 @@ def wrap(model: GPTModel, overlap: bool = True) -> tuple[Any, Any]:
     options = DistributedDataParallelConfig(use_distributed_optimizer=True, overlap_grad_reduce=overlap)
     wrapped = DistributedDataParallel(model.config, options, model.to(torch.cuda.current_device()))
     model.config.no_sync_func = wrapped.no_sync if overlap else None
-    settings = OptimizerConfig(optimizer="adam", lr=1e-3, use_distributed_optimizer=True)
+    settings = OptimizerConfig(
+        optimizer="adam", lr=1e-3, bf16=model.config.bf16, use_distributed_optimizer=True
+    )
     return wrapped, get_megatron_optimizer(settings, [wrapped])
 
 

@@ -97,7 +97,7 @@ class _Attention(dot_product_attention.DotProductAttention):
         mask, packing = attention_mask, self._packing(packed_seq_params)
         if mask is not None:
             mask = mask[(None,) * (4 - mask.dim())]
-            if self._is_plain_causal(mask, len(query), len(key) * self._cp.size):
+            if self._is_plain_causal(mask, len(query), len(key)):
                 mask, is_causal = None, True
             elif is_causal and mask.shape[-2] > 1:
                 warn(_COSTLY_MASK)
@@ -123,15 +123,18 @@ class _Attention(dot_product_attention.DotProductAttention):
         return {name: getattr(params, name) for name in ("qkv_format", *_LENGTHS)}
 
     def _is_plain_causal(self, mask: Tensor, queries: int, keys: int) -> bool:
-        """False for a mask on a GPU, because the answer would make the host wait."""
-        ranks, rank = self._cp.size, self._cp.rank
-        if not is_readable(mask) or mask.shape[-2:] != (queries, keys) or queries * ranks != keys:
+        """False for a mask on a GPU, because the answer would make the host wait.
+
+        Context-parallel ranks must all choose the same exchange, but each sees only its own rows.
+        """
+        if (
+            self._cp.size > 1
+            or not is_readable(mask)
+            or not mask.shape[-2:] == (keys, keys) == (queries, keys)
+        ):
             return False
-        places = ours = torch.arange(keys)
-        if ranks > 1:
-            chunks = places.tensor_split(2 * ranks)
-            ours = torch.cat((chunks[rank], chunks[-1 - rank]))
-        return len(ours) == queries and bool((mask == (places > ours[:, None])).all())
+        places = torch.arange(keys)
+        return bool((mask == (places > places[:, None])).all())
 
 
 class DotProductAttention:

@@ -11,7 +11,7 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_layer import TransformerLayerSubmodules
 from torch import nn
 
-from distfp8.megatron.norm import Norm
+from distfp8.megatron.norm import LatentQueryNorm, Norm
 
 # Each asks for another kind of attention, or of layer, than the spec has.
 OTHER_MODELS = ("qk_l2_norm", "heterogeneous_block_specs", "experimental_attention_variant")
@@ -53,7 +53,12 @@ class DenseLayer(TransformerLayerSubmodules):
         if kind in (SelfAttention, MLASelfAttention):
             self._check_latent(config, kind is MLASelfAttention)
             norm = attention.submodules.q_layernorm
-            has_own_norm = getattr(norm, "module", norm) not in (Norm, QueryKeyNorm)
+            has_own_norm = getattr(norm, "module", norm) not in (
+                Norm,
+                QueryKeyNorm,
+                LatentQueryNorm,
+                IdentityOp,
+            )
             refuse_options(config, tuple(o for o in OTHER_MODELS if not (has_own_norm and o == "qk_l2_norm")))
         is_dense = isinstance(mlp_kind, type) and issubclass(mlp_kind, MLP)
         if is_dense and config.num_moe_experts and _has_experts(config, layer_index):

@@ -19,7 +19,7 @@ from distfp8.nn.classic import row_sections
 from distfp8.nn.layernorm_linear import LayerNormLinear
 from distfp8.nn.linear import Linear
 from distfp8.nn.tensor_parallel import GemmShape, InitMethod, TensorParallelModule, initialize, skip_init
-from distfp8.parallel.differentiable import join_features, split_features
+from distfp8.parallel.differentiable import join_features, split_features, sum_gradient
 
 _UNSUPPORTED = (
     "is_expert",
@@ -203,6 +203,5 @@ class DownProjection(_Adapter, Linear):
         if self._has_rotary_key and self.tp_size > 1 and not self.sequence_parallel:
             # All ranks' heads read that key. Megatron sums its gradient only under sequence parallelism.
             latent, key = output.tensor_split([self.config.kv_lora_rank], -1)
-            key = tensor_parallel.copy_to_tensor_model_parallel_region(key, self._group)
-            output = torch.cat((latent, key), -1)
+            output = torch.cat((latent, sum_gradient(key, self.tp_group)), -1)
         return output, bias

@@ -55,3 +55,14 @@ class Norm:
             dtype=config.params_dtype,
             device=device_of(config),
         )
+
+
+class LatentQueryNorm:
+    """The `q_layernorm` of multi-latent attention, which sees no heads."""
+
+    def __new__(cls, config: Any, *args: Any, **options: Any) -> Any:
+        norm: Any = Norm(config, *args, **options)
+        for parameter in norm.parameters():
+            # Megatron would sum whatever has that name over the ranks, although each has the whole gradient.
+            parameter.average_gradients_across_tp_domain = not config.sequence_parallel
+        return norm

@@ -101,10 +101,11 @@ def _adam_state(optimizer: Any) -> dict[Tensor, dict[str, Tensor]]:
     adam = optimizer.optimizer
     if not isinstance(adam, torch.optim.Adam) or optimizer.ddp_config.use_megatron_fsdp:
         return {}
-    for parameter in (each for group in adam.param_groups for each in group["params"]):
-        if not adam.state[parameter]:
+    for group in adam.param_groups:
+        for parameter in (each for each in group["params"] if not adam.state[each]):
+            device = parameter.device if group.get("fused") or group.get("capturable") else "cpu"
             moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
-            adam.state[parameter] = {"step": torch.tensor(0.0, dtype=torch.float32), **moments}
+            adam.state[parameter] = {"step": torch.zeros((), dtype=torch.float32, device=device), **moments}
     return adam.state
 
 
@@ -120,6 +121,8 @@ def _distributed_optimizer() -> Iterator[Patch]:
         _adam_state(self)
         return save(self)
 
+    # In fp32, Megatron copies into views of the model's parameters.
+    @torch.no_grad()
     def load_state_dict(self: Any, state_dict: Any) -> None:
         load(self, state_dict)
         # Megatron gives all parameters one tensor, to which each would then add 1 in every step.

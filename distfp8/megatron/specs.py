@@ -26,7 +26,7 @@ from distfp8.megatron.layers import (
     RowParallelLinear,
 )
 from distfp8.megatron.mlp import FusedMLP, MLPSpec
-from distfp8.megatron.norm import Norm
+from distfp8.megatron.norm import LatentQueryNorm, Norm
 
 # Checkpoints name a separate norm as if it were fused, wherever Transformer Engine's spec fuses it.
 _QKV_NORM_KEYS = {"input_layernorm.": "self_attention.linear_qkv.layer_norm_"}
@@ -86,7 +86,6 @@ def _self_attention(qk_layernorm: bool, fuse_layernorm: bool, core_attention: An
 
 
 def _latent_attention(qk_layernorm: bool, core_attention: Any) -> Any:
-    norm = Norm if qk_layernorm else IdentityOp
     down = ListedAs(DownProjection, listed=tensor_parallel.ColumnParallelLinear)
     parts = MLASelfAttentionSubmodules(
         linear_q_proj=ColumnParallelLinear,
@@ -96,8 +95,8 @@ def _latent_attention(qk_layernorm: bool, core_attention: Any) -> Any:
         linear_kv_up_proj=ColumnParallelLinear,
         core_attention=core_attention,
         linear_proj=RowParallelLinear,
-        q_layernorm=norm,
-        kv_layernorm=norm,
+        q_layernorm=LatentQueryNorm if qk_layernorm else IdentityOp,
+        kv_layernorm=Norm if qk_layernorm else IdentityOp,
     )
     return ModuleSpec(MLASelfAttention, {"attn_mask_type": AttnMaskType.causal}, parts)
 

@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from megatron.core.models.common.embeddings import RotaryEmbedding
 from megatron.core.transformer import dot_product_attention as unfused
 from megatron.core.transformer.enums import AttnMaskType
@@ -76,6 +77,20 @@ def masks():
         check(causal, causal)
     with pytest.raises(ValueError, match="attention_bias"):
         _attention()(query, key, value, None, attention_bias=query)
+
+
+def masks_of_split_sequences():
+    build(cp=4, **SMALL)
+    config = example.make_config(1, 1, False, "none", 4, num_query_groups=8)
+    attention = distfp8.megatron.DotProductAttention(
+        config, 1, AttnMaskType.causal, "self", cp_comm_type="a2a"
+    )
+    heads, places, rank = torch.randn(3, 16, 2, 8, 16), torch.arange(16), torch.distributed.get_rank()
+    ours, causal = places.view(8, 2)[[rank, -1 - rank]].flatten(), places > places[:, None]
+    # In the last one, only some ranks' rows differ from the causal mask.
+    for mask in (causal, causal | (places // 6 != places[:, None] // 6), causal & (places > 1)):
+        expected = F.scaled_dot_product_attention(*heads.permute(0, 2, 3, 1, 4), ~mask).permute(2, 0, 1, 3)
+        oracle.assert_close(attention(*heads[:, ours], mask[None, None, ours]), expected[ours].flatten(2))
 
 
 def other_softmax():

@@ -125,9 +125,9 @@ def test_without_fp8_the_losses_are_the_stock_specs(run, run_alone, layout, spec
     """Each starts from what its own layers draw."""
     run = run if layout else run_alone
     ours, stock = (
-        run("losses", by_name=False, spec=each, **layout, **model, **SMALL)[0] for each in (spec, "stock")
+        run("losses", 4, by_name=False, spec=each, **layout, **model, **SMALL)[0] for each in (spec, "stock")
     )
-    assert ours == pytest.approx(stock, abs=1e-5) and ours[2] < ours[0] - 0.1
+    assert ours == pytest.approx(stock, abs=1e-5) and ours[-1] < ours[0] - 0.1
 
 
 def test_sequence_parallelism_without_fp8(run, run_alone):
@@ -331,12 +331,23 @@ TP2_CP2 = {"tp": 2, "cp": 2, "sp": True}
 SPLITS = {
     "cp4 p2p": ({"rope": True}, {"cp": 4, "cp_comm_type": "p2p"}),
     "cp4 packed": ({"packed": True}, {"cp": 4}),
-    "tp2 sp cp2 a2a packed": ({"packed": True, "rope": True}, TP2_CP2 | {"cp_comm_type": "a2a"}),
+    "tp2 sp cp2 a2a packed": ({"packed": True, "rope": True}, TP2_CP2 | SELECTIVE | {"cp_comm_type": "a2a"}),
+    "tp2 sp cp2 no q rank": ({"mla": True, "q_lora_rank": None, "qk_layernorm": False}, TP2_CP2),
     "tp2 sp cp2 mla mtp packed": (DEEPSEEK | {"packed": True}, TP2_CP2),
     "tp2 cp2 mla mtp": (DEEPSEEK, TP2_CP2 | {"sp": False, "cp_comm_type": "a2a"}),
     "gpt_layer_spec": ({"mtp_num_layers": 1, "qk_layernorm": True}, TP2_CP2 | {"spec": "gpt_layer_spec"}),
     "mla_layer_spec": (DEEPSEEK, TP2_CP2 | {"spec": "mla_layer_spec"}),
 }
+
+
+def test_pipeline_stages_with_split_sequences(run, one_rank):
+    model = DEEPSEEK | {"packed": True}
+    losses = run("losses", pp=2, cp=2, **model, **SMALL)[0]
+    assert losses == pytest.approx(one_rank(**model)[0], abs=1e-5)
+
+
+def test_a_given_mask_is_not_dropped_under_context_parallelism(run):
+    run("attention_runs:masks_of_split_sequences")
 
 
 @pytest.mark.parametrize("split", SPLITS)
@@ -349,14 +360,8 @@ def test_without_fp8_split_sequences_follow_one_rank(run, one_rank, split):
 
 @pytest.mark.parametrize(("recipe", "sp"), [("delayed", False), ("tensorwise", True), ("mxfp8", True)])
 def test_in_fp8_split_sequences_follow_one_rank(run, one_rank, recipe, sp):
-    model = DEEPSEEK | {"packed": True, "recipe": recipe}
-    losses, gradients, in_fp8 = _whole(run("losses_and_gradients", **model, **TP2_CP2 | {"sp": sp}, **SMALL))
-    print(
-        "FIG",
-        recipe,
-        [a - b for a, b in zip(losses, one_rank(**model)[0], strict=True)],
-        max(abs(gradients[k] / v - 1) for k, v in one_rank(**model)[1].items()),
-    )
+    model, layout = DEEPSEEK | {"packed": True, "recipe": recipe}, TP2_CP2 | FULL | {"sp": sp}
+    losses, gradients, in_fp8 = _whole(run("losses_and_gradients", **model, **layout, **SMALL))
     # Only delayed scaling shares its scales between the context-parallel ranks.
     assert losses == pytest.approx(one_rank(**model)[0], abs=5e-4 if recipe == "delayed" else 5e-3)
     assert gradients == pytest.approx(one_rank(**model)[1], rel=0.05)
@@ -397,6 +402,13 @@ def test_the_optimizers_checkpoint_resumes_exactly(run, tmp_path, kind):
     expected = run("patch_runs:train_and_save", tmp_path / "step2", kind, **options)
     assert run("patch_runs:resume", tmp_path / "step2", kind, **options) == expected
     assert expected[0][1] == {4}
+
+
+@pytest.mark.parametrize("kind", ["dp_reshardable", "dp_zero_gather_scatter"])
+def test_the_optimizers_checkpoint_resumes_in_bf16(run_alone, tmp_path, kind):
+    options = {"recipe": "tensorwise", "bf16": True, "params_dtype": torch.bfloat16, "num_layers": 1}
+    expected = run_alone("patch_runs:train_and_save", tmp_path / "step2", kind, **options)
+    assert run_alone("patch_runs:resume", tmp_path / "step2", kind, **options) == expected
 
 
 @pytest.mark.parametrize("model", [{"mla": True}, {"spec": "stock"}], ids=["mla", "stock"])
