@@ -87,6 +87,10 @@ def make_config(
         settings |= {"fp8": "hybrid", "fp8_recipe": "tensorwise" if recipe == "current" else recipe}
     if recipe == "delayed":
         settings |= {"fp8_amax_history_len": 16, "fp8_amax_compute_algo": "max"}
+    if others.get("num_moe_experts"):
+        # Without Transformer Engine, Megatron would refuse a config with both experts and FP8.
+        distfp8.megatron.apply_patches()
+        settings |= {"moe_ffn_hidden_size": 128, "moe_token_dispatcher_type": "alltoall"}
     if mla:
         return MLATransformerConfig(**settings | LATENT_ATTENTION | others)
     return TransformerConfig(**settings | others)
@@ -106,21 +110,25 @@ def make_model(config: TransformerConfig, spec: Any = None, **others: Any) -> GP
 @torch.no_grad()
 def draw_by_name(model: GPTModel) -> None:
     """Megatron's own start depends on the pipeline size, so each matrix gets a seed from its global name."""
-    tp, rank = (
-        parallel_state.get_tensor_model_parallel_world_size(),
-        parallel_state.get_tensor_model_parallel_rank(),
-    )
     parts = {f"layers.{layer.layer_number}": layer for layer in model.decoder.layers}
     parts |= {name: part for name, part in model.named_children() if name != "decoder"}
     for name, weight in (pair for prefix, part in parts.items() for pair in part.named_parameters(prefix)):
-        if weight.dim() == 2:
-            split = getattr(weight, "tensor_model_parallel", False)
-            ranks, dim, stride = (tp, weight.partition_dim, weight.partition_stride) if split else (1, 0, 1)
-            shape = [size * (ranks if axis == dim else 1) for axis, size in enumerate(weight.shape)]
-            whole = 0.02 * torch.randn(
-                shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode()))
-            )
-            weight.copy_(torch.cat(whole.chunk(ranks * stride, dim)[rank % ranks :: ranks], dim))
+        if weight.dim() >= 2:
+            whole, cuts = list(weight.shape), []
+            if getattr(weight, "tensor_model_parallel", False):
+                group = parallel_state.get_tensor_model_parallel_group()
+                group = parallel_state.get_expert_tensor_parallel_group() if weight.dim() == 3 else group
+                cuts.append((group, weight.partition_dim, weight.partition_stride))
+            if weight.dim() == 3:
+                cuts.append((parallel_state.get_expert_model_parallel_group(), 0, 1))
+            for group, dim, _ in cuts:
+                whole[dim] *= group.size()
+            values = torch.randn(whole, generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))
+            for group, dim, stride in cuts:
+                values = torch.cat(
+                    values.chunk(group.size() * stride, dim)[group.rank() :: group.size()], dim
+                )
+            weight.copy_(0.02 * values)
 
 
 def make_batch(rows: torch.Tensor, packed: bool) -> Batch:
@@ -209,6 +217,9 @@ def main() -> None:
     parser.add_argument("--cp", type=int, default=1, choices=(1, 2, 4), help="context-parallel ranks")
     parser.add_argument("--packed", action="store_true", help="pack documents of several lengths")
     parser.add_argument("--mla", action="store_true", help="multi-latent attention")
+    parser.add_argument("--experts", type=int, help="the number of experts in each layer")
+    parser.add_argument("--ep", type=int, default=1, help="expert-parallel ranks")
+    parser.add_argument("--fp8-dispatch", action="store_true", help="send the experts' tokens in FP8")
     parser.add_argument("--sp", action="store_true", help="sequence parallelism")
     parser.add_argument("--recipe", choices=RECIPES, default="delayed")
     parser.add_argument("--steps", type=int, default=10)
@@ -221,14 +232,23 @@ def main() -> None:
     if rest or not replicas or MICROBATCH % replicas:
         parser.error(f"the ranks must be --tp x --pp x --cp x a data-parallel size that divides {MICROBATCH}")
 
+    if (args.experts or 1) % args.ep or replicas * args.cp % args.ep:
+        parser.error("--ep must divide --experts, and the number of ranks over --tp x --pp")
+
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     else:
         distfp8.megatron.run_on_cpu()
     dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
-    parallel_state.initialize_model_parallel(args.tp, args.pp, context_parallel_size=args.cp)
+    parallel_state.initialize_model_parallel(
+        args.tp, args.pp, context_parallel_size=args.cp, expert_model_parallel_size=args.ep
+    )
     tensor_parallel.model_parallel_cuda_manual_seed(0)
-    model = make_model(make_config(args.tp, args.pp, args.sp, args.recipe, args.cp, args.mla))
+    experts = {"num_moe_experts": args.experts, "expert_model_parallel_size": args.ep}
+    config = make_config(args.tp, args.pp, args.sp, args.recipe, args.cp, args.mla, **experts)
+    model = make_model(
+        config, distfp8.megatron.get_gpt_decoder_block_spec(config, fp8_dispatch=args.fp8_dispatch)
+    )
     draw_by_name(model)
     model, optimizer = wrap(model)
     if args.debug_config:

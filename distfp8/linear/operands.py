@@ -114,12 +114,12 @@ def cast_gradient(
     request = Request("gradient", dy, call.plan.uses["gradient"], needs.input, needs.weight)
     (copies,) = call.caster(records, call.gradient_scales).quantize(request)
     if call.watchers and "gradient" in call.watchers:
-        call.watchers["gradient"](kernels.materialize(dy), copies)
+        call.watchers["gradient"](values_of(dy), copies)
     if not needs.bias:
         return copies, None
     if call.groups is None:
         return copies, kernels.column_sums(dy, bias_dtype)
-    return copies, kernels.group_column_sums(dy, call.groups, bias_dtype or dy.dtype)
+    return copies, kernels.group_column_sums(values_of(dy), call.groups, bias_dtype or dy.dtype)
 
 
 def cast_again(call: Call, name: str, tensor: Source) -> Operand | None:

@@ -20,6 +20,7 @@ from distfp8.megatron.specs import (
     get_hybrid_stack_spec,
     gpt_layer_spec,
     mla_layer_spec,
+    moe_layer_spec,
 )
 
 __all__ = [
@@ -36,5 +37,6 @@ __all__ = [
     "get_hybrid_stack_spec",
     "gpt_layer_spec",
     "mla_layer_spec",
+    "moe_layer_spec",
     "run_on_cpu",
 ]

@@ -1,5 +1,6 @@
 """Lets megatron-core run on CPU ranks, by pointing its CUDA calls at the CPU."""
 
+import contextlib
 import functools
 import logging
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from megatron.core.models.common.embeddings import rotary_pos_embedding
 from megatron.core.tensor_parallel import random
+from megatron.core.transformer.moe import token_dispatcher
 
 _FACTORIES = ("arange", "empty", "full", "ones", "tensor", "zeros")
 
@@ -39,6 +41,26 @@ class _TorchWithoutGPU:
         return (lambda *_: torch.device("cpu")) if name == "device" else getattr(torch, name)
 
 
+class _Stream:
+    """Also stands for its events. On a CPU, all work is done when its call returns."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        pass
+
+    def wait_stream(self, other: "_Stream") -> None:
+        pass
+
+    def record_event(self) -> "_Stream":
+        return self
+
+    def synchronize(self) -> None:
+        pass
+
+
+def _on_host(value: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
+    return value.numpy() if as_numpy and isinstance(value, torch.Tensor) else value
+
+
 @functools.cache
 def run_on_cpu() -> None:
     """Call it once in each rank, before any call to Megatron. It patches torch for the rest of the process.
@@ -49,12 +71,14 @@ def run_on_cpu() -> None:
         raise RuntimeError(
             "run_on_cpu is for a process that sees no GPU: set CUDA_VISIBLE_DEVICES to nothing"
         )
-    cpu, generator = torch.device("cpu"), torch.default_generator
+    cpu, generator, stream = torch.device("cpu"), torch.default_generator, _Stream()
     patches: dict[Any, dict[str, Any]] = {
         torch: {name: _on_cpu(getattr(torch, name)) for name in _FACTORIES},
         torch.cuda: {
             "current_device": lambda: cpu,
-            "current_stream": torch.cpu.current_stream,
+            "Stream": _Stream,
+            "current_stream": lambda device=None: stream,
+            "stream": contextlib.nullcontext,
             "is_current_stream_capturing": lambda: False,
             "synchronize": lambda device=None: None,
             "manual_seed": generator.manual_seed,
@@ -63,6 +87,7 @@ def run_on_cpu() -> None:
         # Megatron's optimizer sorts parameters by the names of their CUDA types.
         torch.Tensor: {"type": _as_cuda_type(torch.Tensor.type), "cuda": lambda tensor, *_, **__: tensor},
         rotary_pos_embedding: {"torch": _TorchWithoutGPU()},
+        token_dispatcher: {"maybe_move_tensor_to_cpu": _on_host},
         random: {
             "_get_cuda_rng_state": lambda *_, **__: generator.get_state(),
             "_set_cuda_rng_state": lambda state, *_, **__: generator.set_state(state),

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from distfp8.linear.steps import LinearStep
-from distfp8.megatron.dense_layer import DenseLayer
+from distfp8.megatron.layer_spec import LayerParts
 from distfp8.megatron.norm import device_of
 from distfp8.megatron.patches import apply_patches
 from distfp8.megatron.place import find_place
@@ -29,11 +29,11 @@ _UNSUPPORTED = (
     "grad_output_buffer",
     "disable_grad_reduce",
 )
-_SPLIT_AXES = {"column": {"weight": 0, "bias": 0}, "row": {"weight": 1}, None: {}}
+SPLIT_AXES = {"column": {"weight": 0, "bias": 0}, "row": {"weight": 1}, None: {}}
 
 
-class _Adapter(TensorParallelModule):
-    """Comes before `Linear` or `LayerNormLinear` among a class's bases, whose constructor it calls."""
+class Adapter(TensorParallelModule):
+    """Comes before one of our linear layers among a class's bases, and calls that one's constructor."""
 
     # The schedule sets this to True before each step. Without one it stays None, and nothing is cached.
     is_first_microbatch: bool | None = None
@@ -55,6 +55,7 @@ class _Adapter(TensorParallelModule):
         tp_group: ProcessGroup | None = None,
         pg_collection: Any = None,
         name: str | None = None,
+        base_options: dict[str, Any] | None = None,
         **unsupported: Any,
     ) -> None:
         apply_patches()
@@ -63,13 +64,13 @@ class _Adapter(TensorParallelModule):
         if tp_group is None and pg_collection is not None:
             tp_group = pg_collection.tp
         place, group = find_place(tp_comm_buffer_name), get_tensor_model_parallel_group_if_none(tp_group)
-        if isinstance(place.spec, DenseLayer) and place.layer_index is not None:
+        if isinstance(place.spec, LayerParts) and place.layer_index is not None:
             place.spec.check(config, place.layer_index)
         scope = scope_of(config, place.layer_index)
         base: Any = super()
         base.__init__(
-            input_size,
-            output_size,
+            in_features=input_size,
+            out_features=output_size,
             parallel_mode=mode,
             sequence_parallel=config.sequence_parallel,
             tp_group=group,
@@ -80,7 +81,7 @@ class _Adapter(TensorParallelModule):
             device=device_of(config),
             name=place.name or name,
             delay_wgrad_compute=getattr(config, "delay_wgrad_compute", False),
-            **self._norm_options(config),
+            **base_options or {},
         )
         self.config, self._group, self.explicit_expert_comm = config, group, False
         self.input_size, self.output_size, self.skip_bias_add = input_size, output_size, skip_bias_add
@@ -88,9 +89,6 @@ class _Adapter(TensorParallelModule):
         self._linear_state.own_scope, self._linear_state.overwrites_main_grad = scope, False
         sections = row_sections(mode or "column", output_size, stride)
         self._reinitialize(init_method if config.perform_initialization else skip_init, sections)
-
-    def _norm_options(self, config: Any) -> dict[str, Any]:
-        return {}
 
     def _initial_values(self, gemm: GemmShape, init_method: InitMethod, like: Tensor) -> list[Tensor]:
         """The numbers that Megatron's own layers draw."""
@@ -131,7 +129,7 @@ class _Adapter(TensorParallelModule):
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: tuple[Any, ...] = (), metadata: dict[str, Any] | None = None
     ) -> dict[str, Any]:
-        axes = _SPLIT_AXES[self._gemms[0].mode]
+        axes = SPLIT_AXES[self._gemms[0].mode]
         replicas = (metadata or {}).get("dp_cp_group") or parallel_state.get_data_parallel_group(True)
         return make_sharded_tensors_for_checkpoint(
             self.state_dict(keep_vars=True),
@@ -143,7 +141,7 @@ class _Adapter(TensorParallelModule):
         )
 
 
-class _Column(_Adapter):
+class _Column(Adapter):
     def __init__(
         self, input_size: int, output_size: int, *, gather_output: bool = False, **options: Any
     ) -> None:
@@ -167,15 +165,16 @@ class ColumnParallelLinear(_Column, Linear):  # type: ignore[misc]
 class LayerNormColumnParallelLinear(_Column, LayerNormLinear):  # type: ignore[misc]
     """The norm that `config` names, fused with a `ColumnParallelLinear`."""
 
-    def _norm_options(self, config: Any) -> dict[str, Any]:
-        return {
+    def __init__(self, input_size: int, output_size: int, *, config: Any, **options: Any) -> None:
+        norm = {
             "eps": config.layernorm_epsilon,
             "normalization": config.normalization,
             "zero_centered_gamma": config.layernorm_zero_centered_gamma,
         }
+        super().__init__(input_size, output_size, config=config, base_options=norm, **options)
 
 
-class RowParallelLinear(_Adapter, Linear):
+class RowParallelLinear(Adapter, Linear):
     """Splits the input features. Returns (output, the bias if `skip_bias_add`)."""
 
     def __init__(self, input_size: int, output_size: int, *, input_is_parallel: bool, **options: Any) -> None:
@@ -188,7 +187,7 @@ class RowParallelLinear(_Adapter, Linear):
         return self._pair(input_ if self.input_is_parallel else split_features(input_, self.tp_group))
 
 
-class DownProjection(_Adapter, Linear):
+class DownProjection(Adapter, Linear):
     """Of multi-latent attention. Every rank has the whole weight, as in Transformer Engine's spec."""
 
     def __init__(

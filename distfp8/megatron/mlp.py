@@ -13,6 +13,7 @@ from torch import Tensor
 from distfp8 import _compat
 from distfp8.linear.fusion import fused
 from distfp8.linear.steps import Activation
+from distfp8.megatron.expert_layers import ExpertLinear
 from distfp8.megatron.layers import ColumnParallelLinear, LayerNormColumnParallelLinear, RowParallelLinear
 from distfp8.megatron.place import find_place
 from distfp8.megatron.settings import report_slower_path
@@ -62,7 +63,7 @@ class FusedMLP(MLP):
 
     def __init__(self, config: Any, submodules: Any, **options: Any) -> None:
         # megatron-core 0.16 gives the group only to the classes that it knows.
-        options.setdefault("tp_group", find_place(None).tp_group)
+        options.setdefault("tp_group", getattr(find_place(None).groups, "tp", None))
         if options.get("ffn_hidden_size") is None and not options.get("is_expert"):
             options["ffn_hidden_size"] = config.ffn_hidden_size
         super().__init__(config, submodules, **options)
@@ -75,9 +76,9 @@ class FusedMLP(MLP):
         first, second, activation = self.linear_fc1, self.linear_fc2, _activation(self)
         if (
             activation is None
-            or per_token_scale is not None
-            or not _can_be_bypassed(first, LayerNormColumnParallelLinear, ColumnParallelLinear)
-            or not _can_be_bypassed(second, RowParallelLinear)
+            or (per_token_scale is not None and type(first) is not ExpertLinear)
+            or not _can_be_bypassed(first, LayerNormColumnParallelLinear, ColumnParallelLinear, ExpertLinear)
+            or not _can_be_bypassed(second, RowParallelLinear, ExpertLinear)
         ):
             return super().forward(hidden_states, per_token_scale, **kwargs)
         for layer in (first, second):
@@ -89,6 +90,7 @@ class FusedMLP(MLP):
             first._step(0, True, first._take_first_microbatch()),
             activation,
             second._step(0, False, second._take_first_microbatch()),
+            probs=per_token_scale,
         )
         return output, second._returned_bias()
 

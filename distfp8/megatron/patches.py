@@ -12,7 +12,8 @@ import torch
 from megatron.core import tensor_parallel
 from megatron.core.models import backends
 from megatron.core.optimizer import distrib_optimizer
-from megatron.core.transformer import multi_latent_attention, multi_token_prediction
+from megatron.core.transformer import multi_latent_attention, multi_token_prediction, transformer_config
+from megatron.core.transformer.moe import moe_utils, shared_experts
 from torch import Tensor
 
 from distfp8.megatron.norm import Norm
@@ -24,8 +25,11 @@ Patch = tuple[Any, str, Any]
 _CHECKPOINT_USERS = (
     "megatron.core.extensions.transformer_engine",
     "megatron.core.recompute",
+    "megatron.core.transformer.moe.moe_layer",
     "megatron.core.transformer.transformer_block",
 )
+# The versions of Transformer Engine that a config wants for experts in FP8, and for a grouped GEMM.
+_FOR_FP8_EXPERTS = ("1.7.0.dev0", "1.11.0")
 _REFUSED_BY_TORCH_NORM = ("sequence_parallel", "layernorm_zero_centered_gamma", "persist_layer_norm")
 
 
@@ -96,6 +100,14 @@ def _padded_documents() -> Iterator[Patch]:
     yield multi_token_prediction, "_roll_tensor_packed_seq", roll
 
 
+def _experts() -> Iterator[Patch]:
+    """FP8 with experts asks for Transformer Engine's version, and the router of 0.16 for its GEMM."""
+    for owner in (transformer_config, shared_experts):
+        yield owner, "is_te_min_version", lambda version, *_, **__: version in _FOR_FP8_EXPERTS
+    if not hasattr(moe_utils, "te_general_gemm"):
+        yield moe_utils, "te_general_gemm", None
+
+
 def _adam_state(optimizer: Any) -> dict[Tensor, dict[str, Tensor]]:
     """torch's Adam starts it in its first step, but Megatron reads it to learn what it must load."""
     adam = optimizer.optimizer
@@ -151,6 +163,7 @@ def replaced() -> dict[tuple[Any, str], Any]:
         *_latent_attention(),
         *_inference_layers(),
         *_padded_documents(),
+        *_experts(),
         *_distributed_optimizer(),
     ):
         originals[owner, name] = vars(owner).get(name)

@@ -17,7 +17,8 @@ class Place(NamedTuple):
     layer_index: int | None
     # The submodules that its transformer layer is built from.
     spec: Any = None
-    tp_group: Any = None
+    # Its `pg_collection`.
+    groups: Any = None
 
 
 def find_place(buffer_name: str | None) -> Place:
@@ -28,15 +29,16 @@ def find_place(buffer_name: str | None) -> Place:
     layer = next((module for module in modules if isinstance(module, BaseTransformerLayer)), None)
     mtp = next((module for module in modules if isinstance(module, MultiTokenPredictionLayer)), None)
     part = next((f"{m.attention_type}_attention" for m in modules if isinstance(m, Attention)), "mlp")
+    part = next((m.place_in_layer for m in modules if hasattr(type(m), "place_in_layer")), part)
     leaf = buffer_name and f"{part}.linear_{buffer_name}"
-    group = getattr(layer, "tp_group", None)
+    groups = getattr(layer, "pg_collection", None)
     if mtp is not None:
         # Without the attribute of its inner layer, which differs between versions.
         name = f"mtp.layers.{mtp.layer_number - 1}.{'eh_proj' if layer is None else leaf}"
-        return Place(name, None, None, group)
+        return Place(name, None, None, groups)
     if layer is None or not hasattr(layer, "layer_number"):
         return Place(None, None)
     index = layer.layer_number - 1
     return Place(
-        leaf and f"decoder.layers.{index}.{leaf}", index, getattr(layer, "submodules_config", None), group
+        leaf and f"decoder.layers.{index}.{leaf}", index, getattr(layer, "submodules_config", None), groups
     )

@@ -12,13 +12,27 @@ from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubm
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLPSubmodules
+from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.multi_latent_attention import MLASelfAttention, MLASelfAttentionSubmodules
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
-from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
+from megatron.core.transformer.transformer_layer import (
+    TransformerLayer,
+    TransformerLayerSubmodules,
+    get_transformer_layer_offset,
+)
 
 from distfp8.megatron.attention import DotProductAttention
-from distfp8.megatron.dense_layer import OTHER_MODELS, DenseLayer, ListedAs, QueryKeyNorm, refuse_options
+from distfp8.megatron.dispatch import Fp8DispatchLayer
+from distfp8.megatron.experts import GroupedMLP, SharedExperts
+from distfp8.megatron.layer_spec import (
+    OTHER_MODELS,
+    LayerParts,
+    ListedAs,
+    QueryKeyNorm,
+    has_experts,
+    refuse_options,
+)
 from distfp8.megatron.layers import (
     ColumnParallelLinear,
     DownProjection,
@@ -66,7 +80,8 @@ class SpecProvider(BackendSpecProvider):
         return FusedMLP
 
     def grouped_mlp_modules(self, *args: Any, **kwargs: Any) -> Any:
-        raise ValueError("distfp8 does not support mixtures of experts")
+        """megatron-core 0.16, which passes two flags, wants the class and its submodules."""
+        return (GroupedMLP, None) if len(args) + len(kwargs) == 2 else GroupedMLP
 
     def activation_func(self) -> None:
         return None
@@ -101,55 +116,71 @@ def _latent_attention(qk_layernorm: bool, core_attention: Any) -> Any:
     return ModuleSpec(MLASelfAttention, {"attn_mask_type": AttnMaskType.causal}, parts)
 
 
+def _mixture(shared: Any, fp8_dispatch: bool) -> Any:
+    parts = MoESubmodules(ModuleSpec(GroupedMLP), ModuleSpec(SharedExperts, submodules=shared))
+    return MLPSpec(Fp8DispatchLayer, parts) if fp8_dispatch else ModuleSpec(MoELayer, submodules=parts)
+
+
 def get_gpt_layer_spec(
     qk_layernorm: bool = False,
     *,
     multi_latent_attention: bool = False,
     fuse_layernorm: bool = True,
     core_attention: Any = DotProductAttention,
+    experts: bool = False,
+    fp8_dispatch: bool = False,
 ) -> Any:
-    """A dense GPT layer. Without `fuse_layernorm`, its `state_dict` has the keys of Megatron's local spec."""
+    """A GPT layer. Without `fuse_layernorm`, its `state_dict` has the keys of Megatron's local spec."""
     norm = IdentityOp if fuse_layernorm else Norm
     if multi_latent_attention:
         attention, keys = _latent_attention(qk_layernorm, core_attention), _LATENT_NORM_KEYS
     else:
         attention = _self_attention(qk_layernorm, fuse_layernorm, core_attention)
         keys = {} if fuse_layernorm else _QKV_NORM_KEYS
-    fc1 = LayerNormColumnParallelLinear if fuse_layernorm else ColumnParallelLinear
-    parts = DenseLayer(
+    if fp8_dispatch and not experts:
+        raise ValueError("fp8_dispatch is for layers with experts")
+    # The router reads the norm too.
+    fuses_mlp_norm = fuse_layernorm and not experts
+    fc1 = LayerNormColumnParallelLinear if fuses_mlp_norm else ColumnParallelLinear
+    mlp = MLPSubmodules(linear_fc1=fc1, linear_fc2=RowParallelLinear)
+    parts = LayerParts(
         # Two projections read it in multi-latent attention.
         input_layernorm=Norm if multi_latent_attention else norm,
         self_attention=attention,
         self_attn_bda=get_bias_dropout_add,
-        pre_mlp_layernorm=norm,
-        mlp=MLPSpec(FusedMLP, MLPSubmodules(linear_fc1=fc1, linear_fc2=RowParallelLinear)),
+        pre_mlp_layernorm=IdentityOp if fuses_mlp_norm else Norm,
+        mlp=_mixture(mlp, fp8_dispatch) if experts else MLPSpec(FusedMLP, mlp),
         mlp_bda=get_bias_dropout_add,
-        sharded_state_dict_keys_map=keys | ({} if fuse_layernorm else _MLP_NORM_KEYS),
+        sharded_state_dict_keys_map=keys | ({} if fuses_mlp_norm else _MLP_NORM_KEYS),
     )
     return ModuleSpec(TransformerLayer, submodules=parts)
 
 
-def _layer_for(config: Any, **options: Any) -> Any:
-    refuse_options(config, ("num_moe_experts", *OTHER_MODELS))
-    is_latent = config.multi_latent_attention
-    return get_gpt_layer_spec(config.qk_layernorm, multi_latent_attention=is_latent, **options)
+def _layer_for(config: Any, experts: bool, fp8_dispatch: bool = False, **options: Any) -> Any:
+    refuse_options(config, OTHER_MODELS)
+    if fp8_dispatch and not config.num_moe_experts:
+        raise ValueError("fp8_dispatch needs config.num_moe_experts")
+    options |= {"multi_latent_attention": config.multi_latent_attention, "experts": experts}
+    return get_gpt_layer_spec(config.qk_layernorm, fp8_dispatch=fp8_dispatch and experts, **options)
 
 
 def get_gpt_decoder_block_spec(config: Any, vp_stage: int | None = None, **options: Any) -> Any:
-    """This stage's layers and the final norm. `options` are `fuse_layernorm` and `core_attention`."""
-    layers = [_layer_for(config, **options)] * get_num_layers_to_build(config, vp_stage)
+    """This stage's layers and the final norm. `options` go to `get_gpt_layer_spec`."""
+    first, count = get_transformer_layer_offset(config, vp_stage), get_num_layers_to_build(config, vp_stage)
+    layers = [_layer_for(config, has_experts(config, first + index), **options) for index in range(count)]
     return TransformerBlockSubmodules(layers, Norm)
 
 
 def get_gpt_mtp_block_spec(config: Any, vp_stage: int | None = None, **options: Any) -> Any:
-    """This stage's layers for multi-token prediction, or None if it has none."""
+    """This stage's layers for multi-token prediction, each like the last layer, or None if it has none."""
     if not config.mtp_num_layers:
         return None
-    return get_gpt_mtp_block_spec_for_backend(config, _layer_for(config, **options), SpecProvider(), vp_stage)
+    layer = _layer_for(config, has_experts(config, config.num_layers - 1), **options)
+    return get_gpt_mtp_block_spec_for_backend(config, layer, SpecProvider(), vp_stage)
 
 
 def get_hybrid_stack_spec(config: Any, **options: Any) -> Any:
-    """The attention and MLP layers of a `HybridModel`, and its final norm."""
+    """The attention, MLP and expert layers of a `HybridModel`, and its final norm."""
     name = "megatron.core.models.hybrid"
     block: Any = importlib.util.find_spec(name) and importlib.import_module(f"{name}.hybrid_block")
     if not block or "final_norm" not in (
@@ -158,9 +189,8 @@ def get_hybrid_stack_spec(config: Any, **options: Any) -> Any:
         raise ImportError("get_hybrid_stack_spec needs megatron-core 0.21 or newer")
     from megatron.core.ssm.mlp_layer import MLPLayer
 
-    layer = _layer_for(config, **options).submodules
-
-    def part(module: type, *names: str) -> Any:
+    def part(module: type, *names: str, experts: bool = False) -> Any:
+        layer = _layer_for(config, experts, **options).submodules
         parts = {name: getattr(layer, name) for name in (*names, "sharded_state_dict_keys_map")}
         return ModuleSpec(module, submodules=TransformerLayerSubmodules(**parts))
 
@@ -168,6 +198,7 @@ def get_hybrid_stack_spec(config: Any, **options: Any) -> Any:
     parts = block.HybridStackSubmodules(
         **{"mla_layer" if config.multi_latent_attention else "attention_layer": attention},
         mlp_layer=part(MLPLayer, "pre_mlp_layernorm", "mlp", "mlp_bda"),
+        moe_layer=part(TransformerLayer, "pre_mlp_layernorm", "mlp", "mlp_bda", experts=True),
         final_norm=Norm,
     )
     return ModuleSpec(block.HybridStack, submodules=parts)
@@ -176,3 +207,4 @@ def get_hybrid_stack_spec(config: Any, **options: Any) -> Any:
 # For `pretrain_gpt.py --spec distfp8.megatron <name>`, which takes a spec and no function.
 gpt_layer_spec = get_gpt_layer_spec()
 mla_layer_spec = get_gpt_layer_spec(qk_layernorm=True, multi_latent_attention=True)
+moe_layer_spec = get_gpt_layer_spec(experts=True)

@@ -45,6 +45,7 @@ UNPATCHED = (
 SMALL = {"num_layers": 2, "hidden_size": 64, "ffn_hidden_size": 128}
 SPECS = {
     "ours": {},
+    "fp8 dispatch": {"fp8_dispatch": True},
     "their attention": {"core_attention": DotProductAttention},
     "unfused": {"fuse_layernorm": False, "core_attention": DotProductAttention},
 }
@@ -63,7 +64,7 @@ def location():
 
 
 @functools.lru_cache(maxsize=1)
-def lay_out(tp, pp, cp):
+def _lay_out(tp, pp, cp, ep, etp):
     distfp8.megatron.run_on_cpu()
     parallel_state.destroy_model_parallel()
     # Megatron makes dozens of groups for each layout and leaves them. Each has a thread that polls.
@@ -71,11 +72,19 @@ def lay_out(tp, pp, cp):
         if group is not dist.group.WORLD:
             dist.destroy_process_group(group)
     gc.collect()
-    parallel_state.initialize_model_parallel(tp, pp, context_parallel_size=cp)
+    parallel_state.initialize_model_parallel(
+        tp, pp, context_parallel_size=cp, expert_model_parallel_size=ep, expert_tensor_parallel_size=etp
+    )
+
+
+def lay_out(tp, pp, cp, ep=1, etp=None):
+    _lay_out(tp, pp, cp, ep, etp or tp)
 
 
 def build(tp=1, pp=1, sp=False, recipe="none", spec="ours", seed=0, tied=False, cp=1, rope=False, **settings):
-    lay_out(tp, pp, cp)
+    lay_out(
+        tp, pp, cp, settings.get("expert_model_parallel_size", 1), settings.get("expert_tensor_parallel_size")
+    )
     tensor_parallel.model_parallel_cuda_manual_seed(seed)
     config = example.make_config(tp, pp, sp, recipe, cp, **settings)
     options = {"share_embeddings_and_output_weights": tied}
@@ -83,12 +92,13 @@ def build(tp=1, pp=1, sp=False, recipe="none", spec="ours", seed=0, tied=False, 
     if spec == "hybrid":
         from megatron.core.models.hybrid.hybrid_model import HybridModel
 
-        pattern = ("+-" if config.multi_latent_attention else "*-") * (config.num_layers // 2)
+        pattern = "*+"[config.multi_latent_attention] + "-E"[bool(config.num_moe_experts)]
+        pattern *= config.num_layers // 2
         stack = distfp8.megatron.get_hybrid_stack_spec(config)
         return HybridModel(config, stack, example.VOCABULARY, example.LENGTH, pattern, **options)
     mtp = distfp8.megatron.get_gpt_mtp_block_spec(config)
     if spec == "stock":
-        layer = get_gpt_layer_local_spec(qk_layernorm=config.qk_layernorm)
+        layer = get_gpt_layer_local_spec(config.num_moe_experts, False, config.qk_layernorm)
         blocks = TransformerBlockSubmodules(
             [layer] * get_num_layers_to_build(config), layer.submodules.input_layernorm
         )
@@ -428,8 +438,6 @@ def refusals():
             build(recipe="delayed", **SMALL, **{option: value})
     with pytest.raises(ValueError, match=r"config\.fp8_quantizer_factory"):
         build(recipe="custom", fp8_quantizer_factory="a.b", **SMALL)
-    with pytest.raises(ValueError, match=r"config\.num_moe_experts"):
-        build(num_moe_experts=2, **SMALL)
     config = example.make_config(1, 1, False, "none")
     options = {"config": config, "init_method": config.init_method, "disable_grad_reduce": False}
     with pytest.raises(ValueError, match="is_expert"):

@@ -91,6 +91,11 @@ def _padded_documents(_):
     assert rolled.tolist() == [[2, 0, 0, 0, 4, 5, 0, 0]]
 
 
+def _experts(_):
+    options = {"num_moe_experts": 2, "moe_shared_expert_intermediate_size": 32, "num_layers": 1}
+    example.forward_step(iter(batches(0)), build(recipe="blockwise", **SMALL | options))
+
+
 # What fails without each.
 NEEDED_BY = {
     "te_checkpoint": _recompute,
@@ -99,6 +104,8 @@ NEEDED_BY = {
     "QuantizedTensor": _latent_attention,
     "is_inference_column_parallel_linear": _multi_token_prediction,
     "_roll_tensor_packed_seq": _padded_documents,
+    "is_te_min_version": _experts,
+    "te_general_gemm": _experts,
     "state_dict": _optimizer,
     "load_state_dict": _optimizer,
     "_set_main_param_and_optimizer_states": _optimizer,

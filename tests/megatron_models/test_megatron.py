@@ -424,3 +424,118 @@ def test_megatron_still_needs_each_patch(run_alone, folder, tmp_path):
     """Remove a patch once the oldest version that we support works without it."""
     idle = run_alone("patch_runs:idle_patches", tmp_path)[0]
     assert idle == (set() if folder is None else {"_set_main_param_and_optimizer_states"})
+
+
+MIXTRAL = SMALL | {"num_moe_experts": 4}
+QWEN3 = MIXTRAL | {
+    "qk_layernorm": True,
+    "moe_router_pre_softmax": True,
+    "moe_token_dispatcher_type": "allgather",
+}
+DEEPSEEK = MIXTRAL | {
+    "mla": True,
+    "mtp_num_layers": 1,
+    "moe_layer_freq": [0, 1],
+    "moe_shared_expert_intermediate_size": 64,
+    "moe_router_score_function": "sigmoid",
+    "moe_router_enable_expert_bias": True,
+    "moe_router_num_groups": 2,
+    "moe_router_group_topk": 1,
+    "moe_router_topk_scaling_factor": 2.5,
+}
+EP2_ETP2 = {"tp": 2, "sp": True, "expert_model_parallel_size": 2}
+EP4 = {"tp": 2, "sp": True, "expert_model_parallel_size": 4, "expert_tensor_parallel_size": 1}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, GPT2, {"moe_apply_probs_on_input": True, "moe_router_topk": 1, "moe_router_pre_softmax": True}],
+    ids=["swiglu", "biases and an unfused gelu", "probs on the input"],
+)
+def test_experts_compute_what_megatrons_own_do(run_alone, settings):
+    run_alone("expert_runs:against_sequential_experts", **settings)
+
+
+def test_all_of_deepseeks_layers_run_in_fp8(run_alone):
+    names = run_alone("expert_runs:layers_in_fp8", recipe="blockwise", **DEEPSEEK)[0]
+    owners = ["decoder.layers.0.mlp"] + [
+        f"{layer}.mlp.{kind}"
+        for layer in ("decoder.layers.1", "mtp.layers.0")
+        for kind in ("experts", "shared_experts")
+    ]
+    assert [name for name in names if ".mlp." in name] == [
+        f"{owner}.linear_fc{n}" for owner in owners for n in (1, 2)
+    ]
+    assert len(names) == 10 + 3 * 5 + 1
+
+
+def test_what_experts_refuse(run_alone):
+    run_alone("expert_runs:refusals")
+
+
+@pytest.mark.parametrize(
+    ("model", "layout", "recipe", "tolerance"),
+    [
+        (QWEN3, EP2_ETP2, "none", 1e-5),
+        (DEEPSEEK, EP2_ETP2 | {"moe_shared_expert_overlap": True}, "none", 1e-5),
+        (MIXTRAL, EP2_ETP2, "delayed", 2e-3),
+        (MIXTRAL, EP4, "none", 1e-5),
+        (MIXTRAL, EP4, "blockwise", 5e-3),
+    ],
+    ids=["qwen3", "deepseek", "mixtral delayed", "mixtral ep4", "mixtral ep4 blockwise"],
+)
+def test_experts_in_every_layout_follow_one_rank(run, run_alone, model, layout, recipe, tolerance):
+    whole = run_alone("losses", recipe=recipe, **model)[0]
+    split = run("losses", recipe=recipe, shared=True, **model | layout)[0]
+    print(max(abs(a - b) for a, b in zip(whole, split)))
+    assert split == pytest.approx(whole, abs=tolerance) and whole[2] < whole[0] - 0.1
+
+
+def test_recomputed_experts_change_no_bit(run_alone):
+    options = MIXTRAL | {"recipe": "delayed", "moe_shared_expert_intermediate_size": 64, "steps": 2}
+    selective = SELECTIVE | {"recompute_modules": ["moe"]}
+    plain, *recomputed = (run_alone("losses", **options, **recompute) for recompute in ({}, FULL, selective))
+    assert recomputed == [plain, plain]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "layout"), [("blockwise", EP4), ("mxfp8", EP2_ETP2)], ids=["ep4", "ep2 etp2"]
+)
+def test_the_fp8_dispatch(run, recipe, layout):
+    plain, in_fp8 = (
+        run("expert_runs:dispatched", spec, recipe=recipe, **layout) for spec in ("ours", "fp8 dispatch")
+    )
+    for (results, wgrads, sent, casts), expected in zip(in_fp8, plain, strict=True):
+        assert all(torch.equal(a, b) for a, b in zip(results, expected[0], strict=True))
+        for ours, theirs in zip(wgrads, expected[1], strict=True):
+            # wgrad's operands are cast from FP8 values, so a few are rounded twice.
+            print((ours - theirs).norm() / theirs.norm(), sent / expected[2])
+            oracle.assert_close(ours, theirs, 1e-2)
+        assert sent <= 0.78 * expected[2] and casts == expected[3] - 2
+
+
+@pytest.mark.parametrize("singleton", [False, True])
+def test_checkpoints_of_experts_reshard_and_cross_to_sequential_experts(run, run_alone, tmp_path, singleton):
+    ours, stock = tmp_path / "ours", tmp_path / "stock"
+    saved = run("expert_runs:save", ours, singleton, recipe="delayed", **EP2_ETP2)
+    loss, scales = saved[0][0], saved[0][1] | saved[2][1]
+    assert len(scales) == 8 and len({str(values) for values in scales.values()}) == 8
+    assert run_alone("expert_runs:load", ours, singleton, recipe="delayed")[0] == (
+        pytest.approx(loss, abs=1e-5),
+        scales,
+    )
+    assert run_alone("expert_runs:load", ours, singleton, spec="stock")[0][0] == pytest.approx(loss, abs=1e-5)
+    loss = run_alone("expert_runs:save", stock, singleton, spec="stock")[0][0]
+    assert run("expert_runs:load", stock, singleton, recipe="delayed", **EP2_ETP2)[0] == (
+        pytest.approx(loss, abs=1e-5),
+        {},
+    )
+
+
+def test_the_optimizers_checkpoint_of_experts_reshards(run, run_alone, tmp_path):
+    options = {"kind": "fully_reshardable", "num_moe_experts": 4, "num_layers": 1}
+    losses, steps = run("patch_runs:train_and_save", tmp_path / "step2", **options, **EP2_ETP2)[0]
+    assert run_alone("patch_runs:resume", tmp_path / "step2", **options)[0] == (
+        pytest.approx(losses, abs=1e-5),
+        steps,
+    )

@@ -6,6 +6,7 @@ from typing import Any
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLP
+from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_layer import TransformerLayerSubmodules
@@ -40,16 +41,20 @@ class QueryKeyNorm:
         return Norm(config, *args, **kwargs) if config.qk_layernorm else IdentityOp()
 
 
-def _has_experts(config: Any, layer_index: int) -> bool:
+def has_experts(config: Any, layer_index: int) -> bool:
     pattern = config.moe_layer_freq
+    if not config.num_moe_experts:
+        return False
+    if not isinstance(pattern, int) and len(pattern) != config.num_layers:
+        raise ValueError(f"config.moe_layer_freq has {len(pattern)} entries for {config.num_layers} layers")
     return bool(layer_index % pattern == 0 if isinstance(pattern, int) else pattern[layer_index])
 
 
-class DenseLayer(TransformerLayerSubmodules):
+class LayerParts(TransformerLayerSubmodules):
     def check(self, config: Any, layer_index: int) -> None:
         """A part that the user has replaced is theirs to answer for."""
         attention, mlp = self.self_attention, self.mlp
-        kind, mlp_kind = getattr(attention, "module", None), getattr(mlp, "module", None)
+        kind, mlp_kind = getattr(attention, "module", None), getattr(mlp, "module", type(None))
         if kind in (SelfAttention, MLASelfAttention):
             self._check_latent(config, kind is MLASelfAttention)
             norm = attention.submodules.q_layernorm
@@ -60,9 +65,12 @@ class DenseLayer(TransformerLayerSubmodules):
                 IdentityOp,
             )
             refuse_options(config, tuple(o for o in OTHER_MODELS if not (has_own_norm and o == "qk_l2_norm")))
-        is_dense = isinstance(mlp_kind, type) and issubclass(mlp_kind, MLP)
-        if is_dense and config.num_moe_experts and _has_experts(config, layer_index):
-            refuse_options(config, ("num_moe_experts",))
+        is_ours = isinstance(mlp_kind, type) and issubclass(mlp_kind, MLP | MoELayer)
+        if is_ours and (wanted := has_experts(config, layer_index)) != issubclass(mlp_kind, MoELayer):
+            raise ValueError(
+                f"by config.num_moe_experts and moe_layer_freq, layer {layer_index} needs the spec of "
+                f"get_gpt_layer_spec(experts={wanted}). get_gpt_decoder_block_spec chooses for each layer."
+            )
 
     def _check_latent(self, config: Any, is_latent: bool) -> None:
         built = {"multi_latent_attention": is_latent}
