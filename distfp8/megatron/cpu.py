@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core.models.common.embeddings import rotary_pos_embedding
 from megatron.core.tensor_parallel import random
 from megatron.core.transformer.moe import token_dispatcher
@@ -61,6 +62,20 @@ def _on_host(value: Any, as_numpy: bool = False, record_stream: bool = False) ->
     return value.numpy() if as_numpy and isinstance(value, torch.Tensor) else value
 
 
+def _with_unequal_sizes(all_gather: Callable[..., Any]) -> Callable[..., Any]:
+    """Expert tensor parallelism gathers each rank's own number of tokens, which gloo refuses."""
+
+    def gather(parts: list[torch.Tensor], tensor: torch.Tensor, group: Any = None, **options: Any) -> Any:
+        if len({part.shape for part in parts}) == 1:
+            return all_gather(parts, tensor, group, **options)
+        parts[dist.get_rank(group)].copy_(tensor)
+        for rank, part in enumerate(parts):
+            dist.broadcast(part, group=group, group_src=rank)
+        return None
+
+    return gather
+
+
 @functools.cache
 def run_on_cpu() -> None:
     """Call it once in each rank, before any call to Megatron. It patches torch for the rest of the process.
@@ -87,6 +102,7 @@ def run_on_cpu() -> None:
         # Megatron's optimizer sorts parameters by the names of their CUDA types.
         torch.Tensor: {"type": _as_cuda_type(torch.Tensor.type), "cuda": lambda tensor, *_, **__: tensor},
         rotary_pos_embedding: {"torch": _TorchWithoutGPU()},
+        dist: {"all_gather": _with_unequal_sizes(dist.all_gather)},
         token_dispatcher: {"maybe_move_tensor_to_cpu": _on_host},
         random: {
             "_get_cuda_rng_state": lambda *_, **__: generator.get_state(),

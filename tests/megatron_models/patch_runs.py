@@ -37,7 +37,9 @@ def _sharded(model, optimizer, kind, is_loading):
 def _train(wrapped, optimizer, steps):
     """The losses, and the steps that Adam has counted."""
     losses = [example.train_step(wrapped, optimizer, batches(step, True)[:1]) for step in steps]
-    return losses, {int(state["step"]) for state in optimizer.chained_optimizers[0].optimizer.state.values()}
+    return losses, {
+        int(state["step"]) for each in optimizer.chained_optimizers for state in each.optimizer.state.values()
+    }
 
 
 def train_and_save(folder, kind, **options):
@@ -124,6 +126,9 @@ def idle_patches(folder):
             for (owner, attribute), original in patches.replaced().items():
                 if attribute == name:
                     undone.enter_context(mock.patch.object(owner, name, original))
+                    if name == "te_general_gemm":
+                        undone.callback(setattr, owner, name, None)
+                        delattr(owner, name)
             with contextlib.suppress(Exception):
                 use(folder)
                 idle.add(name)

@@ -478,17 +478,22 @@ def test_what_experts_refuse(run_alone):
     [
         (QWEN3, EP2_ETP2, "none", 1e-5),
         (DEEPSEEK, EP2_ETP2 | {"moe_shared_expert_overlap": True}, "none", 1e-5),
-        (MIXTRAL, EP2_ETP2, "delayed", 2e-3),
-        (MIXTRAL, EP4, "none", 1e-5),
-        (MIXTRAL, EP4, "blockwise", 5e-3),
+        (MIXTRAL, EP2_ETP2, "delayed", 5e-4),
+        (MIXTRAL, EP4, "blockwise", 5e-4),
     ],
-    ids=["qwen3", "deepseek", "mixtral delayed", "mixtral ep4", "mixtral ep4 blockwise"],
+    ids=["qwen3", "deepseek", "mixtral delayed", "mixtral ep4 blockwise"],
 )
 def test_experts_in_every_layout_follow_one_rank(run, run_alone, model, layout, recipe, tolerance):
     whole = run_alone("losses", recipe=recipe, **model)[0]
     split = run("losses", recipe=recipe, shared=True, **model | layout)[0]
-    print(max(abs(a - b) for a, b in zip(whole, split)))
     assert split == pytest.approx(whole, abs=tolerance) and whole[2] < whole[0] - 0.1
+
+
+def test_a_hybrid_model_with_experts(run_alone, folder):
+    if folder is None:
+        pytest.skip("megatron-core 0.16 has no HybridModel")
+    names = run_alone("expert_runs:layers_in_fp8", spec="hybrid", recipe="delayed", **MIXTRAL)[0]
+    assert names[-2:] == [f"decoder.layers.1.mlp.experts.linear_fc{number}" for number in (1, 2)]
 
 
 def test_recomputed_experts_change_no_bit(run_alone):
@@ -508,13 +513,14 @@ def test_the_fp8_dispatch(run, recipe, layout):
     for (results, wgrads, sent, casts), expected in zip(in_fp8, plain, strict=True):
         assert all(torch.equal(a, b) for a, b in zip(results, expected[0], strict=True))
         for ours, theirs in zip(wgrads, expected[1], strict=True):
-            # wgrad's operands are cast from FP8 values, so a few are rounded twice.
-            print((ours - theirs).norm() / theirs.norm(), sent / expected[2])
-            oracle.assert_close(ours, theirs, 1e-2)
+            # wgrad's operands are cast from FP8 values, so the smallest are rounded twice.
+            oracle.assert_close(ours, theirs, 1e-3)
         assert sent <= 0.78 * expected[2] and casts == expected[3] - 2
 
 
-@pytest.mark.parametrize("singleton", [False, True])
+@pytest.mark.parametrize(
+    ("folder", "singleton"), [("installed", True), ("newest", False)], indirect=["folder"]
+)
 def test_checkpoints_of_experts_reshard_and_cross_to_sequential_experts(run, run_alone, tmp_path, singleton):
     ours, stock = tmp_path / "ours", tmp_path / "stock"
     saved = run("expert_runs:save", ours, singleton, recipe="delayed", **EP2_ETP2)
@@ -532,10 +538,8 @@ def test_checkpoints_of_experts_reshard_and_cross_to_sequential_experts(run, run
     )
 
 
-def test_the_optimizers_checkpoint_of_experts_reshards(run, run_alone, tmp_path):
+def test_the_optimizers_checkpoint_of_experts_reshards(run, tmp_path):
     options = {"kind": "fully_reshardable", "num_moe_experts": 4, "num_layers": 1}
     losses, steps = run("patch_runs:train_and_save", tmp_path / "step2", **options, **EP2_ETP2)[0]
-    assert run_alone("patch_runs:resume", tmp_path / "step2", **options)[0] == (
-        pytest.approx(losses, abs=1e-5),
-        steps,
-    )
+    resumed = run("patch_runs:resume", tmp_path / "step2", **options, **EP4)[0]
+    assert resumed == (pytest.approx(losses, abs=1e-5), steps)
