@@ -66,12 +66,11 @@ class Traffic(TorchDispatchMode):
 
 
 def _cudnn_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: None, dropout: float, causal: bool, enable_gqa: bool
+    query: Tensor, key: Tensor, value: Tensor, mask: None, dropout: float, causal: bool, **options: Any
 ) -> Tensor:
     assert mask is None and query.stride(3) == key.stride(3) == value.stride(3) == 1
-    return torch.ops.aten._scaled_dot_product_cudnn_attention(query, key, value, None, True, dropout, causal)[
-        0
-    ]
+    attention = torch.ops.aten._scaled_dot_product_cudnn_attention
+    return attention(query, key, value, None, True, dropout, causal)[0]
 
 
 @contextlib.contextmanager

@@ -3,9 +3,11 @@
 import datetime
 import functools
 import gc
+import itertools
 import multiprocessing
 import os
 import pickle
+import sys
 import tempfile
 import time
 import traceback
@@ -41,6 +43,9 @@ def _serve(rank, size, backend, store, connection):
             return
         try:
             torch.manual_seed(0)
+            # An earlier test may have built unnamed layers on some ranks only.
+            if identity := sys.modules.get("distfp8.scaling.identity"):
+                identity._unnamed = itertools.count(1)
             reply = pickle.dumps((True, function(*args, **kwargs)))
         except BaseException:
             reply = pickle.dumps((False, traceback.format_exc()))

@@ -178,7 +178,7 @@ def test_a_deep_copy_goes_on_alone_from_the_same_scales():
         (lambda: make(parallel_mode="row", tp_size=5), ValueError, r"in_features \(48\).*\(5\)"),
         (lambda: make(tp_size=2)(torch.randn(4, 48)), RuntimeError, "set_tensor_parallel_group"),
         (lambda: make(tp_group=[0, 1]), TypeError, "tp_group must be a ProcessGroup"),
-        (lambda: make(ub_overlap_ag=True), TypeError, "ub_overlap_ag"),
+        (lambda: make(ub_overlap_ag=True), ValueError, "ub_overlap_ag"),
         (lambda: distfp8.autocast(recipe="delayed").__enter__(), TypeError, "recipe must be"),
         (lambda: distfp8.autocast(CURRENT).__enter__(), TypeError, "recipe="),
         (lambda: distfp8.autocast(calibrating=True).__enter__(), ValueError, "calibrating"),

@@ -63,7 +63,7 @@ def test_heads_and_their_gradients(device, packing, turning, dtype):
 def test_no_tokens(device, shape):
     packed = torch.empty(shape, device=device, requires_grad=True)
     query = split_heads(packed, Packing(2, 8, True, False), torch.ones(2, 1, 1, 8, device=device))[0]
-    add_dropped(query, query, 0.5, None).sum().backward()
+    add_dropped(query, query, 0.5, []).sum().backward()
     assert query.shape == (*shape[:2], 2, 8) and packed.grad.shape == shape
 
 
@@ -90,14 +90,14 @@ def test_every_back_end_and_every_split_draws_the_same_mask(device):
 def test_dropout_with_a_residual(device, dtype):
     x = (torch.rand(67, 75, device=device) + 1).to(dtype).t().requires_grad_()
     residual, dy = torch.randn(75, 67, device=device, requires_grad=True), torch.randn(75, 67, device=device)
-    y = add_dropped(residual, x, 0.2, None)
+    y = add_dropped(residual, x, 0.2, [])
     y.backward(dy)
     kept = y != residual
     assert 0.78 < kept.float().mean() < 0.82 and torch.equal(residual.grad, dy)
     oracle.assert_close(y, residual + x * kept * 1.25)
     assert torch.equal(x.grad, (dy * kept * 1.25).to(dtype))
-    assert not torch.equal(y, add_dropped(residual, x, 0.2, None))
-    assert not add_dropped(residual, x * torch.inf, 0.2, None).isfinite().any()
+    assert not torch.equal(y, add_dropped(residual, x, 0.2, []))
+    assert not add_dropped(residual, x * torch.inf, 0.2, []).isfinite().any()
 
 
 def test_learned_angles_get_a_gradient():
