@@ -21,7 +21,7 @@ def _start(**options):
     # The stock spec builds none of our layers.
     distfp8.megatron.apply_patches()
     model = build(**SMALL | options)
-    return model, *example.wrap(model)
+    return model.to(model.config.params_dtype), *example.wrap(model)
 
 
 def _sharded(model, optimizer, kind, is_loading):

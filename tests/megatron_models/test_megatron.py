@@ -176,6 +176,7 @@ def test_the_example_on_one_real_rank(run_alone):
     ],
     ids=["delayed", "no fp8 wgrad", "blockwise", "mxfp8"],
 )
+@only_installed
 def test_the_config_makes_the_recipe(run_alone, recipe, name, settings):
     run_alone("follows_the_oracle", recipe, name, **settings)
 
@@ -184,6 +185,7 @@ def test_refusals(run_alone):
     run_alone("refusals")
 
 
+@only_installed
 def test_sequence_parallelism_gathers_bytes(run):
     assert run("gathers_bytes")[0] == [torch.uint8] * 3
 
@@ -192,6 +194,7 @@ FULL = {"recompute_granularity": "full", "recompute_method": "uniform", "recompu
 SELECTIVE = {"recompute_granularity": "selective", "recompute_modules": ["mlp", "core_attn"]}
 
 
+@only_installed
 def test_a_model_that_was_dropped_in_mid_pass_leaves_no_trace(run):
     options = {"tp": 2, "sp": True, "recipe": "delayed", "fp8_amax_history_len": 37, **SMALL}
     assert run("losses_after_an_abandoned_pass", **options) == run("losses", **options)
@@ -223,6 +226,7 @@ def test_first_and_last_layers_stay_in_high_precision(run):
     assert run("layers_in_fp8") == [{"1"}, {"1"}, set(), set()]
 
 
+@only_installed
 def test_one_log_holds_every_stage(run, tmp_path):
     run("logged", tmp_path)
     parts = ("self_attention.linear_qkv", "self_attention.linear_proj", "mlp.linear_fc1", "mlp.linear_fc2")
@@ -346,6 +350,7 @@ def test_pipeline_stages_with_split_sequences(run, one_rank):
     assert losses == pytest.approx(one_rank(**model)[0], abs=1e-5)
 
 
+@only_installed
 def test_a_given_mask_is_not_dropped_under_context_parallelism(run):
     run("attention_runs:masks_of_split_sequences")
 
@@ -369,6 +374,7 @@ def test_in_fp8_split_sequences_follow_one_rank(run, one_rank, recipe, sp):
     assert {f"{layer}.self_attention.linear_{x}_down_proj" for layer in layers for x in ("q", "kv")} < in_fp8
 
 
+@only_installed
 def test_statistics_count_each_token_once(run, run_alone, tmp_path):
     run_alone("attention_runs:statistics", tmp_path / "whole")
     logs = {"sp": TP2_CP2, "no sp": TP2_CP2 | {"sp": False}}
