@@ -17,6 +17,7 @@ __all__ = [
     "check_fp8_block_scaling_support",
     "check_fp8_support",
     "check_mxfp8_support",
+    "check_nvfp4_support",
     "fp8_autocast",
     "get_default_fp8_recipe",
 ]
@@ -32,6 +33,10 @@ def check_fp8_block_scaling_support() -> tuple[bool, str]:
 
 def check_mxfp8_support() -> tuple[bool, str]:
     return is_mxfp8_available(return_reason=True)
+
+
+def check_nvfp4_support() -> tuple[bool, str]:
+    return False, "distfp8 has no NVFP4 recipe"
 
 
 def get_default_fp8_recipe() -> Recipe:

@@ -20,10 +20,11 @@ ARGUMENTS = {
     **dict.fromkeys(
         ("ub_name", "seq_length", "micro_batch_size", "fast_zero_fill", "pad_between_seqs"), _HINT
     ),
-    # Only a decoder layer reads it.
-    "enc_dec_attn_mask_type": _HINT,
+    # Each counts only with an argument that is refused.
+    **dict.fromkeys(("enc_dec_attn_mask_type", "qkv_interleave_dim", "thd_attention_policy_dispatch"), _HINT),
     **dict.fromkeys(
-        ("fp8_output", "fp8_grad", "save_original_input", "return_max_logit"), Unsupported((False,))
+        ("fp8_output", "fp8_grad", "save_original_input", "return_max_logit", "bf16_backward"),
+        Unsupported((False,)),
     ),
     **dict.fromkeys(
         (
@@ -38,11 +39,19 @@ ARGUMENTS = {
             "bottom_right_diagonal",
             "enc_dec_bottom_right_diagonal",
             "backward_override",
+            "score_mod",
+            "score_mod_bprop",
+            "score_mod_tensors",
+            "score_mod_bprop_tensors",
+            "thd_attention_policies",
+            "qkv_layer",
+            "kv_layer",
         ),
         Unsupported((None,)),
     ),
     "core_attention_bias_type": Unsupported(("no_bias",)),
     "softmax_type": Unsupported(("vanilla",)),
+    "softcap": Unsupported((0.0, 0, None)),
     "num_splits": Unsupported((1, None)),
     "interval": Unsupported((1,), "Scales are updated in every step."),
     "override_linear_precision": Unsupported(((False, False, False),), "Use the debugger's DisableFP8GEMM."),

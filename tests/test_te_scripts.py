@@ -29,6 +29,9 @@ def test_arguments_that_ask_for_nothing():
         x = te.MultiheadAttention(32, 4, **hints)(x, core_attention_bias_type="no_bias", fast_zero_fill=True)
         x = layer(x, attention_mask=None, encoder_output=None, inference_params=None)
     x.sum().backward()
+    core = te.DotProductAttention(1, 8, softcap=0.0, name="core")
+    assert core(*HEADS, softcap=None, bf16_backward=False, score_mod=None).shape == (2, 1, 8)
+    assert not te.fp8.check_nvfp4_support()[0]
     assert linear.weight.grad.isfinite().all()
     assert te.fp8.check_fp8_support() == te.is_fp8_available(return_reason=True)
     assert importlib.import_module("distfp8.distributed").checkpoint is te.checkpoint
@@ -54,6 +57,7 @@ HEADS = [torch.ones(2, 1, 1, 8)] * 3
             lambda: te.DotProductAttention(1, 8)(*HEADS, core_attention_bias=torch.ones(2)),
             "core_attention_bias",
         ),
+        (lambda: te.DotProductAttention(1, 8, softcap=50.0), "softcap only as 0.0"),
         (lambda: recipe.DelayedScaling(interval=2), "interval only as 1"),
         (lambda: recipe.MXFP8BlockScaling(backward_override="dequantized"), "backward_override"),
     ],

@@ -8,7 +8,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
-from distfp8.attention.dense import attention
+from distfp8.attention.dense import masked_attention
 from distfp8.attention.dropout import Dropout
 from distfp8.attention.sequences import is_readable
 
@@ -26,11 +26,20 @@ def attend_in_ranges(
     dropout: Dropout,
 ) -> Tensor:
     """One call. Heads are [batch, heads, tokens, channels], and `first` and `end` [batch or 1, queries]."""
-    index, is_empty = torch.arange(key.shape[2], device=key.device), (first == end)[:, None, :, None]
+    index = torch.arange(key.shape[2], device=key.device)
     visible = (index >= first[:, None, :, None]) & (index < end[:, None, :, None])
-    visible = visible if hidden is None else visible & ~hidden
-    # Some kernels make NaN of a row with no key.
-    return attention(query, key, value, visible | is_empty, False, scale, dropout).masked_fill(is_empty, 0)
+    return masked_attention(
+        query, key, value, visible if hidden is None else visible & ~hidden, scale, dropout
+    )
+
+
+def _chunk_sizes(tokens: int) -> list[int]:
+    """Their number is a power of two, because each number needs a compiled graph of its own."""
+    count = 1
+    while count * QUERIES_A_CHUNK < tokens:
+        count *= 2
+    size = tokens // count
+    return [size] * (count - 1) + [tokens - (count - 1) * size]
 
 
 def attend_in_chunks(
@@ -44,8 +53,8 @@ def attend_in_chunks(
 ) -> Tensor:
     if query.shape[2] <= QUERIES_A_CHUNK:
         return attend_in_ranges(query, key, value, first, end, None, scale, dropout)
-    results = []
-    parts = query.split(QUERIES_A_CHUNK, 2), first.split(QUERIES_A_CHUNK, 1), end.split(QUERIES_A_CHUNK, 1)
+    results, sizes = [], _chunk_sizes(query.shape[2])
+    parts = query.split(sizes, 2), first.split(sizes, 1), end.split(sizes, 1)
     for queries, firsts, ends in zip(*parts, strict=True):
         low, high = _keys_in_reach(firsts, ends, key.shape[2])
         arguments = (

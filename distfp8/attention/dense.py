@@ -26,3 +26,11 @@ def attention(
         return seeded_attention(query, key, value, visible, seed, causal, probability, scale)[0]
     with seeded(query.device, draw_seed(rank)):
         return plain_attention(query, key, value, visible, causal, probability, scale)
+
+
+def masked_attention(
+    query: Tensor, key: Tensor, value: Tensor, visible: Tensor, scale: float | None, dropout: Dropout
+) -> Tensor:
+    """A query that sees no key gets zeros. Some kernels would give it NaN, or the hidden keys' values."""
+    is_empty = ~visible.any(-1, keepdim=True)
+    return attention(query, key, value, visible | is_empty, False, scale, dropout).masked_fill(is_empty, 0)

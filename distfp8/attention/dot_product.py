@@ -13,6 +13,15 @@ def _must_avoid_cudnn(key: Tensor, visible: Tensor | None) -> bool:
     return torch.compiler.is_compiling() or torch.backends.cuda.cudnn_sdp_enabled()
 
 
+def _is_beyond_flash(query: Tensor, key: Tensor, visible: Tensor | None, causal: bool) -> bool:
+    return bool(
+        visible is not None
+        or query.dtype == torch.float32
+        or query.shape[3] > 256
+        or (causal and query.shape[2] != key.shape[2])
+    )
+
+
 def plain_attention(
     query: Tensor,
     key: Tensor,
@@ -23,11 +32,7 @@ def plain_attention(
     scale: float | None = None,
 ) -> Tensor:
     repeats = query.shape[1] // key.shape[1]
-    if (
-        repeats > 1
-        and query.is_cuda
-        and (visible is not None or query.dtype == torch.float32 or query.shape[3] > 256)
-    ):
+    if repeats > 1 and query.is_cuda and _is_beyond_flash(query, key, visible, causal):
         # The one fused kernel that takes every mask, dtype and size does not take groups.
         key, value, repeats = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1), 1
     if _must_avoid_cudnn(key, visible):

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from distfp8.attention import chunked, varlen
-from distfp8.attention.dense import attention
+from distfp8.attention.dense import attention, masked_attention
 from distfp8.attention.dropout import Dropout
 from distfp8.attention.masks import Window
 from distfp8.attention.sequences import Sequences, batched, require, segments_of, visible_keys
@@ -33,7 +33,8 @@ class Problem(NamedTuple):
 def attend(query: Tensor, key: Tensor, value: Tensor, problem: Problem) -> Tensor:
     channels, width = query.shape[-1], value.shape[-1]
     if not (query.numel() and key.numel()):
-        return (query.sum() + key.sum() + value.sum()).mul(0).expand(*query.shape[:-1], width).contiguous()
+        zero = query[:0].sum() + key[:0].sum() + value[:0].sum()
+        return zero.to(query.dtype).expand(*query.shape[:-1], width).contiguous()
     if channels == width:
         return _attend(query, key, value, problem)
     # Kernels with linear memory need equal sizes, and zeros change nothing.
@@ -56,11 +57,11 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, problem: Problem) -> Tens
         and (len(query) == len(key) or not window.bottom_right)
     )
     # With dropout, the CPU's only kernel keeps all its probabilities.
-    keeps_square = (
-        dropout.probability and query.is_cpu and mask is None and len(query) > chunked.QUERIES_A_CHUNK
-    )
-    if sequences is None and (window.is_open or is_causal) and not keeps_square:
-        context = attention(*heads, None if mask is None else ~mask, is_causal, scale, dropout)
+    keeps_square = dropout.probability and query.is_cpu and len(query) > chunked.QUERIES_A_CHUNK
+    if sequences is None and window.is_open and mask is not None:
+        context = masked_attention(*heads, ~mask, scale, dropout)
+    elif sequences is None and (window.is_open or is_causal) and not keeps_square:
+        context = attention(*heads, None, is_causal, scale, dropout)
     elif mask is None and _suits_varlen(query, key, problem):
         return _attend_varlen(query, key, value, problem)
     elif mask is None:

@@ -67,7 +67,7 @@ def packed(
     name: str,
     cu_seqlens: Tensor | None,
     padded: Tensor | None,
-    longest: int | None,
+    longest: int | Tensor | None,
     ranks: int,
 ) -> Sequences:
     """`tokens` counts those of all `ranks` of CP."""
@@ -79,6 +79,8 @@ def packed(
         offsets = _check_cumulative(f"{name}_padded", padded, cu_seqlens, device)
         require(lengths <= offsets.diff(), f"a sequence of {name} is longer than its place in {name}_padded")
     require(offsets[-1] <= tokens, f"{name} counts more tokens than there are")
+    if isinstance(longest, Tensor) and is_readable(longest):
+        longest = int(longest)
     if longest is not None:
         require(
             lengths <= longest,
@@ -87,7 +89,8 @@ def packed(
     if ranks > 1:
         problem = f"context parallelism needs each sequence of {name} padded to a multiple of {2 * ranks}"
         require(offsets % (2 * ranks) == 0, problem)
-    return Sequences(offsets, lengths, tokens if longest is None else int(longest), padded is not None)
+    limit = tokens if longest is None or isinstance(longest, Tensor) else int(longest)
+    return Sequences(offsets, lengths, limit, padded is not None)
 
 
 def locate(ends: Tensor, tokens: int) -> tuple[Tensor, Tensor]:

@@ -17,15 +17,36 @@ from distfp8.attention.masks import Window
 from distfp8.attention.sequences import Segments, locate
 from distfp8.parallel.differentiable import own_result
 
-_WIDEST_HEAD = 256
-
 
 def has_kernel(query: Tensor) -> bool:
     return query.is_cuda and query.dtype in (torch.bfloat16, torch.float16)
 
 
+def _capability(query: Tensor) -> tuple[int, int]:
+    """Fake tensors on a machine with no GPU count as Hopper's."""
+    if not (query.is_cuda and torch.cuda.is_available()):
+        return 9, 0
+    gpu = torch.cuda.get_device_properties(query.device)
+    return gpu.major, gpu.minor
+
+
+def _is_within_limits(query: Tensor, probability: float) -> bool:
+    """Those that `scaled_dot_product_attention` checks before it chooses this kernel."""
+    (major, minor), channels = _capability(query), query.shape[-1]
+    has_little_shared_memory = major == 12 or (major == 8 and minor > 0)
+    needs_much_shared_memory = channels > 192 and (channels <= 224 or probability > 0)
+    return (
+        major >= 8
+        and channels <= 256
+        and probability < 1
+        and not (has_little_shared_memory and needs_much_shared_memory)
+    )
+
+
 def takes(query: Tensor, dropout: Dropout) -> bool:
-    if not has_kernel(query) or query.shape[-1] > _WIDEST_HEAD or torch.compiler.is_exporting():
+    if not (has_kernel(query) and _is_within_limits(query, dropout.probability)):
+        return False
+    if torch.compiler.is_exporting():
         return False
     # A graph can neither seed a generator, nor ask which kernels are allowed.
     if torch.compiler.is_compiling():
@@ -100,7 +121,9 @@ def attend(
             *heads,
             query_ends,
             key_ends,
-            *longest,
+            # At 1 the kernel may ignore `query_ends` and take one query a sequence. At 0 it cannot launch.
+            max(longest[0], 2),
+            max(longest[1], 2),
             dropout.probability,
             window.is_causal,
             False,

@@ -87,6 +87,7 @@ class DotProductAttention(WithoutScales):
         cp_global_ranks: Sequence[int] | None = None,
         cp_stream: Any = None,
         cp_comm_type: str = "p2p",
+        name: str | None = None,
         **te_options: Any,
     ) -> None:
         """`sequence_parallel` changes nothing here: attention has all of a rank's tokens either way."""
@@ -107,7 +108,7 @@ class DotProductAttention(WithoutScales):
         self.qkv_format, self.attention_type = checked_format(qkv_format), attention_type
         self.attn_mask_type = masks.checked_mask_type(attn_mask_type)
         self.window_size = masks.checked_window_size(window_size)
-        self.layer_number, self.get_rng_state_tracker = layer_number, get_rng_state_tracker
+        self.name, self.layer_number, self.get_rng_state_tracker = name, layer_number, get_rng_state_tracker
         if tp_group is not None:
             self.set_tensor_parallel_group(tp_group)
         self.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
@@ -161,6 +162,7 @@ class DotProductAttention(WithoutScales):
         max_seqlen_kv: int | None = None,
         attn_mask_type: str | None = None,
         window_size: tuple[int, int] | None = None,
+        *,
         checkpoint_core_attention: bool = False,
         **te_options: Any,
     ) -> Tensor:
@@ -172,21 +174,19 @@ class DotProductAttention(WithoutScales):
         query, key, value = self._checked_heads([query_layer, key_layer, value_layer], qkv_format)
         self._compare_with_cp_ranks(query, key, cu_seqlens_q)
         of_queries = self.sequences(query, qkv_format, "q", cu_seqlens_q, cu_seqlens_q_padded, max_seqlen_q)
-        of_keys = of_queries
-        if cu_seqlens_kv is None:
-            cu_seqlens_kv, cu_seqlens_kv_padded = cu_seqlens_q, cu_seqlens_q_padded
-        if (
-            cu_seqlens_kv is not cu_seqlens_q
-            or cu_seqlens_kv_padded is not cu_seqlens_q_padded
-            or len(key) != len(query)
-        ):
+        of_keys, is_self = of_queries, self.attention_type == "self" and len(key) == len(query)
+        if is_self and cu_seqlens_kv is None:
+            cu_seqlens_kv = cu_seqlens_q
+        if is_self and cu_seqlens_kv_padded is None:
+            cu_seqlens_kv_padded = cu_seqlens_q_padded
+        if not (is_self and cu_seqlens_kv is cu_seqlens_q and cu_seqlens_kv_padded is cu_seqlens_q_padded):
             of_keys = self.sequences(
                 key, qkv_format, "kv", cu_seqlens_kv, cu_seqlens_kv_padded, max_seqlen_kv
             )
-        both = self._paired(of_queries, of_keys, query)
+        both = self._paired(of_queries, of_keys, query, key)
         shape = query.shape[1], query.shape[2], len(query), len(key) * self._cp.size
         mask = masks.checked_mask(attention_mask, mask_type, shape, both is not None)
-        is_square = len(query) == len(key) if both is None else self.attention_type == "self"
+        is_square = len(query) == len(key) if both is None else is_self and of_queries is not None
         problem = Problem(window, mask, both, is_square, self.softmax_scale, self._dropout())
         attend = functools.partial(self._attend, problem, qkv_format == "thd")
         if checkpoint_core_attention and torch.is_grad_enabled():
@@ -251,18 +251,22 @@ class DotProductAttention(WithoutScales):
         return sequences.batched(heads.shape[1], ranks * len(heads), heads.device, name, cu_seqlens)
 
     def _paired(
-        self, queries: Sequences | None, keys: Sequences | None, query: Tensor
+        self, queries: Sequences | None, keys: Sequences | None, query: Tensor, key: Tensor
     ) -> tuple[Sequences, Sequences] | None:
-        if keys is None:
+        if queries is None and keys is None:
             return None
+        keys = keys or sequences.batched(key.shape[1], self._cp.size * len(key), key.device)
         queries = queries or sequences.batched(query.shape[1], self._cp.size * len(query), query.device)
         if len(queries.lengths) != len(keys.lengths):
             raise ValueError("cu_seqlens_q and cu_seqlens_kv must have the same shape")
         return queries, keys
 
     def _dropout(self) -> Dropout:
-        """Ranks that hold different heads or tokens need different masks, which a tracker gives TP ranks."""
-        tp = _ALONE if self.get_rng_state_tracker is not None else self._tp
+        """Ranks that hold different heads or tokens need different masks.
+
+        A tracker gives TP ranks theirs. But the seed that tells CP ranks apart replaces the tracker's.
+        """
+        tp = _ALONE if self.get_rng_state_tracker is not None and self._cp.size == 1 else self._tp
         rank = None if tp.size * self._cp.size == 1 else tp.rank * self._cp.size + self._cp.rank
         return Dropout(self.attention_dropout if self.training else 0.0, rank)
 

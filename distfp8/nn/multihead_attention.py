@@ -271,7 +271,7 @@ class MultiheadAttention(nn.Module):
             max_seqlen_kv,
             attn_mask_type,
             window_size,
-            checkpoint_core_attention,
+            checkpoint_core_attention=checkpoint_core_attention,
         )
         output = self.proj(context.unflatten(0, shape) if is_packed else context, is_first_microbatch)
         if residual is None:

@@ -89,6 +89,8 @@ def flash_attention(
     """What torch's GPU kernel takes and gives, with NaN wherever that leaves memory unwritten."""
     assert query.dim() == 3 and key.shape == value.shape and query.shape[2] == key.shape[2] <= 256
     assert query.shape[2] % 8 == 0 and query.shape[1] % key.shape[1] == 0 and not (dropout or debug)
+    # At 1, grouped queries are read as one a sequence. At 0, backward has an empty grid.
+    assert max_q > 1 and max_k > 0
     assert all(each.stride(-1) == 1 for each in (query, key, value))
     for ends, longest, heads in ((ends_q, max_q, query), (ends_k, max_k, key)):
         assert ends.dtype == torch.int32 and ends.is_contiguous() and ends.shape == ends_q.shape

@@ -15,6 +15,7 @@ import oracle
 from attention_oracle import Batch, cumulative
 from distfp8 import DotProductAttention
 from distfp8.attention import chunked, varlen
+from distfp8.attention.dropout import Dropout
 from probes import Trace, saved_tensors
 from ranks import grid
 
@@ -144,6 +145,16 @@ def test_other_sizes(route):
             check(*INPUTS[name], "causal", (2, 0), sizes=(6, 16), groups=1, softmax_scale=0.7)
 
 
+TINY = [Batch((1, 0, 1), (2, 2, 2)), Batch((0, 0), (2, 2))]
+
+
+@pytest.mark.parametrize("route", ["one call", "flash"])
+def test_no_sequence_is_longer_than_one(route):
+    with on_route(route):
+        for batch in TINY:
+            check("thd", batch, "no_mask", None)
+
+
 OTHER_KEYS = [
     ("bshd", ROWS, Batch((24,) * 3, (24,) * 3)),
     ("sbhd", ROWS, Batch((8,) * 3, (8,) * 3)),
@@ -160,6 +171,31 @@ def test_fewer_or_more_keys_than_queries(route):
                 check(qkv_format, queries, *mask, keys=keys)
 
 
+def test_the_defaults_of_the_keys_lengths():
+    heads, module = torch.randn(3, 8, 2, 8), DotProductAttention(2, 8, qkv_format="thd")
+    lengths = {"cu_seqlens_q": cumulative([2, 3]), "cu_seqlens_q_padded": cumulative([4, 4])}
+    assert torch.equal(module(*heads, cu_seqlens_kv=cumulative([2, 3]), **lengths), module(*heads, **lengths))
+
+    module = DotProductAttention(2, 8, attn_mask_type="padding", attention_type="cross")
+    rows = heads[:, :, None]
+    oracle.assert_close(
+        module(*rows, cu_seqlens_q=cumulative([3]))[:3], module(*rows, attn_mask_type="no_mask")[:3]
+    )
+    with pytest.raises(ValueError, match="need cu_seqlens_kv"):
+        module(*heads, qkv_format="thd", **lengths)
+
+
+def _dropout_with_a_tracker(tp, cp):
+    # Like Megatron's on a GPU, it leaves the CPU's generator alone.
+    tracker = mock.Mock(fork=contextlib.nullcontext)
+    groups = {"tp_group": tp, "cp_group": cp, "cp_comm_type": "a2a"}
+    module = DotProductAttention(4, 8, attention_dropout=0.5, get_rng_state_tracker=lambda: tracker, **groups)
+    results = [None, None]
+    torch.manual_seed(0)
+    dist.all_gather_object(results, module(*[torch.ones(8, 1, 2, 8)] * 3), tp)
+    assert not torch.equal(*results)
+
+
 def _in_parallel(tp_size, how):
     tp, cp = grid(tp_size)
     for name in INPUTS:
@@ -172,6 +208,8 @@ def _in_parallel(tp_size, how):
             check(*INPUTS["thd padded"], "causal", None, sizes=(12, 6), tp=tp, cp=cp, how=how)
             for qkv_format, queries, keys in OTHER_KEYS:
                 check(qkv_format, queries, "causal_bottom_right", (4, 0), keys=keys, tp=tp, cp=cp, how=how)
+    if tp_size > 1:
+        _dropout_with_a_tracker(tp, cp)
 
 
 @pytest.mark.parametrize("how", ["all_gather", "a2a"])
@@ -224,6 +262,30 @@ compiled = functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
 def test_compiled():
     with mock.patch.object(chunked, "QUERIES_A_CHUNK", 32):
         check(*INPUTS["thd padded"], "causal", (3, 0), wrap=compiled)
+
+
+def test_lengths_up_to_twice_as_long_share_a_graph():
+    graphs, module = [], DotProductAttention(1, 8, window_size=(3, 0))
+    function = torch.compile(module, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=True)
+    with mock.patch.object(chunked, "QUERIES_A_CHUNK", 5):
+        for tokens in (11, 19):
+            heads = [torch.randn(tokens, 1, 1, 8) for _ in range(3)]
+            oracle.assert_close(function(*heads), module(*heads))
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("mask_type", ["padding", "padding_causal"])
+def test_a_query_that_sees_no_key_gets_zeros_from_any_kernel(mask_type):
+    def softmax_attention(query, key, value, visible, *_, **__):
+        return (query @ key.mT / 8**0.5).masked_fill(~visible, -torch.inf).softmax(-1) @ value
+
+    heads, module = torch.randn(3, 6, 2, 2, 8), DotProductAttention(2, 8, attn_mask_type=mask_type)
+    left_padding = (torch.arange(6) < torch.tensor([[2], [6]])).view(2, 1, 1, 6)
+    with mock.patch("torch.nn.functional.scaled_dot_product_attention", softmax_attention):
+        context = module(*heads.requires_grad_(), left_padding)
+    alone = module(*heads[:, 2:, :1], cu_seqlens_q=cumulative([4]))
+    oracle.assert_close(context[2:, :1], alone)
+    assert not context[:, 1].any() and torch.autograd.grad(context.sum(), heads)[0].isfinite().all()
 
 
 def test_masks_as_tensors():
@@ -287,6 +349,8 @@ def test_a_gpu_takes_the_calls_and_is_never_waited_for(name):
 
     names = [key for key in lengths_of(qkv_format, batch, "q") if key.startswith("cu_")]
     heads, lengths = inputs("meta")
+    if qkv_format == "thd":
+        lengths["max_seqlen_q"] = lengths["cu_seqlens_q"].diff().max()
     with mock.patch.object(varlen, "has_kernel", lambda _: True), Trace() as trace:
         context = module(*(each.requires_grad_() for each in heads), **lengths)
         gradients = torch.autograd.grad(context.sum(), heads)
@@ -300,6 +364,24 @@ def test_a_gpu_takes_the_calls_and_is_never_waited_for(name):
         assert varlen.has_kernel(torch.empty(1, dtype=torch.bfloat16, device="cuda:0"))
 
 
+@pytest.mark.parametrize(
+    ("capability", "channels", "dropout", "takes"),
+    [
+        ((7, 5), 64, 0, False),
+        ((8, 9), 192, 0.1, True),
+        ((8, 9), 224, 0, False),
+        ((8, 9), 256, 0, True),
+        ((12, 0), 256, 0.1, False),
+        ((9, 0), 256, 0.1, True),
+        ((9, 0), 264, 0, False),
+        ((9, 0), 64, 1, False),
+    ],
+)
+def test_the_limits_of_flash_attention(capability, channels, dropout, takes):
+    with on_route("flash"), mock.patch.object(varlen, "_capability", lambda _: capability):
+        assert varlen.takes(torch.empty(channels), Dropout(dropout, None)) == takes
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("name", INPUTS)
@@ -309,6 +391,8 @@ def test_on_a_gpu(name, dtype):
     check(*INPUTS[name], "causal", None, sizes=(192, 128), device="cuda", dtype=dtype)
     for qkv_format, queries, keys in OTHER_KEYS:
         check(qkv_format, queries, "causal_bottom_right", None, keys=keys, device="cuda", dtype=dtype)
+    for batch in TINY:
+        check("thd", batch, "no_mask", None, device="cuda", dtype=dtype)
 
 
 def _on_each_transport(device):
