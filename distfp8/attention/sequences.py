@@ -93,16 +93,17 @@ def packed(
     return Sequences(offsets, lengths, limit, padded is not None)
 
 
-def locate(ends: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
-    """Each token's number, and that of the run it is in. Tokens behind all `ends` get the next number."""
-    index = torch.arange(tokens, dtype=ends.dtype, device=ends.device)
-    return index, torch.searchsorted(ends.contiguous(), index, right=True)
+def locate(starts: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
+    """Each token's number, and that of the last run that starts at or before it. `starts` begins with 0."""
+    index = torch.arange(tokens, dtype=starts.dtype, device=starts.device)
+    # Not `right=True`: on a GPU, torch 2.11's inductor searches a view wrongly, and optimizes a copy away.
+    return index, torch.searchsorted(starts - 1, index) - 1
 
 
 def positions(sequences: Sequences, tokens: int, ranks: int) -> tuple[Tensor, Tensor]:
     """For the `tokens` of each rank: [ranks, tokens] places in their sequence, and where that starts."""
     offsets = sequences.offsets
-    index, number = locate(offsets[1:] // ranks, tokens)
+    index, number = locate(offsets // ranks, tokens)
     start = offsets[number]
     place, rank = index - start // ranks, torch.arange(ranks, device=offsets.device)[:, None]
     if ranks == 1:
@@ -140,7 +141,7 @@ def segments_of(queries: Sequences, keys: Sequences, window: Window, rank: int, 
 
 def visible_keys(segments: Segments, window: Window, tokens: int) -> tuple[Tensor, Tensor]:
     """For each query, the first key that it sees and the one after the last. Padding sees none."""
-    index, number = locate(segments.query_start[1:], tokens)
+    index, number = locate(segments.query_start, tokens)
     query_start, query_count, key_start, key_count, diagonal = (field[number] for field in segments)
     diagonal = diagonal + index - query_start
     first = torch.zeros_like(diagonal) if window.before < 0 else (diagonal - window.before).clamp(min=0)

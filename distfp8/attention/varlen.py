@@ -75,7 +75,7 @@ def _without_gaps(
     heads: list[Tensor], starts: Tensor, cumulative: Tensor, rows: int, has_gaps: bool
 ) -> list[Tensor]:
     """The runs from `starts`, one after another, in a buffer of `rows`."""
-    index, number = locate(cumulative[1:], rows)
+    index, number = locate(cumulative, rows)
     is_behind = number == len(starts)
     if has_gaps:
         number = number.clamp(max=len(starts) - 1)
@@ -133,7 +133,7 @@ def attend(
         )[0][..., :channels]
     if is_full:
         return context
-    index, number = locate(query_start[1:], tokens)
+    index, number = locate(query_start, tokens)
     place = index - query_start[number]
     is_real = place < query_count[number]
     if has_gaps:

@@ -264,6 +264,21 @@ def test_compiled():
         check(*INPUTS["thd padded"], "causal", (3, 0), wrap=compiled)
 
 
+@pytest.mark.parametrize("route", ["one call", "flash"])
+def test_no_view_is_searched(route):
+    """Inductor in torch 2.11 would search the start of its base, on a GPU only."""
+    with on_route(route), mock.patch("torch.searchsorted", wraps=torch.searchsorted) as search:
+        check(*INPUTS["thd padded"], "causal", None)
+    assert {call.args[0]._is_view() for call in search.call_args_list} == {False}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_compiled_on_a_gpu(dtype):
+    inductor = functools.partial(torch.compile, fullgraph=True)
+    check(*INPUTS["thd padded"], "causal", (3, 0), sizes=(64, 64), device="cuda", dtype=dtype, wrap=inductor)
+
+
 def test_lengths_up_to_twice_as_long_share_a_graph():
     graphs, module = [], DotProductAttention(1, 8, window_size=(3, 0))
     function = torch.compile(module, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=True)
