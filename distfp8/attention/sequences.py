@@ -61,6 +61,20 @@ def batched(
     return Sequences(offsets, lengths, length, True)
 
 
+def without_padding(mask: Tensor, batch: int, queries: int, keys: int) -> tuple[Sequences, Sequences]:
+    """Rows that end at the last query and key that `mask` does not hide. The counts are of all CP ranks."""
+    if mask.shape[2] not in (1, queries):
+        raise ValueError("a mask with one rank's queries cannot tell where they end: pass cu_seqlens instead")
+
+    def rows(is_real: Tensor, length: int) -> Sequences:
+        counts = is_real * torch.arange(1, length + 1, dtype=torch.int32, device=mask.device)
+        lengths = counts.amax(1).expand(batch)
+        return batched(batch, length, mask.device)._replace(lengths=lengths, has_gaps=True)
+
+    visible = ~mask.all(1)
+    return rows(visible.any(2), queries), rows(visible.any(1), keys)
+
+
 def packed(
     tokens: int,
     device: torch.device,

@@ -187,6 +187,9 @@ class DotProductAttention(WithoutScales):
         shape = query.shape[1], query.shape[2], len(query), len(key) * self._cp.size
         mask = masks.checked_mask(attention_mask, mask_type, shape, both is not None)
         is_square = len(query) == len(key) if both is None else is_self and of_queries is not None
+        ends_at_padding = "padding" in mask_type and window.bottom_right and not (window.is_open or is_self)
+        if ends_at_padding and both is None and mask is not None and all(shape):
+            both = sequences.without_padding(mask, shape[0], self._cp.size * len(query), shape[3])
         problem = Problem(window, mask, both, is_square, self.softmax_scale, self._dropout())
         attend = functools.partial(self._attend, problem, qkv_format == "thd")
         if checkpoint_core_attention and torch.is_grad_enabled():
