@@ -5,6 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from distfp8.attention.masks import decided
+
 
 def _must_avoid_cudnn(key: Tensor, visible: Tensor | None) -> bool:
     """With a mask and half a tile of keys left over, its backward pass makes NaN of very low scores."""
@@ -40,7 +42,7 @@ def plain_attention(
             return F.scaled_dot_product_attention(
                 query, key, value, visible, probability, causal, scale=scale
             )
-    grouped = bool(repeats > 1)
+    grouped = decided(repeats > 1)
     return F.scaled_dot_product_attention(
         query, key, value, visible, probability, causal, scale=scale, enable_gqa=grouped
     )

@@ -39,6 +39,11 @@ class Window(NamedTuple):
         return self.before < 0 and self.after == 0
 
 
+def decided(condition: bool) -> bool:
+    """In a graph, sizes compare to a symbol, even under `bool`. A branch makes what torch's kernels take."""
+    return True if condition else False  # noqa: SIM210
+
+
 def checked_mask_type(mask_type: str) -> str:
     spelled = str(mask_type).replace(",", "_").replace("causal_padding", "padding_causal")
     if spelled not in MASK_TYPES:

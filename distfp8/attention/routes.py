@@ -9,7 +9,7 @@ from torch import Tensor
 from distfp8.attention import chunked, varlen
 from distfp8.attention.dense import attention, masked_attention
 from distfp8.attention.dropout import Dropout
-from distfp8.attention.masks import Window
+from distfp8.attention.masks import Window, decided
 from distfp8.attention.sequences import Sequences, batched, require, segments_of, visible_keys
 
 
@@ -54,14 +54,14 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, problem: Problem) -> Tens
         window.is_causal
         and ranks == 1
         and mask is None
-        and (len(query) == len(key) or not window.bottom_right)
+        and (not window.bottom_right or len(query) == len(key))
     )
     # With dropout, the CPU's only kernel keeps all its probabilities.
     keeps_square = dropout.probability and query.is_cpu and len(query) > chunked.QUERIES_A_CHUNK
     if sequences is None and window.is_open and mask is not None:
         context = masked_attention(*heads, ~mask, scale, dropout)
     elif sequences is None and (window.is_open or is_causal) and not keeps_square:
-        context = attention(*heads, None, is_causal, scale, dropout)
+        context = attention(*heads, None, decided(is_causal), scale, dropout)
     elif mask is None and _suits_varlen(query, key, problem):
         return _attend_varlen(query, key, value, problem)
     elif mask is None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from distfp8 import _compat
 from distfp8.attention.dropout import Dropout, draw_seed, seeded
-from distfp8.attention.masks import Window
+from distfp8.attention.masks import Window, decided
 from distfp8.attention.sequences import Segments, locate
 from distfp8.parallel.differentiable import own_result
 
@@ -125,7 +125,7 @@ def attend(
             max(longest[0], 2),
             max(longest[1], 2),
             dropout.probability,
-            window.is_causal,
+            decided(window.is_causal),
             False,
             scale=channels**-0.5 if scale is None else scale,
             window_size_left=window.before,

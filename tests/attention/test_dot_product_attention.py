@@ -244,6 +244,9 @@ def _on_two_ranks():
         module(*[torch.ones(3, 1, 2, 8)] * 3)
     with pytest.raises(ValueError, match="padded to a multiple of 4"):
         module(*[torch.ones(4, 2, 8)] * 3, qkv_format="thd", cu_seqlens_q=cumulative([2, 6]))
+    with pytest.raises(ValueError, match="cannot tell where they end"):
+        query, key, hidden = torch.ones(4, 1, 2, 8), torch.ones(2, 1, 2, 8), torch.zeros(1, 1, 4, 4).bool()
+        module(query, key, key, hidden, attn_mask_type="padding_causal_bottom_right")
     with pytest.raises(RuntimeError, match=r"context-parallel ranks.*differ"):
         module(*[torch.ones(10 + 2 * rank, 1, 2, 8)] * 3)
     with pytest.raises(ValueError, match="cannot split a rank's 3 heads"):
@@ -279,13 +282,16 @@ def test_compiled_on_a_gpu(dtype):
     check(*INPUTS["thd padded"], "causal", (3, 0), sizes=(64, 64), device="cuda", dtype=dtype, wrap=inductor)
 
 
-def test_lengths_up_to_twice_as_long_share_a_graph():
-    graphs, module = [], DotProductAttention(1, 8, window_size=(3, 0))
-    function = torch.compile(module, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=True)
+@pytest.mark.parametrize("window", [None, (-1, 0), (3, 0)])
+def test_lengths_up_to_twice_as_long_share_a_graph(window):
+    graphs, module = [], DotProductAttention(1, 8)
+    function = torch.compile(
+        module, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=True, fullgraph=True
+    )
     with mock.patch.object(chunked, "QUERIES_A_CHUNK", 5):
         for tokens in (11, 19):
             heads = [torch.randn(tokens, 1, 1, 8) for _ in range(3)]
-            oracle.assert_close(function(*heads), module(*heads))
+            oracle.assert_close(function(*heads, window_size=window), module(*heads, window_size=window))
     assert len(graphs) == 1
 
 
@@ -301,6 +307,17 @@ def test_a_query_that_sees_no_key_gets_zeros_from_any_kernel(mask_type):
     alone = module(*heads[:, 2:, :1], cu_seqlens_q=cumulative([4]))
     oracle.assert_close(context[2:, :1], alone)
     assert not context[:, 1].any() and torch.autograd.grad(context.sum(), heads)[0].isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("mask_type", "window"), [("padding_causal_bottom_right", None), ("padding", (1, 1))]
+)
+def test_the_diagonal_ends_where_a_pair_of_masks_does(mask_type, window):
+    batches, heads = (Batch((2, 6, 0), (6,) * 3), Batch((5, 3, 1), (6,) * 3)), torch.randn(3, 18, 2, 8)
+    pair = [(torch.arange(6) >= torch.tensor(each.lengths)[:, None])[:, None, None] for each in batches]
+    module = DotProductAttention(2, 8, 2, 0.0, "bshd", mask_type, window, attention_type="cross")
+    expected = attention_oracle.attention(*heads.double(), *batches, mask_type, window)
+    oracle.assert_close(module(*heads.unflatten(1, (3, 6)), pair), expected.view(3, 6, 16).float())
 
 
 def test_masks_as_tensors():
