@@ -180,6 +180,7 @@ def _zero_bubble(fused):
     return calls["gemm"], calls["cast"]
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 12), reason="its schedules free a Python autograd node too early")
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_zero_bubble_schedule(ranks, fused):
     # For 4 microbatches and 2 layers. The first layer has no dgrad.
