@@ -61,13 +61,27 @@ def batched(
     return Sequences(offsets, lengths, length, True)
 
 
+def without_padding(mask: Tensor, batch: int, queries: int, keys: int) -> tuple[Sequences, Sequences]:
+    """Rows that end at the last query and key that `mask` does not hide. The counts are of all CP ranks."""
+    if mask.shape[2] not in (1, queries):
+        raise ValueError("a mask with one rank's queries cannot tell where they end: pass cu_seqlens instead")
+
+    def rows(is_real: Tensor, length: int) -> Sequences:
+        counts = is_real * torch.arange(1, length + 1, dtype=torch.int32, device=mask.device)
+        lengths = counts.amax(1).expand(batch)
+        return batched(batch, length, mask.device)._replace(lengths=lengths, has_gaps=True)
+
+    visible = ~mask.all(1)
+    return rows(visible.any(2), queries), rows(visible.any(1), keys)
+
+
 def packed(
     tokens: int,
     device: torch.device,
     name: str,
     cu_seqlens: Tensor | None,
     padded: Tensor | None,
-    longest: int | None,
+    longest: int | Tensor | None,
     ranks: int,
 ) -> Sequences:
     """`tokens` counts those of all `ranks` of CP."""
@@ -79,6 +93,8 @@ def packed(
         offsets = _check_cumulative(f"{name}_padded", padded, cu_seqlens, device)
         require(lengths <= offsets.diff(), f"a sequence of {name} is longer than its place in {name}_padded")
     require(offsets[-1] <= tokens, f"{name} counts more tokens than there are")
+    if isinstance(longest, Tensor) and is_readable(longest):
+        longest = int(longest)
     if longest is not None:
         require(
             lengths <= longest,
@@ -87,19 +103,21 @@ def packed(
     if ranks > 1:
         problem = f"context parallelism needs each sequence of {name} padded to a multiple of {2 * ranks}"
         require(offsets % (2 * ranks) == 0, problem)
-    return Sequences(offsets, lengths, tokens if longest is None else int(longest), padded is not None)
+    limit = tokens if longest is None or isinstance(longest, Tensor) else int(longest)
+    return Sequences(offsets, lengths, limit, padded is not None)
 
 
-def locate(ends: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
-    """Each token's number, and that of the run it is in. Tokens behind all `ends` get the next number."""
-    index = torch.arange(tokens, dtype=ends.dtype, device=ends.device)
-    return index, torch.searchsorted(ends.contiguous(), index, right=True)
+def locate(starts: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
+    """Each token's number, and that of the last run that starts at or before it. `starts` begins with 0."""
+    index = torch.arange(tokens, dtype=starts.dtype, device=starts.device)
+    # Not `right=True`: on a GPU, torch 2.11's inductor searches a view wrongly, and optimizes a copy away.
+    return index, torch.searchsorted(starts - 1, index) - 1
 
 
 def positions(sequences: Sequences, tokens: int, ranks: int) -> tuple[Tensor, Tensor]:
     """For the `tokens` of each rank: [ranks, tokens] places in their sequence, and where that starts."""
     offsets = sequences.offsets
-    index, number = locate(offsets[1:] // ranks, tokens)
+    index, number = locate(offsets // ranks, tokens)
     start = offsets[number]
     place, rank = index - start // ranks, torch.arange(ranks, device=offsets.device)[:, None]
     if ranks == 1:
@@ -137,7 +155,7 @@ def segments_of(queries: Sequences, keys: Sequences, window: Window, rank: int, 
 
 def visible_keys(segments: Segments, window: Window, tokens: int) -> tuple[Tensor, Tensor]:
     """For each query, the first key that it sees and the one after the last. Padding sees none."""
-    index, number = locate(segments.query_start[1:], tokens)
+    index, number = locate(segments.query_start, tokens)
     query_start, query_count, key_start, key_count, diagonal = (field[number] for field in segments)
     diagonal = diagonal + index - query_start
     first = torch.zeros_like(diagonal) if window.before < 0 else (diagonal - window.before).clamp(min=0)
