@@ -18,16 +18,17 @@ def joint_slots(layers: Sequence[LayerScales]) -> list[Slots] | None:
     joint = []
     for direction, width in enumerate(SLOT_COUNTS):
         parts = [home.slots[direction] for home in homes]
+        sizes = [len(part.scale) for part in parts]
         if len({part.scale.untyped_storage().data_ptr() for part in parts}) > 1:
             # Layers outside a table have tensors of their own, which move together now.
             scale = torch.cat([part.scale for part in parts])
             history = torch.cat([part.amax_history for part in parts], dim=1)
-            for part, *views in zip(parts, scale.split(width), history.split(width, dim=1), strict=True):
+            for part, *views in zip(parts, scale.split(sizes), history.split(sizes, dim=1), strict=True):
                 part.point_at(*views)
         scale, history = parts[0].scale, parts[0].amax_history
-        if parts[-1].scale.storage_offset() != scale.storage_offset() + width * (len(parts) - 1):
+        if parts[-1].scale.storage_offset() != scale.storage_offset() + sum(sizes[:-1]):
             return None
-        slots = width * len(parts)
+        slots = sum(sizes)
         views = [
             scale.as_strided((slots,), (1,)),
             history.as_strided((len(history), slots), history.stride()),
