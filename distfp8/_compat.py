@@ -119,7 +119,12 @@ def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
 
 # The names under which torch.compile and activation checkpointing keep the module that they wrap.
 WRAPPED_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module")
-buffers, forward_hooks = operator.attrgetter("_buffers"), operator.attrgetter("_forward_hooks")
+buffers = operator.attrgetter("_buffers")
+
+
+def forward_hooks(module: nn.Module) -> dict[int, Any]:
+    """Not an `attrgetter`, which torch.compile cannot trace."""
+    return module._forward_hooks
 
 
 def hooks_on(module: nn.Module) -> tuple[Any, Any, Any]:
