@@ -1,4 +1,4 @@
-"""FP8 for a model that was built from `nn.Linear`."""
+"""FP8 for a model that was built from `nn.Linear`, and from the experts of Hugging Face's transformers."""
 
 import warnings
 from collections import Counter, defaultdict
@@ -8,19 +8,18 @@ from typing import TypeVar
 import torch
 from torch import nn
 from torch.distributed import ProcessGroup
-from torch.nn.utils import parametrize
 
 from distfp8 import _compat
 from distfp8.linear.state import LinearState, update_converted
-from distfp8.nn.converted import ConvertedLinear, converted_class
-from distfp8.nn.coverage import unreached_weights
+from distfp8.nn.converted import ConvertedLinear, converted_class, weight_obstacle
+from distfp8.nn.coverage import is_hugging_face_experts, unreached_weights
 from distfp8.nn.module import Fp8Module
 from distfp8.parallel.layout import Layout, checked_group
 from distfp8.recipe import Float8CurrentScaling, Recipe
 from distfp8.scaling.scope import ConvertedScope
-from distfp8_kernels import HIGH_PRECISION_DTYPES
 
 M = TypeVar("M", bound=nn.Module)
+Filter = Callable[[nn.Module, str], bool]
 
 
 def _obstacle(module: nn.Module) -> str | None:
@@ -30,14 +29,18 @@ def _obstacle(module: nn.Module) -> str | None:
         return "nn.MultiheadAttention never calls them"
     if type(module).forward is not nn.Linear.forward or "forward" in vars(module):
         return "they have a forward of their own"
-    if type(module).get_extra_state is not nn.Module.get_extra_state:
-        return "they have extra state of their own"
-    weight = module._parameters.get("weight")
-    if parametrize.is_parametrized(module) or weight is None:
-        return "their weight is computed"
-    if nn.parameter.is_lazy(weight):
-        return "they have no shape yet"
-    return None if weight.dtype in HIGH_PRECISION_DTYPES else f"their weight is {weight.dtype}"
+    return weight_obstacle(module, "weight")
+
+
+def _judge(module: nn.Module, path: str, filter_fn: Filter | None) -> tuple[bool, str | None]:
+    """Whether the module is to be converted, and why it cannot be."""
+    if is_hugging_face_experts(module):
+        from distfp8.huggingface import choice
+
+        return choice.judge(module, path, filter_fn)
+    if isinstance(module, nn.Linear | Fp8Module) and (filter_fn is None or filter_fn(module, path)):
+        return True, _obstacle(module)
+    return False, None
 
 
 def _listed(names: list[str]) -> str:
@@ -47,11 +50,12 @@ def _listed(names: list[str]) -> str:
 def convert(
     model: M,
     recipe: Recipe | None = None,
-    filter_fn: Callable[[nn.Module, str], bool] | None = None,
+    filter_fn: Filter | None = None,
     fp8_all_gather: bool = False,
 ) -> M:
     """Makes every linear layer for which `filter_fn(module, path)` holds run in FP8, with no `autocast`.
 
+    So do the experts of a Hugging Face model, if it holds for both of their projections.
     Modules and Parameters stay the same objects. The default recipe is current scaling; one with delayed
     scales needs `update_scales` once a step. With `fp8_all_gather`, call `fully_shard` afterwards.
     """
@@ -62,11 +66,11 @@ def convert(
     left_out = defaultdict(list)
     for path, module in model.named_modules():
         path = ".".join(part for part in path.split(".") if part not in _compat.WRAPPED_CHILDREN)
-        if isinstance(module, nn.Linear | Fp8Module) and (filter_fn is None or filter_fn(module, path)):
-            if reason := _obstacle(module):
-                left_out[reason].append(path)
-            else:
-                chosen[path] = module
+        is_wanted, reason = _judge(module, path, filter_fn)
+        if is_wanted and reason:
+            left_out[reason].append(path)
+        elif is_wanted:
+            chosen[path] = module
     for path, module in chosen.items() if fp8_all_gather else ():
         if _compat.is_under_fsdp(module):
             raise ValueError(f"{path or 'the model'} is sharded already: convert comes before fully_shard")
@@ -100,6 +104,10 @@ def _converted(module: nn.Module, path: str, scope: ConvertedScope) -> Fp8Module
         module._own(state)
         for hook in _compat.forward_hooks(module).values():
             module._follow(hook)
+    elif not isinstance(module, Fp8Module):
+        from distfp8.huggingface import experts
+
+        experts.take_over(module)
     assert isinstance(module, Fp8Module)
     if path and not module._is_named():
         module.name = path

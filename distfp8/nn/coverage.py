@@ -1,6 +1,7 @@
-"""How much of a model's matrix products `convert` cannot reach, because they are no `nn.Linear`."""
+"""How much of a model's matrix products `convert` cannot reach, being no `nn.Linear` and no experts."""
 
 import re
+import sys
 from collections import Counter
 
 from torch import nn
@@ -13,6 +14,20 @@ _LARGE_SHARE = 0.25
 def _matrices(module: nn.Module) -> dict[str, nn.Parameter]:
     own = module.named_parameters(recurse=False)
     return {name: p for name, p in own if not nn.parameter.is_lazy(p) and p.dim() >= 2}
+
+
+def is_hugging_face_experts(module: nn.Module) -> bool:
+    """Whether it holds the weights of a layer's experts. This does not import transformers."""
+    if "transformers" not in sys.modules:
+        return False
+    # The decorator of transformers' interface for experts leaves these.
+    if hasattr(type(module), "_apply_gate") and "is_transposed" in vars(module):
+        return True
+    is_theirs = any(
+        base.__module__.startswith("transformers") and base.__name__.endswith("Experts")
+        for base in type(module).__mro__
+    )
+    return is_theirs and not any(isinstance(part, nn.Linear) for part in module.modules())
 
 
 def _is_embedding(module: nn.Module) -> bool:
@@ -32,7 +47,7 @@ def unreached_weights(model: nn.Module) -> tuple[float, list[str]]:
             if id(weight) in tables:
                 continue
             total += weight.numel()
-            if not isinstance(module, nn.Linear | Fp8Module):
+            if not (isinstance(module, nn.Linear | Fp8Module) or is_hugging_face_experts(module)):
                 place = re.sub(r"\b\d+\b", "*", f"{path}.{name}".lstrip("."))
                 unreached[f"{place} ({type(module).__name__})"] += weight.numel()
     share = unreached.total() / max(total, 1)

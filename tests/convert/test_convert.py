@@ -187,11 +187,7 @@ def test_a_hugging_face_llama():
             {"n_embd": 32, "n_layer": 2, "n_head": 2, "vocab_size": 5000},
             r"100% .*transformer\.h\.\*\.mlp\.c_fc\.weight \(Conv1D\)",
         ),
-        (
-            "qwen3_moe",
-            {"num_experts": 8, "moe_intermediate_size": 32},
-            r"model\.layers\.\*\.mlp\.experts\.gate_up",
-        ),
+        ("qwen3_moe", {"num_experts": 8, "moe_intermediate_size": 32}, None),
         ("llama", {"intermediate_size": 32, "vocab_size": 5000}, None),
     ],
 )
