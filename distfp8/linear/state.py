@@ -164,6 +164,9 @@ class LinearState:
 
     def groups(self, counts: Counts, rows: int, device: torch.device) -> Groups:
         name, experts = self.identity.name, self.identity.matrices
+        if isinstance(counts, Tensor) and (counts.is_meta or isinstance(counts, _compat.FakeTensor)):
+            # They have no values, and any counts give the same shapes.
+            counts = [(rows + index) // counts.numel() for index in range(counts.numel())]
         try:
             groups = counts if isinstance(counts, Groups) else Groups(counts, rows, device)
         except (TypeError, ValueError) as error:

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses import FakeTensorMode
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -209,13 +210,13 @@ def test_the_activation_is_a_producer_unless_a_hook_waits_for_it():
     assert calls["gemm"] == 6 and seen == [1]
 
 
-def test_the_routing_never_reads_the_device():
-    from distfp8.huggingface import routing
-
-    x, index, probs, _ = (each.to("meta") for each in routed())
-    routes = routing.sort_by_expert(index, probs, 4)
-    routing.combine(routing.dispatch(x.requires_grad_(), routes), routes).sum().backward()
-    assert x.grad.shape == x.shape and routes.counts.shape == (4,)
+@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
+def test_they_run_on_tensors_without_values_so_the_host_reads_none(kind):
+    ours, data = distfp8.convert(one_layer(kind)), routed()
+    with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        assert ours(*map(mode.from_tensor, data[:3])).shape == (40, 32)
+    y, dx, *_ = step(ours.to("meta"), *(each.to("meta") for each in data))
+    assert y.shape == dx.shape == (40, 32)
 
 
 @pytest.mark.parametrize("kind", TINY)
