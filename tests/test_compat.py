@@ -42,6 +42,8 @@ NOT_TORCHS = {
     "_get_cuda_rng_state",
     "_set_cuda_rng_state",
 }
+# transformers' interface for experts, which test_hugging_face_experts.py tests.
+NOT_TORCHS |= {"_apply_gate", "_apply_post_expert_norm", "_default_apply_gate"}
 # Strings that are parts of our own names, and attributes in old pickles.
 OURS = re.compile(r"(?i)_distfp8_\w+|_columnwise|_max_over_orientations|_weight|_place|_sites?|_described")
 
