@@ -53,10 +53,9 @@ def column_sums(x: Source, dtype: torch.dtype | None) -> Tensor:
     if isinstance(x, ActivationGradient) and x.sums_columns:
         if x.partial_sums is None:
             materialize(x)
-        # A grouped cast keeps the values instead.
-        if x.partial_sums is not None:
-            dtype = dtype or x.dtype
-            return producer_backend(x, dtype).add_up(x.partial_sums, dtype)
+        assert x.partial_sums is not None
+        dtype = dtype or x.dtype
+        return producer_backend(x, dtype).add_up(x.partial_sums, dtype)
     return materialize(x).sum(0, dtype=dtype)
 
 
@@ -66,7 +65,8 @@ def probs_gradient(gradient: ActivationGradient) -> Tensor:
         raise ValueError("this activation has no probabilities")
     if gradient.probs_sums is None:
         materialize(gradient)
-    return producer_backend(gradient).add_up(gradient.probs_sums, gradient.probs.dtype)
+    assert gradient.probs_sums is not None
+    return gradient.probs_sums.sum(1).to(gradient.probs.dtype)
 
 
 def norm_backward(

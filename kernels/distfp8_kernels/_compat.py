@@ -23,3 +23,16 @@ def scaled_mm(a: Tensor, *args: Any, **options: Any) -> Tensor:
 def scaled_mm_v2(*args: Any, out: Tensor | None) -> Tensor:
     """The only spelling that takes padded scales. It has no fast accumulation."""
     return torch._scaled_mm_v2(*args) if out is None else torch._scaled_mm_v2(*args, out=out)
+
+
+def scaled_grouped_mm(
+    a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, ends: Tensor, fast_accum: bool
+) -> Tensor:
+    """With row scales, in bf16. Unlike the public spelling, fake tensors can check this one."""
+    return torch._scaled_grouped_mm(
+        a, b, a_scales, b_scales, offs=ends, out_dtype=torch.bfloat16, use_fast_accum=fast_accum
+    )
+
+
+def foreach_zero_(tensors: list[Tensor]) -> None:
+    torch._foreach_zero_(tensors)

@@ -71,6 +71,8 @@ def cast_groups(
     x = readable(x)
     check_block(block)
     _check_rows(x.shape[0], x.device, groups)
+    if not (rowwise or columnwise):
+        raise ValueError("cast_groups must make at least one copy")
     first, second = amax or (None, None)
     vectors = {"scale": scale, "record_amax": record_amax, "record_scale": record_scale}
     if block == PER_TENSOR:

@@ -20,6 +20,11 @@ def alignment(block: Block) -> int:
     return max(block.cols or 1, 16)
 
 
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    # A copy from pageable memory may wait for the stream.
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
 def _check_tensor(counts: Tensor) -> None:
     if counts.is_floating_point() or counts.is_complex() or counts.dtype == torch.bool:
         raise TypeError(f"the counts of rows must be integers, not {counts.dtype}")
@@ -110,10 +115,7 @@ class Groups:
         if type(table) is not Tensor:
             # A fake tensor must not outlive its trace.
             return table.to(self.device)
-        if self.device.type == "cuda":
-            # A copy from pageable memory may wait for the stream.
-            table = table.pin_memory()
-        self._table = table.to(self.device, non_blocking=True)
+        self._table = to_device(table, self.device)
         return self._table
 
     def starts(self, step: int) -> Tensor:

@@ -136,7 +136,7 @@ class ActivationGradient(Producer):
     """The gradient of an `Activated`'s `x`, in the dtype of `dy`. An FP8 `x` has 1x32 blocks in E8M0.
 
     With `sums_columns`, the first use sets `partial_sums`: fp32 rows that add up to the bias gradient.
-    With `probs` it sets `probs_sums`, which add up to their gradient.
+    With `probs` it sets `probs_sums`: columns that add up to their gradient.
     """
 
     dy: Tensor

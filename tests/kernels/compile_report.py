@@ -30,6 +30,7 @@ from distfp8_kernels import (
 from distfp8_kernels.gpu import cross_entropy, dropout
 from distfp8_kernels.gpu.attention import rotary
 from distfp8_kernels.gpu.casts import partial_exchange
+from distfp8_kernels.gpu.gemms.grouped_matmul import grouped_matmul, plain_matmul
 from distfp8_kernels.gpu.gemms.matmul import matmul
 from distfp8_kernels.gpu.gemms.operands import decoded, swizzled_scales
 from distfp8_kernels.gpu.producers.sources import ensure_statistics
@@ -109,6 +110,38 @@ def gradient(width=512, function="silu", gated=True, fp8=False):
     return kernels.ActivationGradient(empty(width), x, function, gated, sums_columns=True)
 
 
+GROUPS, EXPERTS = kernels.Groups([0, 1, 17, 238], 256, "cpu"), kernels.Groups.equal(4, 256, "cpu")
+
+
+def in_groups(name, x, groups=GROUPS):
+    """Per-tensor scales are delayed ones."""
+    block, rule = BLOCKS.get(name, (kernels.PER_TENSOR, ScaleRule()))
+    amax = reference.group_amax(x, groups, block, True, True) if name == "row" else (None, None)
+    scale = torch.ones(4) if name == "tensor" else None
+    return gpu.cast_groups, (x, groups, E4M3, block, rule, True, True, *amax, scale, scale, None)
+
+
+def swiglu(backward=False, width=512):
+    x, probs = empty(2 * width), torch.empty(256)
+    if backward:
+        return kernels.ActivationGradient(empty(width), x, "silu", True, probs=probs)
+    return kernels.Activated(x, "silu", True, probs)
+
+
+def grouped_gemm(kind, a="1x128", b="128x128", experts=EXPERTS, cols=512):
+    def copies(name, groups, cols):
+        function, arguments = in_groups(name, torch.zeros(groups.rows, cols), groups)
+        return getattr(reference, function.__name__)(*arguments)
+
+    x, weight, dy = copies(a, GROUPS, cols), copies(b, experts, cols), copies(a, GROUPS, experts.size)
+    arguments = {
+        "fprop": (x[0], weight[0], GROUPS, kind, torch.empty(4, experts.size), empty(experts.size)),
+        "dgrad": (dy[0], weight[1], GROUPS, kind, None, empty(cols)),
+        "wgrad": (dy[1], x[1], GROUPS, kind, None, torch.empty(4, experts.size, cols).unbind(), True),
+    }
+    return grouped_matmul, arguments[kind]
+
+
 def everywhere():
     """Each kernel, and each instruction that differs between GPUs."""
     bf16, bias = empty(256), torch.empty(256)
@@ -143,6 +176,11 @@ def everywhere():
     packed = empty(528, torch.uint8)
     yield "block pack aligned", partial_exchange.pack_partial, (ALIGNED, packed, BLOCKS["1x128"][1])
     yield "block sum aligned", partial_exchange.sum_partials, (packed, ALIGNED[:128], 0, 2)
+    yield "block amax of groups aligned", gpu.group_amax, (ALIGNED, GROUPS, kernels.PER_TENSOR, True, False)
+    yield "activation cast of groups 1x128 aligned", *in_groups("1x128", swiglu())
+    yield "sums of groups", gpu.group_column_sums, (ALIGNED, GROUPS, BF16)
+    yield "fp8 gemm of groups fprop aligned", *grouped_gemm("fprop")
+    yield "fp8 gemm of groups wgrad tensor aligned", *grouped_gemm("wgrad", "tensor", "tensor")
 
 
 def on_hopper():
@@ -179,11 +217,16 @@ def on_hopper():
     yield "norm backward ragged", *norm_backward(5001)
     yield "activation cast 1x128 aligned", *in_blocks("1x128", kernels.Activated(ALIGNED, "silu", True))
     yield "activation gradient amax aligned", gpu.amax, (gradient(function="srelu", gated=False), PARTS)
-    swiglu, geglu = kernels.ActivationGradient(ALIGNED, empty(1024), "silu", True), gradient(function="gelu")
-    yield "activation gradient cast 1x128 aligned", *in_blocks("1x128", swiglu)
+    plain, geglu = kernels.ActivationGradient(ALIGNED, empty(1024), "silu", True), gradient(function="gelu")
+    yield "activation gradient cast 1x128 aligned", *in_blocks("1x128", plain)
     yield "activation gradient cast 1x128 aligned, GeGLU with bias sums", *in_blocks("1x128", geglu)
     yield "activation gradient cast 1x32 aligned, from fp8", *in_blocks("1x32", gradient(fp8=True))
     yield "activation gradient cast ragged, from fp8", *delayed(gradient(21, "qgelu", fp8=True))
+    yield "block cast of groups tensor aligned", *in_groups("tensor", ALIGNED)
+    yield "activation gradient cast of groups 1x128 aligned", *in_groups("1x128", swiglu(backward=True))
+    yield "fp8 gemm of groups wgrad aligned", *grouped_gemm("wgrad")
+    transposed = ALIGNED.t(), ALIGNED.t(), GROUPS, "wgrad", None, empty(512, rows=4 * 512)
+    yield "bf16 gemm of groups wgrad aligned", plain_matmul, transposed
 
 
 def launches(arch):

@@ -57,7 +57,7 @@ def _activation_gradient(source: ActivationGradient) -> Tensor:
     x = source.x.dequantize(dy.dtype) if isinstance(source.x, QuantizedMatrix) else _wide(source.x)
     a, b = x[:, : dy.shape[1]], x[:, dy.shape[1] :]
     if source.probs is not None:
-        source.probs_sums = (dy * function(a) * b if source.gated else dy * function(a)).sum(1)[None]
+        source.probs_sums = (dy * function(a) * b if source.gated else dy * function(a)).sum(1, keepdim=True)
         dy = dy * source.probs[:, None]
     dx = torch.cat([derivative(dy * b, a), dy * function(a)], dim=1) if source.gated else derivative(dy, x)
     dx = dx.to(source.dtype)

@@ -32,7 +32,7 @@ ROW_GROWTH = 2
 
 
 @triton.jit
-def _store_amax(
+def store_amax(
     amax_ptr: tl.tensor,
     x: tl.tensor,
     top: tl.tensor,
@@ -79,9 +79,9 @@ def _block_amax_kernel(
             if value_ptr is not None:
                 store_window(value_ptr, x.to(FORM.dtype), top, left, rows, cols)
             if first_amax_ptr is not None:
-                _store_amax(first_amax_ptr, x, top, left, rows, cols, BLOCK_ROWS, BLOCK_COLS)
+                store_amax(first_amax_ptr, x, top, left, rows, cols, BLOCK_ROWS, BLOCK_COLS)
             if second_amax_ptr is not None:
-                _store_amax(second_amax_ptr, x, top, left, rows, cols, BLOCK_COLS, BLOCK_ROWS)
+                store_amax(second_amax_ptr, x, top, left, rows, cols, BLOCK_COLS, BLOCK_ROWS)
 
 
 @triton.jit(do_not_specialize=["rows", "first_stride", "second_stride"])
@@ -135,12 +135,12 @@ def _block_cast_kernel(
                 )  # fmt: skip
                 second = to_fp8(x, second_scale, CAST)
                 if TRANSPOSED:
-                    store_transposed(second_ptr, second, top, left, padded_rows, cols, IN_WORDS)
+                    store_transposed(second_ptr, second, top, left, padded_rows, cols, padded_rows, IN_WORDS)
                 else:
                     store_window(second_ptr, second, top, left, rows, cols)
 
 
-def _reading(x: Source, block: Block, columnwise: bool, job: str) -> Reading:
+def reading_blocks(x: Source, block: Block, columnwise: bool, job: str, by_rows: bool = True) -> Reading:
     height, width = block.rows or 1, block.cols or 1
     if columnwise:
         height = width = max(height, width)
@@ -151,7 +151,7 @@ def _reading(x: Source, block: Block, columnwise: bool, job: str) -> Reading:
             x = x.contiguous()
     elif height > 1:
         job = "small square cast"
-    return reading(x, tile_for(job, x), (height, width), block.rows == 1 and not columnwise)
+    return reading(x, tile_for(job, x), (height, width), by_rows and block.rows == 1 and not columnwise)
 
 
 def _whole_rows(x: Source) -> Reading | None:
@@ -168,7 +168,7 @@ def _whole_rows(x: Source) -> Reading | None:
     return reading(x, tile) if x.shape[1] <= tile.cols else None
 
 
-def _kept_value(x: Source) -> Tensor | None:
+def kept_value(x: Source) -> Tensor | None:
     """Where the launch that follows must write a producer's values, if they are wanted."""
     if isinstance(x, Producer) and x.keeps_value:
         x.value = x.new_empty(*x.shape, dtype=x.dtype)
@@ -182,29 +182,42 @@ def _grids(shape: tuple[int, ...], block: Block) -> tuple[tuple[int, int], tuple
 
 
 @functools.cache
-def _with_block(form: Constants, block: Block) -> Constants:
+def with_block(form: Constants, block: Block) -> Constants:
     block_rows, block_cols = extents(block)
     return constants(BLOCK_ROWS=block_rows, BLOCK_COLS=block_cols, **form.values)
+
+
+def empty_grids(
+    x: Source,
+    grid: tuple[int, int],
+    other_grid: tuple[int, int],
+    rowwise: bool,
+    columnwise: bool,
+    zeroed: bool,
+) -> tuple[Tensor | None, Tensor | None]:
+    # Each starts 16-byte aligned.
+    start = aligned(grid[0] * grid[1]) * rowwise
+    both = x.new_empty(start + other_grid[0] * other_grid[1] * columnwise, dtype=torch.float32)
+    if zeroed:
+        both.zero_()
+    first = both.as_strided(grid, (grid[1], 1)) if rowwise else None
+    second = both.as_strided(other_grid, (other_grid[1], 1), start) if columnwise else None
+    return first, second
 
 
 def block_amax(
     x: Source, block: Block, rowwise: bool, columnwise: bool
 ) -> tuple[Tensor | None, Tensor | None]:
     shape = x.shape
-    grid, other_grid = _grids(shape, block)
-    # Each starts 16-byte aligned.
-    start = aligned(grid[0] * grid[1]) * rowwise
-    both = x.new_empty(start + other_grid[0] * other_grid[1] * columnwise, dtype=torch.float32)
-    if None in block:
-        # Blocks that span tiles are raised from 0 by atomics.
-        both.zero_()
-    first = both.as_strided(grid, (grid[1], 1)) if rowwise else None
-    second = both.as_strided(other_grid, (other_grid[1], 1), start) if columnwise else None
-    args, shares, form = _reading(x, block, columnwise, "block amax")
-    launch(
-        _block_amax_kernel, shares, (*args, _kept_value(x), first, second, *shape), _with_block(form, block)
-    )
+    # Blocks that span tiles are raised from 0 by atomics.
+    first, second = empty_grids(x, *_grids(shape, block), rowwise, columnwise, None in block)
+    args, shares, form = reading_blocks(x, block, columnwise, "block amax")
+    launch(_block_amax_kernel, shares, (*args, kept_value(x), first, second, *shape), with_block(form, block))
     return first, second
+
+
+def scale_strides(grid: tuple[int, int], block: Block) -> tuple[int, int]:
+    return (1, max(grid[0], 1)) if block.rows == 1 and grid[1] > 1 else (max(grid[1], 1), 1)
 
 
 @functools.lru_cache(1024)
@@ -212,8 +225,7 @@ def _layout(rows: int, cols: int, block: Block) -> tuple[int, tuple[int, int], t
     """The rows that a copy has room for, and the shape and the strides of their scales."""
     padded_rows = aligned(rows) if block.cols == 128 else rows
     grid = block.grid(padded_rows, cols)
-    strides = (1, max(grid[0], 1)) if block.rows == 1 and grid[1] > 1 else (max(grid[1], 1), 1)
-    return padded_rows, grid, strides
+    return padded_rows, grid, scale_strides(grid, block)
 
 
 def empty_copy(
@@ -244,10 +256,10 @@ def _constants(
     in_words: bool,
 ) -> Constants:
     cast = conversion(dtype, rule, platform)
-    return constants(TRANSPOSED=transposed, IN_WORDS=in_words, CAST=cast, **_with_block(form, block).values)
+    return constants(TRANSPOSED=transposed, IN_WORDS=in_words, CAST=cast, **with_block(form, block).values)
 
 
-def _destination(copy: QuantizedMatrix | None, amax: Tensor | None) -> tuple[object, ...]:
+def destination(copy: QuantizedMatrix | None, amax: Tensor | None) -> tuple[object, ...]:
     if copy is None:
         return None, None, None, 0
     amax = None if amax is None else amax.contiguous()
@@ -281,13 +293,13 @@ def cast_blocks(
     elif columnwise and not shared:
         second = empty_copy(x, rows, cols, dtype, block.transposed(), rule)
     job = "row and column cast" if None in block else "block cast"
-    args, shares, form = source or _reading(x, block, columnwise, job)
-    copies = *_destination(first, row_amax), *_destination(second, row_amax if shared else column_amax)
+    args, shares, form = source or reading_blocks(x, block, columnwise, job)
+    copies = *destination(first, row_amax), *destination(second, row_amax if shared else column_amax)
     in_words = loads_runs(cols, args[1], args[2])
     launch(
         _block_cast_kernel,
         shares,
-        (*args, _kept_value(x), rows, cols, padded_rows, *copies),
+        (*args, kept_value(x), rows, cols, padded_rows, *copies),
         _constants(form, dtype, block, rule, devices.platform(x.device), transposed, in_words),
     )
     return first, first if columnwise and second is None else second

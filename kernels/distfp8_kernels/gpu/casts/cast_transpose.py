@@ -60,7 +60,7 @@ def _cast_kernel(
             if data_ptr is not None:
                 store_window(data_ptr, data, top, left, rows, cols)
             if transposed_ptr is not None:
-                store_transposed(transposed_ptr, data, top, left, padded_rows, cols, IN_WORDS)
+                store_transposed(transposed_ptr, data, top, left, padded_rows, cols, padded_rows, IN_WORDS)
             if record_amax_ptr is not None and amax_ptr is None:
                 amax = tl.maximum(amax, largest_finite(x, None))
         if record_amax_ptr is not None:
@@ -90,7 +90,9 @@ def _transpose_kernel(
     top, left = tile_corner(tl.program_id(0), cols, TILE_ROWS, TILE_COLS)
     bytes_ptr = data_ptr.to(tl.pointer_type(tl.uint8))
     data = load_window(bytes_ptr, top, left, rows, cols, row_stride, col_stride, TILE_ROWS, TILE_COLS)
-    store_transposed(transposed_ptr.to(bytes_ptr.dtype), data, top, left, padded_rows, cols, IN_WORDS)
+    store_transposed(
+        transposed_ptr.to(bytes_ptr.dtype), data, top, left, padded_rows, cols, padded_rows, IN_WORDS
+    )
 
 
 @functools.cache

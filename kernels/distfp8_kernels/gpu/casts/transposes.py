@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from distfp8_kernels.gpu.tiles import COMPILED, store_window
+from distfp8_kernels.gpu.tiles import COMPILED, window
 
 
 @triton.jit
@@ -52,9 +52,10 @@ def store_transposed(
     left: tl.tensor,
     rows: tl.tensor,
     cols: tl.tensor,
+    stride: tl.tensor,
     IN_WORDS: tl.constexpr,
 ) -> None:
-    """Stores the tile at (`top`, `left`) in the transpose of its matrix, whose `rows` are a multiple of 16.
+    """Stores the tile at (`top`, `left`) in the transpose of its matrix. 16 divides `rows` and `stride`.
 
     With IN_WORDS, bytes cross shared memory four at a time, and each thread then transposes squares of 4x4.
     That pays if it has loaded runs of neighbouring columns.
@@ -66,10 +67,13 @@ def store_transposed(
         col = place % (WIDTH // 4) * 4 + place // (WIDTH // 4)
         height = tl.minimum(rows - top, HEIGHT).to(tl.int32)
         inside = (col < tl.minimum(cols - left, WIDTH).to(tl.int32)) & (word < height // 4)
-        corner = (pointer + left * rows + top).to(tl.pointer_type(tl.uint32))
-        tl.store(corner + col.to(tl.int64) * (rows // 4) + word, _transposed_words(values), mask=inside)
+        corner = (pointer + left * stride + top).to(tl.pointer_type(tl.uint32))
+        tl.store(corner + col.to(tl.int64) * (stride // 4) + word, _transposed_words(values), mask=inside)
     else:
-        store_window(pointer, tl.trans(values), left, top, cols, rows)
+        addresses, inside = window(
+            pointer, left, top, cols, rows, stride, 1, values.shape[1], values.shape[0]
+        )
+        tl.store(addresses, tl.trans(values), mask=inside)
 
 
 def loads_runs(cols: int, row_stride: int, col_stride: int) -> bool:

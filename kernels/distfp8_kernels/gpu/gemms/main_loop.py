@@ -14,7 +14,7 @@ from distfp8_kernels.gpu.tiles import COMPILED
 
 @triton.jit
 def _operand(
-    matrix: tl.tensor,
+    operand: tl.tuple,
     first: tl.tensor,
     lines: tl.tensor,
     start: tl.tensor,
@@ -23,13 +23,21 @@ def _operand(
     DEPTH: tl.constexpr,
     TMA: tl.constexpr,
 ) -> tl.tensor:
+    matrix, descriptor, first_line, first_step = operand
     if TMA:
         # Whatever lies outside the matrix arrives as 0.
-        return matrix.load([first.to(tl.int32), start])
+        return descriptor.load([(first_line + first).to(tl.int32), tl.cast(first_step + start, tl.int32)])
     else:
-        # Lines past the end repeat the last one, which saves a mask. They are never stored.
-        line, step = tl.minimum(first + tl.arange(0, LINES), lines - 1), tl.arange(0, DEPTH)[None, :]
-        return tl.load(matrix + line[:, None] * depth + step + start, mask=step < depth - start, other=0.0)
+        line, step = first + tl.arange(0, LINES), tl.arange(0, DEPTH)[None, :]
+        inside = step < depth - start
+        if matrix[0].dtype.element_ty.is_fp8():
+            # Lines past the end repeat the last one, which saves a mask. They are never stored.
+            line = tl.minimum(line, lines - 1)
+        else:
+            # Here the lines may be the neighbours in memory, which a minimum would hide from the compiler.
+            inside &= (line < lines)[:, None]
+        pointer = matrix[0] + (first_line + line)[:, None] * matrix[1] + step.to(tl.int64) * matrix[2]
+        return tl.load(pointer + tl.cast(first_step + start, tl.int64) * matrix[2], mask=inside, other=0.0)
 
 
 @triton.jit
@@ -80,9 +88,54 @@ def _add_scaled(
 
 
 @triton.jit
+def _step(
+    sums: tl.tuple,
+    a: tl.tuple,
+    b: tl.tuple,
+    a_grid: tl.tuple,
+    b_grid: tl.tuple,
+    row_scales: tl.tuple,
+    place: tl.tuple,
+    start: tl.tensor,
+    A_BLOCK: tl.constexpr,
+    B_BLOCK: tl.constexpr,
+    TMA: tl.constexpr,
+    BANDS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    upper, lower = sums
+    top, left, rows, cols, depth = place
+    BAND: tl.constexpr = upper.shape[0]
+    COLS: tl.constexpr = upper.shape[1]
+    PINNED: tl.constexpr = COMPILED and BANDS == 2
+    middle = top + BAND
+    right = _operand(b, left, cols, start, depth, COLS, DEPTH, TMA).T
+    upper_left = _operand(a, top, rows, start, depth, BAND, DEPTH, TMA)
+    if BANDS == 2:
+        lower_left = _operand(a, middle, rows, start, depth, BAND, DEPTH, TMA)
+    if a_grid[0] is None:
+        upper = tl.dot(upper_left, right, upper, input_precision="ieee")
+    else:
+        if A_BLOCK[1] == WHOLE:
+            upper_scale, lower_scale = row_scales
+        else:
+            upper_scale = load_scales(a_grid, top, rows, start, A_BLOCK, BAND, 0)
+            lower_scale = load_scales(a_grid, middle, rows, start, A_BLOCK, BAND, 0)
+        if B_BLOCK[1] == WHOLE:
+            col_scale = tl.full((), 1.0, tl.float32)
+        else:
+            col_scale = load_scales(b_grid, left, cols, start, B_BLOCK, COLS, 1)
+        upper = _add_scaled(upper, tl.dot(upper_left, right), upper_scale, col_scale, PINNED)
+        # The branch also keeps ptxas from starting this product early, in registers that it lacks.
+        if BANDS == 2 and middle < rows:
+            lower = _add_scaled(lower, tl.dot(lower_left, right), lower_scale, col_scale, PINNED)
+    return upper, lower
+
+
+@triton.jit
 def tile_sums(
-    a: tl.tensor,
-    b: tl.tensor,
+    a: tl.tuple,
+    b: tl.tuple,
     a_grid: tl.tuple,
     b_grid: tl.tuple,
     top: tl.tensor,
@@ -98,35 +151,45 @@ def tile_sums(
     COLS: tl.constexpr,
     DEPTH: tl.constexpr,
     STAGES: tl.constexpr,
+    TAIL: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The upper and the lower band of the tile of a @ b.T at (`top`, `left`).
 
+    An operand is a pointer with its two strides, a descriptor for TMA, and the line and the depth at which
+    its part of the matrix begins. With TAIL, a step that is cut short goes by the pointer, under a mask.
     Scales of `b` that hold for the whole sum are left to the caller. Decoded operands have no scales.
     """
-    middle = top + BAND
     upper, lower = tl.zeros((BAND, COLS), tl.float32), tl.zeros((BAND, COLS), tl.float32)
-    PINNED: tl.constexpr = COMPILED and BANDS == 2
     if a_grid[0] is not None and A_BLOCK[1] == WHOLE:
-        upper_scale = load_scales(a_grid, top, rows, 0, A_BLOCK, BAND, 0)
-        lower_scale = load_scales(a_grid, middle, rows, 0, A_BLOCK, BAND, 0)
+        scales = (
+            load_scales(a_grid, top, rows, 0, A_BLOCK, BAND, 0),
+            load_scales(a_grid, top + BAND, rows, 0, A_BLOCK, BAND, 0),
+        )
+    else:
+        scales = None
+    place, end = (top, left, rows, cols, depth), depth
+    if TAIL:
+        # It comes first, while the sums take no registers.
+        end = depth // DEPTH * DEPTH
+        if end < depth:
+            upper, lower = _step(
+                (upper, lower),
+                a,
+                b,
+                a_grid,
+                b_grid,
+                scales,
+                place,
+                end,
+                A_BLOCK,
+                B_BLOCK,
+                False,
+                BANDS,
+                DEPTH,
+            )
     # With the stages given here, Triton fetches the scales ahead too.
-    for start in tl.range(0, depth, DEPTH, num_stages=STAGES):
-        right = _operand(b, left, cols, start, depth, COLS, DEPTH, TMA).T
-        upper_left = _operand(a, top, rows, start, depth, BAND, DEPTH, TMA)
-        if BANDS == 2:
-            lower_left = _operand(a, middle, rows, start, depth, BAND, DEPTH, TMA)
-        if a_grid[0] is None:
-            upper = tl.dot(upper_left, right, upper, input_precision="ieee")
-        else:
-            if A_BLOCK[1] != WHOLE:
-                upper_scale = load_scales(a_grid, top, rows, start, A_BLOCK, BAND, 0)
-                lower_scale = load_scales(a_grid, middle, rows, start, A_BLOCK, BAND, 0)
-            if B_BLOCK[1] == WHOLE:
-                col_scale = tl.full((), 1.0, tl.float32)
-            else:
-                col_scale = load_scales(b_grid, left, cols, start, B_BLOCK, COLS, 1)
-            upper = _add_scaled(upper, tl.dot(upper_left, right), upper_scale, col_scale, PINNED)
-            # The branch also keeps ptxas from starting this product early, in registers that it lacks.
-            if BANDS == 2 and middle < rows:
-                lower = _add_scaled(lower, tl.dot(lower_left, right), lower_scale, col_scale, PINNED)
+    for start in tl.range(0, end, DEPTH, num_stages=STAGES):
+        upper, lower = _step(
+            (upper, lower), a, b, a_grid, b_grid, scales, place, start, A_BLOCK, B_BLOCK, TMA, BANDS, DEPTH
+        )
     return upper, lower

@@ -23,6 +23,7 @@ FP8_DEPTH = 128
 LEAST_FP8_DEPTH = 32
 # The tile and its depth for operands that were decoded first.
 DECODED = {torch.bfloat16: (GemmTile(128, 128, 8, 3), 64), torch.float32: (GemmTile(32, 64, 4, 3), 16)}
+DECODED[torch.float16] = DECODED[torch.bfloat16]
 # A warp multiplies this many rows at once. A tile of twice as many is done in two bands, one after the other,
 # so that they take turns in the registers of one FP8 accumulator.
 ROWS_A_WARP = 16
@@ -31,18 +32,19 @@ GROUP_ROWS = tl.constexpr(2048)
 
 
 @triton.jit
-def _corner(
-    rows: tl.tensor, cols: tl.tensor, TILE_ROWS: tl.constexpr, TILE_COLS: tl.constexpr
+def ordered_corner(
+    program: tl.tensor, tiles: tl.tensor, cols: tl.tensor, TILE_ROWS: tl.constexpr, TILE_COLS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
+    """The first row and column of a program's tile, in a result that is `tiles` high."""
     GROUP: tl.constexpr = GROUP_ROWS // TILE_ROWS
     group_size = GROUP * tl.cdiv(cols, TILE_COLS)
-    first, place = tl.program_id(0) // group_size * GROUP, tl.program_id(0) % group_size
-    height = tl.minimum(tl.cdiv(rows, TILE_ROWS) - first, GROUP)
+    first, place = program // group_size * GROUP, program % group_size
+    height = tl.minimum(tiles - first, GROUP)
     return (first + place % height).to(tl.int64) * TILE_ROWS, (place // height).to(tl.int64) * TILE_COLS
 
 
 @triton.jit
-def _finish(
+def finish(
     total: tl.tensor,
     out: tl.tuple,
     b_grid: tl.tuple,
@@ -99,18 +101,18 @@ def _gemm_kernel(
 ) -> None:
     """Scales are a stride apart from line to line, and a step along the sum. Decoded operands have none."""
     a_grid, b_grid = (a_scale_ptr, a_scale_stride, a_scale_step), (b_scale_ptr, b_scale_stride, b_scale_step)
-    top, left = _corner(rows, cols, BANDS * BAND, COLS)
+    top, left = ordered_corner(tl.program_id(0), tl.cdiv(rows, BANDS * BAND), cols, BANDS * BAND, COLS)
     upper, lower = tile_sums(
-        a, b, a_grid, b_grid, top, left, rows, cols, depth,
-        A_BLOCK, B_BLOCK, TMA, BANDS, BAND, COLS, DEPTH, STAGES,
+        ((a, depth, 1), a, 0, 0), ((b, depth, 1), b, 0, 0), a_grid, b_grid, top, left, rows, cols, depth,
+        A_BLOCK, B_BLOCK, TMA, BANDS, BAND, COLS, DEPTH, STAGES, False,
     )  # fmt: skip
     out = out_ptr, out_row_stride, out_col_stride
-    _finish(upper, out, b_grid, bias_ptr, top, left, rows, cols, B_BLOCK, ACCUMULATE)
+    finish(upper, out, b_grid, bias_ptr, top, left, rows, cols, B_BLOCK, ACCUMULATE)
     if BANDS == 2:
-        _finish(lower, out, b_grid, bias_ptr, top + BAND, left, rows, cols, B_BLOCK, ACCUMULATE)
+        finish(lower, out, b_grid, bias_ptr, top + BAND, left, rows, cols, B_BLOCK, ACCUMULATE)
 
 
-def _operand_dtype(a: QuantizedMatrix, b: QuantizedMatrix, shared_depth: int) -> torch.dtype | None:
+def operand_dtype(a: QuantizedMatrix, b: QuantizedMatrix, shared_depth: int) -> torch.dtype | None:
     """What to decode both operands to first, or None to multiply them in FP8."""
     if a.is_mx() and b.is_mx():
         # An FP8 value times a power of two is a bf16 value, and those tensor cores accumulate in fp32.
@@ -121,6 +123,15 @@ def _operand_dtype(a: QuantizedMatrix, b: QuantizedMatrix, shared_depth: int) ->
 def job(a: QuantizedMatrix, b: QuantizedMatrix) -> str:
     """Its name among the tunings. Scales that change along the sum take registers in the loop."""
     return "gemm" if a.block.cols is b.block.cols is None else "block gemm"
+
+
+def banded(tile: GemmTile, out: Tensor, is_aligned: bool = True) -> tuple[GemmTile, int]:
+    """The tile for this result, and the rows of each of its bands."""
+    band = tile.rows // 2 if tile.rows == 2 * ROWS_A_WARP * tile.warps else tile.rows
+    if out.shape[1] % 16 or out.stride(0) % 16 or out.stride(1) != 1 or not is_aligned:
+        # The addresses of narrow stores leave no registers for a second band.
+        tile = tile._replace(rows=band)
+    return tile, band
 
 
 def _grid(matrix: QuantizedMatrix) -> tuple[Tensor, int, int]:
@@ -137,7 +148,7 @@ def matmul(
     (rows, cols), depth = out.shape, aligned(a.data.shape[1])
     # The longest step of the loop that stays within one block of each operand.
     step = math.gcd(FP8_DEPTH, a.block.cols or 0, b.block.cols or 0)
-    dtype = _operand_dtype(a, b, step)
+    dtype = operand_dtype(a, b, step)
     grids: tuple[object, ...]
     if dtype is None:
         left, right = fitted(a.data, rows, depth), fitted(b.data, cols, depth)
@@ -145,10 +156,7 @@ def matmul(
     else:
         left, right = decoded(a, dtype, depth), decoded(b, dtype, depth)
         grids, (tile, step) = (None, 0, 0) * 2, DECODED[dtype]
-    band = tile.rows // 2 if tile.rows == 2 * ROWS_A_WARP * tile.warps else tile.rows
-    if cols % 16 or out.stride(0) % 16 or out.stride(1) != 1:
-        # The addresses of narrow stores leave no registers for a second band.
-        tile = tile._replace(rows=band)
+    tile, band = banded(tile, out)
     if tile.tma:
         left = TensorDescriptor(left, [rows, depth], [depth, 1], [band, step])
         right = TensorDescriptor(right, [cols, depth], [depth, 1], [tile.cols, step])

@@ -8,6 +8,7 @@ import triton.language as tl
 from distfp8_kernels.gpu.blocks import as_fp32, spread
 from distfp8_kernels.gpu.tiles import (
     COMPILED,
+    load_line,
     load_tile,
     load_window,
     rounded,
@@ -83,6 +84,7 @@ def activated_tile(
     x_ptr: tl.tensor,
     row_stride: tl.tensor,
     col_stride: tl.tensor,
+    probs_ptr: tl.tensor,
     top: tl.tensor,
     left: tl.tensor,
     rows: tl.tensor,
@@ -100,6 +102,8 @@ def activated_tile(
     elif FUNCTION == "sigmoid":
         # Everything else is 0 where its inputs are.
         y = tl.where(window_mask(top, left, rows, cols, FORM.rows, FORM.cols), y, 0.0)
+    if probs_ptr is not None:
+        y *= load_line(probs_ptr, top, rows, FORM.rows)[:, None]
     return rounded(y, FORM.dtype)
 
 
@@ -152,6 +156,21 @@ def _finished(
 
 
 @triton.jit
+def _store_probs_sums(
+    terms: tl.tensor, operands: tl.tuple, top: tl.tensor, left: tl.tensor, rows: tl.tensor, FORM: tl.constexpr
+) -> None:
+    """`terms` is dy times the activation. Each tile of `dy` has a column of sums."""
+    part, parts = tl.cdiv(left, FORM.cols), tl.cdiv(operands.width, FORM.cols)
+    if not FORM.one_half:
+        # A tile may overlap the one before it, or reach into the right half.
+        col = left + tl.arange(0, FORM.cols)
+        terms = tl.where(((col >= part * FORM.cols) & (col < operands.width))[None, :], terms, 0.0)
+    row = top + tl.arange(0, FORM.rows)
+    inside = (row < rows) & (part < parts)
+    tl.store(operands.probs_sums_ptr + row * parts + part, tl.sum(terms, axis=1), mask=inside)
+
+
+@triton.jit
 def gradient_tiles(
     x_ptr: tl.tensor,
     row_stride: tl.tensor,
@@ -172,6 +191,12 @@ def gradient_tiles(
     a = _load_input(x_ptr, row_stride, col_stride, operands, row, left, rows, 0, FORM)
     if FORM.gated:
         b = _load_input(x_ptr, row_stride, col_stride, operands, row, left, rows, width, FORM)
+    if operands.probs_sums_ptr is not None:
+        terms = dy * _function(a, FUNCTION)
+        _store_probs_sums(terms * b if FORM.gated else terms, operands, top, left, rows, FORM)
+    if operands.probs_ptr is not None:
+        dy *= load_line(operands.probs_ptr, top, rows, FORM.rows)[:, None]
+    if FORM.gated:
         da, db = _backward(dy * b, a, FUNCTION), dy * _function(a, FUNCTION)
         if not FORM.paired:
             da = tl.where((left + tl.arange(0, FORM.cols) < width)[None, :], da, db)
@@ -211,5 +236,10 @@ def half_gradient_tile(
         x_ptr, top, start + width, rows, cols, row_stride, col_stride, FORM.rows, FORM.cols
     )
     a, b = a.to(tl.float32), tl.load(b_ptr, mask=inside & is_left, other=1.0).to(tl.float32)
-    dx = dy.to(tl.float32) * b * tl.where(is_left, _slope(a, FUNCTION), _function(a, FUNCTION))
+    dy = dy.to(tl.float32)
+    if operands.probs_sums_ptr is not None:
+        _store_probs_sums(dy * b * _function(a, FUNCTION), operands, top, left, rows, FORM)
+    if operands.probs_ptr is not None:
+        dy *= load_line(operands.probs_ptr, top, rows, FORM.rows)[:, None]
+    dx = dy * b * tl.where(is_left, _slope(a, FUNCTION), _function(a, FUNCTION))
     return _finished(dx, operands.sums_ptr, top, left, cols, FORM)

@@ -12,7 +12,7 @@ from distfp8_kernels.gpu.blocks import scale_grid
 from distfp8_kernels.gpu.producers.activations import activated_tile, gradient_tiles, half_gradient_tile
 from distfp8_kernels.gpu.producers.norms import measure_rows, normalized_tile
 from distfp8_kernels.gpu.runtime.dtypes import TRITON_DTYPES
-from distfp8_kernels.gpu.runtime.launcher import Constants, constants, launch
+from distfp8_kernels.gpu.runtime.launcher import Constants, ceil_div, constants, launch
 from distfp8_kernels.gpu.runtime.tuning import Tile, tunings
 from distfp8_kernels.gpu.tiles import load_window, tile_corner
 from distfp8_kernels.matrix import QuantizedMatrix
@@ -58,6 +58,8 @@ class GradientOperands(NamedTuple):
     dy_col_stride: int
     width: int
     sums_ptr: Tensor | None
+    probs_ptr: Tensor | None
+    probs_sums_ptr: Tensor | None
     scales_ptr: Tensor | None = None
     scale_row_stride: int = 0
     scale_col_stride: int = 0
@@ -68,6 +70,18 @@ class GradientOperands(NamedTuple):
 # - the shares of the work. An axis of length 0 has one too, because there are still scales and sums to write;
 # - FORM, and Triton's options.
 Reading = tuple[tuple[Any, ...], int, Constants]
+
+
+@triton.jit
+def share_corner(
+    share: tl.tensor, operands: tl.tuple, cols: tl.tensor, FORM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    if FORM.paired:
+        top, left = tile_corner(share, operands.width, FORM.rows, FORM.cols)
+        # The last tile backs up to end with its half. Where it overlaps, it writes the same values again.
+        return top, tl.minimum(left, operands.width - FORM.cols)
+    else:
+        return tile_corner(share, cols, FORM.rows, FORM.cols)
 
 
 @triton.jit
@@ -89,13 +103,24 @@ def source_tiles(
             measure_rows(x_ptr, row_stride, col_stride, operands, top, rows, cols, FORM)
             # Other threads read back what it stored. The second read of the rows comes from the cache.
             tl.debug_barrier()
-    elif FORM.paired:
-        top, left = tile_corner(share, operands.width, FORM.rows, FORM.cols)
-        # The last tile backs up to end with its half. Where it overlaps, it writes the same values again.
-        left = tl.minimum(left, operands.width - FORM.cols)
     else:
-        top, left = tile_corner(share, cols, FORM.rows, FORM.cols)
+        top, left = share_corner(share, operands, cols, FORM)
+    return tiles_at(x_ptr, row_stride, col_stride, operands, top, left, rows, cols, FORM)
 
+
+@triton.jit
+def tiles_at(
+    x_ptr: tl.tensor,
+    row_stride: tl.tensor,
+    col_stride: tl.tensor,
+    operands: tl.tuple,
+    top: tl.tensor,
+    left: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    FORM: tl.constexpr,
+) -> tl.tuple:
+    """As `source_tiles`, from any row on."""
     if FORM.one_half:
         return (half_gradient_tile(x_ptr, row_stride, col_stride, operands, top, left, rows, cols, FORM),)
     elif FORM.kind == "gradient":
@@ -104,7 +129,7 @@ def source_tiles(
         if FORM.kind == "norm":
             x = normalized_tile(x_ptr, row_stride, col_stride, operands, top, left, rows, cols, FORM)
         elif FORM.kind == "activation":
-            x = activated_tile(x_ptr, row_stride, col_stride, top, left, rows, cols, FORM)
+            x = activated_tile(x_ptr, row_stride, col_stride, operands, top, left, rows, cols, FORM)
         else:
             x = load_window(x_ptr, top, left, rows, cols, row_stride, col_stride, FORM.rows, FORM.cols)
         return ((x.to(tl.float32), top, left),)
@@ -226,8 +251,13 @@ def _gradient(source: ActivationGradient, tile: Tile, unit: tuple[int, int]) -> 
     bands, sums = _count(rows, tile.rows), None
     if source.sums_columns and source.partial_sums is None:
         sums = source.partial_sums = source.new_empty(bands, cols, dtype=torch.float32)
+    probs, probs_sums = None if source.probs is None else source.probs.contiguous(), None
+    if probs is not None and source.probs_sums is None:
+        probs_sums = source.probs_sums = source.new_empty(
+            rows, ceil_div(width, tile.cols), dtype=torch.float32
+        )
     dy_row_stride, dy_col_stride = dy.stride()
-    operands = GradientOperands(dy, dy_row_stride, dy_col_stride, width, sums, *scales)
+    operands = GradientOperands(dy, dy_row_stride, dy_col_stride, width, sums, probs, probs_sums, *scales)
     return (x, *x.stride(), operands), bands * _count(width if pair else cols, tile.cols), form
 
 
@@ -253,7 +283,7 @@ def reading(x: Source, tile: Tile, unit: tuple[int, int] = (1, 1), by_rows: bool
         return _gradient(x, tile, unit)
     if isinstance(x, Activated):
         shares, form = _tiling(x.shape, tile, "activation", x.dtype, function=x.function, gated=x.gated)
-        return (x.x, *x.x.stride(), None), shares, form
+        return (x.x, *x.x.stride(), None if x.probs is None else x.probs.contiguous()), shares, form
     assert isinstance(x, Normalized)
     if x.rstd is None and by_rows:
         return _measuring(x)

@@ -1,4 +1,4 @@
-"""Every choice that is a matter of speed alone: tile sizes, and which GEMM adds into its output.
+"""Every choice that is a matter of speed alone: tile sizes, and which GEMM runs where several can.
 
 Nothing is timed while training, so a GPU always makes the same choices and a resumed run has the same bits.
 `distfp8 tune` times the candidates, and writes its winners to a file, which `DISTFP8_TUNING` names.
@@ -29,6 +29,14 @@ _READERS = {
     "values": Tile(32, 256, 8),
 }
 
+# A limit that nothing reaches.
+ALWAYS = 2**62
+_LOOP_LIMITS = [
+    f"grouped {job} {kind} beats a loop up to"
+    for job in ("gemm", "block gemm")
+    for kind in ("fprop", "dgrad", "wgrad")
+]
+
 # From the compiler's output: 16-byte accesses, no spills, and at least two programs on an SM.
 DEFAULTS: dict[str, Any] = {
     **{f"{job} of {source}": tile for job, tile in _READERS.items() for source in SOURCES},
@@ -48,11 +56,25 @@ DEFAULTS: dict[str, Any] = {
     # Small enough for the 99 KiB of shared memory of sm_89.
     "gemm": GemmTile(64, 128, 4, 3),
     "block gemm": GemmTile(64, 128, 4, 3),
+    "grouped gemm": GemmTile(64, 128, 4, 3),
+    "grouped block gemm": GemmTile(64, 128, 4, 3),
     # The longest sum, in tokens, for which our GEMM adds into `main_grad`. Beyond it cuBLAS multiplies and
     # another pass adds, at a cost that does not grow with the tokens. Up to these limits ours would win even
     # at three quarters of cuBLAS's speed.
     "gemm accumulates up to": 8192,
     "block gemm accumulates up to": 4096,
+    # In FLOP of an average expert's GEMM, for counts on the host. Beyond the first, torch's grouped GEMM runs
+    # where it fits. Beyond the others, a loop calls cuBLAS for each expert.
+    "grouped gemm beats torch up to": 0,
+    **dict.fromkeys(_LOOP_LIMITS, ALWAYS),
+}
+
+# Our GEMMs are built around Hopper's accumulators, which are registers. The loop takes over where an expert's
+# GEMM lasts about as long as the host needs to start it.
+_BLACKWELL = {
+    "gemm accumulates up to": 0,
+    "block gemm accumulates up to": 0,
+    **dict.fromkeys(_LOOP_LIMITS, 10**11),
 }
 
 # What differs from the defaults. None of this has been measured.
@@ -61,10 +83,11 @@ BY_CAPABILITY: dict[tuple[int, ...], dict[str, Any]] = {
         # Two programs share an SM, so one multiplies while the other scales its sums or adds to its output.
         "gemm": GemmTile(128, 128, 4, 3, tma=True),
         "block gemm": GemmTile(128, 128, 4, 3, tma=True),
+        "grouped gemm": GemmTile(128, 128, 4, 3, tma=True),
+        "grouped block gemm": GemmTile(128, 128, 4, 3, tma=True),
     },
-    # Our GEMM is built around Hopper's accumulators, which are registers.
-    (10, 0): {"gemm accumulates up to": 0, "block gemm accumulates up to": 0},
-    (10, 3): {"gemm accumulates up to": 0, "block gemm accumulates up to": 0},
+    (10, 0): _BLACKWELL,
+    (10, 3): _BLACKWELL,
 }
 
 _TABLES = {capability: DEFAULTS | changes for capability, changes in BY_CAPABILITY.items()}
