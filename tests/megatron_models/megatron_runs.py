@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import itertools
 import sys
 from pathlib import Path
 from unittest import mock
@@ -135,8 +136,9 @@ def losses_and_gradients(packed=False, **options):
     example.draw_by_name(model)
     wrapped, optimizer = example.wrap(model)
     found, squares = [example.run_schedule(wrapped, batches(0, True, packed))], {}
-    shards = optimizer.chained_optimizers[0]
-    for name, parameter in model.named_parameters():
+    for shards, (name, parameter) in itertools.product(
+        optimizer.chained_optimizers, model.named_parameters()
+    ):
         if parameter in shards.model_param_gbuf_map:
             ours = shards._get_model_param_range_map(parameter)["param"]
             is_split = getattr(parameter, "tensor_model_parallel", False)

@@ -438,7 +438,7 @@ QWEN3 = MIXTRAL | {
     "moe_router_pre_softmax": True,
     "moe_token_dispatcher_type": "allgather",
 }
-DEEPSEEK = MIXTRAL | {
+DEEPSEEK_V3 = MIXTRAL | {
     "mla": True,
     "mtp_num_layers": 1,
     "moe_layer_freq": [0, 1],
@@ -463,7 +463,7 @@ def test_experts_compute_what_megatrons_own_do(run_alone, settings):
 
 
 def test_all_of_deepseeks_layers_run_in_fp8(run_alone):
-    names = run_alone("expert_runs:layers_in_fp8", recipe="blockwise", **DEEPSEEK)[0]
+    names = run_alone("expert_runs:layers_in_fp8", recipe="blockwise", **DEEPSEEK_V3)[0]
     owners = ["decoder.layers.0.mlp"] + [
         f"{layer}.mlp.{kind}"
         for layer in ("decoder.layers.1", "mtp.layers.0")
@@ -483,16 +483,17 @@ def test_what_experts_refuse(run_alone):
     ("model", "layout", "recipe", "tolerance"),
     [
         (QWEN3, EP2_ETP2, "none", 1e-5),
-        (DEEPSEEK, EP2_ETP2 | {"moe_shared_expert_overlap": True}, "none", 1e-5),
+        (DEEPSEEK_V3, EP2_ETP2 | {"moe_shared_expert_overlap": True}, "none", 1e-5),
         (MIXTRAL, EP2_ETP2, "delayed", 5e-4),
         (MIXTRAL, EP4, "blockwise", 5e-4),
     ],
     ids=["qwen3", "deepseek", "mixtral delayed", "mixtral ep4 blockwise"],
 )
 def test_experts_in_every_layout_follow_one_rank(run, run_alone, model, layout, recipe, tolerance):
-    whole = run_alone("losses", recipe=recipe, **model)[0]
-    split = run("losses", recipe=recipe, shared=True, **model | layout)[0]
-    assert split == pytest.approx(whole, abs=tolerance) and whole[2] < whole[0] - 0.1
+    whole = _whole(run_alone("losses_and_gradients", recipe=recipe, **model))
+    losses, gradients, _ = _whole(run("losses_and_gradients", recipe=recipe, **model | layout))
+    assert losses == pytest.approx(whole[0], abs=tolerance) and losses[2] < losses[0] - 0.1
+    assert gradients == pytest.approx(whole[1], rel=1e-5 if recipe == "none" else 0.01)
 
 
 def test_a_hybrid_model_with_experts(run_alone, folder):
