@@ -21,7 +21,7 @@ with contextlib.suppress(AttributeError, OSError):
 # Subprocesses find this checkout even where nothing is installed.
 ROOT = Path(__file__).parents[1]
 os.environ["PYTHONPATH"] = os.pathsep.join(
-    filter(None, [str(ROOT), str(ROOT / "kernels"), os.getenv("PYTHONPATH")])
+    filter(None, [str(ROOT), str(ROOT / "kernels"), str(ROOT / "tests" / "startup"), os.getenv("PYTHONPATH")])
 )
 
 

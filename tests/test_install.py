@@ -56,7 +56,7 @@ class Environment:
 
     def distfp8(self, *words):
         env = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHONPATH", "TRITON_", "DISTFP8_"))}
-        env |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+        env |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT / "tests/startup")}
         command = [self.python, "-m", "distfp8", *words]
         done = subprocess.run(command, cwd=self.folder, env=env, capture_output=True, text=True, timeout=600)
         assert done.returncode == 0, done.stdout + done.stderr

@@ -23,7 +23,7 @@ def run(command, folder):
             assert cli.main(words) == 0
         return output.getvalue()
     assert program == "torchrun"
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": f"{ROOT}:{ROOT / 'kernels'}"}
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     done = subprocess.run(
         [sys.executable, "-m", "torch.distributed.run", *words],
         cwd=folder,

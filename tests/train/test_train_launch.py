@@ -34,7 +34,7 @@ def start(tmp_path):
 
     def start(*command, stdout=subprocess.PIPE, **variables):
         env = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-        env |= {"PYTHON": sys.executable, "PYTHONPATH": f"{ROOT}:{ROOT / 'kernels'}", "OMP_NUM_THREADS": "1"}
+        env |= {"PYTHON": sys.executable, "OMP_NUM_THREADS": "1"}
         options = {"cwd": tmp_path, "stdout": stdout, "stderr": subprocess.PIPE, "text": True}
         processes.append(subprocess.Popen(command, env=env | variables, **options))
         return processes[-1]
