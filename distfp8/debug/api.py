@@ -118,7 +118,8 @@ def log_scalar(layer_name: str, tensor_name: str, stat: str, value: float | Tens
     session, number = _active(), torch.as_tensor(value).detach().float()
     if number.numel() != 1:
         raise ValueError(f"log_scalar takes one number, not shape {tuple(number.shape)}")
-    observed = ObservedTensor(layer_name, tensor_name, session.step, number)
+    layer, expert = session.owner_named(layer_name)
+    observed = ObservedTensor(layer, tensor_name, session.step, number, expert=expert)
     session.collector.observe(observed, [Stat(Source("ordinary", prefix=stat), SCALAR)])
 
 
@@ -138,16 +139,19 @@ def inspect_tensor(
     Ranks count as holding different parts, except that a "weight" is split only over `tp_group`.
     """
     session = _active()
-    watches = [watch for watch in session.rules_for(layer_name).watches if watch.tensor == tensor_name]
+    layer, expert = session.owner_named(layer_name)
+    watches = [watch for watch in session.rules_for(layer).watches if watch.tensor == tensor_name]
     if tensor_name not in (*TENSORS, *session.watched_tensors):
         raise ValueError(f"unknown tensor {tensor_name!r}; {did_you_mean(tensor_name, TENSORS)}")
     if not watches:
         return
     tensor = plain(tensor.detach())
     at = session.step if iteration is None else _checked_step(iteration)
-    observed = ObservedTensor(layer_name, tensor_name, at, tensor, checked_group(tp_group, "tp_group"))
+    observed = ObservedTensor(
+        layer, tensor_name, at, tensor, checked_group(tp_group, "tp_group"), expert=expert
+    )
     observed = with_copies(observed, quantizer, rowwise_quantized_tensor, columnwise_quantized_tensor)
-    session.observe(observed, watches, owner=layer_name)
+    session.observe([observed], watches, owner=layer_name)
 
 
 def infer_and_assign_layer_names(model: nn.Module | Iterable[nn.Module]) -> None:

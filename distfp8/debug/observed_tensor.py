@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from distfp8.debug.expert_names import logged_name
 from distfp8.quantization.plan import Cast, Plan, Slot, Uses
 from distfp8.quantization.tensor import Float8Tensor
 from distfp8.scaling.caster import Copies, Operand
@@ -53,6 +54,12 @@ class ObservedTensor(NamedTuple):
     # How its two copies are cast, and how the recipe would have it before any feature's edit.
     slots: Uses = _UNCAST
     recipe_slots: Uses = _UNCAST
+    # In a layer of experts, the index of its own among those of all ranks.
+    expert: int | None = None
+
+    @property
+    def logged_name(self) -> str:
+        return logged_name(self.layer, self.expert)
 
     def _columnwise_serves_both(self) -> bool:
         """Whether there is no rowwise copy, and the other has the bytes that it would have had."""

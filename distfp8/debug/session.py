@@ -15,6 +15,8 @@ from distfp8.checks.store import store_all_reduce
 from distfp8.config_files import printable
 from distfp8.debug import world
 from distfp8.debug.agreement import Description, check_agreement
+from distfp8.debug.expert_names import logged_name
+from distfp8.debug.expert_pass import ExpertPass
 from distfp8.debug.layer_rules import LayerRules
 from distfp8.debug.observed_tensor import LayerPass, ObservedTensor
 from distfp8.debug.output.dumps import QUANTIZED, DumpWriter
@@ -63,6 +65,8 @@ class Session:
         stats = [source.label(column) for watch in watches for source, column in watch.stats]
         self._writer = LogWriter(log_dir, with_text, sinks, stats, self._guard)
         self._layers: dict[str, LayerRules] = {}
+        # The layer and the index of each expert that has been watched, by its name in the log.
+        self._experts: dict[str, tuple[str, int]] = {}
         self._observed_weights: set[tuple[LayerIdentity | str, int]] = set()
         self._dumps = DumpWriter(log_dir / "tensor_dumps")
         self._steps_without_exchange = 0
@@ -77,6 +81,10 @@ class Session:
             rules = [rule for section in self.sections if section.selects(name) for rule in section.rules]
             self._layers[name] = LayerRules(name, rules, self.messages)
         return self._layers[name]
+
+    def owner_named(self, name: str) -> tuple[str, int | None]:
+        """The layer and the expert that a user's hook means by the name that it was given."""
+        return self._experts.get(name, (name, None))
 
     def hook(
         self,
@@ -99,11 +107,28 @@ class Session:
         if not watches or training != self._has_trained:
             return plan, {}
         this_pass = LayerPass(layer, self.step, training, shape, recipe_plan, plan)
+        experts = None if groups is None else self._begin_experts(this_pass, groups, watches)
 
         def watch(name: str, matrix: Tensor, copies: Copies | None) -> None:
-            self.observe(this_pass.observed(name, matrix, copies), watches[name], owner=layer)
+            if experts is None:
+                self.observe([this_pass.observed(name, matrix, copies)], watches[name], owner=layer)
+            else:
+                self.observe(experts.observed(name, matrix, copies), watches[name], owner=layer)
 
         return plan, {name: functools.partial(watch, name) for name in watches}
+
+    def _begin_experts(
+        self, this_pass: LayerPass, groups: Groups, watches: dict[str, list[Watch]]
+    ) -> ExpertPass:
+        """Waits for counts that are on the device."""
+        layer = this_pass.layer
+        assert layer.experts is not None
+        counts = dict(zip(layer.experts.indices, groups.read_counts(), strict=True))
+        self._experts |= {logged_name(layer.name, expert): (layer.name, expert) for expert in counts}
+        # Dumps alone do not make a step on which the ranks exchange anything.
+        if any(watch.stats or watch.callback for of_tensor in watches.values() for watch in of_tensor):
+            self.collector.count_tokens(this_pass, counts, groups.device)
+        return ExpertPass(this_pass, counts)
 
     def _compare_within(self, group: ProcessGroup | None, compared: set[ProcessGroup]) -> None:
         """For a debugger that started before the process group. Other stages cannot be waited for yet."""
@@ -112,12 +137,20 @@ class Session:
             check_agreement(self._description, self.step, "debug.initialize", ranks)
             compared.add(group)
 
-    def observe(self, observed: ObservedTensor, watches: list[Watch], owner: LayerIdentity | str) -> None:
-        """The weight of an `owner` counts once a step."""
-        if observed.name == "weight":
-            if (owner, observed.step) in self._observed_weights:
+    def observe(
+        self, tensors: list[ObservedTensor], watches: list[Watch], owner: LayerIdentity | str
+    ) -> None:
+        """Takes a layer's tensor, or that of each of its experts. An `owner`'s weight counts once a step."""
+        first = tensors[0]
+        if first.name == "weight":
+            if (owner, first.step) in self._observed_weights:
                 return
-            self._observed_weights.add((owner, observed.step))
+            self._observed_weights.add((owner, first.step))
+        self.collector.begin_turn(first)
+        for observed in tensors:
+            self._show(observed, watches)
+
+    def _show(self, observed: ObservedTensor, watches: list[Watch]) -> None:
         forms = {form for watch in watches for form in watch.dump}
         callbacks = [watch.callback for watch in watches if watch.callback is not None]
         if QUANTIZED in forms or callbacks:
@@ -125,8 +158,10 @@ class Session:
         self.collector.observe(observed, [stat for watch in watches for stat in watch.stats])
         if forms:
             self._guard.write(self._dumps.folder, lambda: self._dumps.write(observed, forms))
-        for callback in callbacks:
-            callback(observed)
+        # Experts often have no tokens, and a hook that takes a mean or a maximum would fail on them.
+        if observed.expert is None or observed.tensor.numel():
+            for callback in callbacks:
+                callback(observed)
 
     def end_step(self) -> None:
         step = self.step
@@ -135,6 +170,7 @@ class Session:
         self.step = self._log_continues_at = step + 1
         self._observed_weights = set()
         self._dumps.end_step()
+        self.collector.end_step()
         self._steps_without_exchange += 1
         if self._exchanges_at(step):
             self._steps_without_exchange = 0

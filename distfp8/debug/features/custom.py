@@ -95,12 +95,14 @@ class _Hooks(NamedTuple):
         return result
 
     def inspect(self, observed: ObservedTensor) -> None:
-        if self.asks("inspect_tensor_enabled", observed.layer, observed.step):
+        # Under an expert's own name, what the hook logs stays apart from the other experts'.
+        if self.asks("inspect_tensor_enabled", observed.logged_name, observed.step):
             self.call(
                 "inspect_tensor",
-                observed.layer,
+                observed.logged_name,
                 observed.step,
                 tensor=observed.tensor,
+                expert=observed.expert,
                 tp_group=observed.tp_group,
                 tp_size=1 if observed.tp_group is None else observed.tp_group.size(),
                 rowwise_quantized_tensor=observed.quantized(observed.rowwise),

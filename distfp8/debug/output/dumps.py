@@ -68,7 +68,7 @@ class DumpWriter:
 
     def _stem(self, observed: ObservedTensor) -> str:
         """A file name that stays in its folder, and that no other tensor has."""
-        owner = observed.layer, observed.name
+        owner = observed.logged_name, observed.name
         stem = _UNSAFE.sub("_", printable("_".join(owner)))
         # Some file systems ignore case.
         if len(stem.encode()) <= _MAX_STEM_BYTES and self._owners.setdefault(stem.lower(), owner) == owner:

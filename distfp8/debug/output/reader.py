@@ -20,7 +20,7 @@ def parse_record(line: bytes) -> Record | None:
         ends = [each[end] for each in compared for end in ("lowest", "highest")]
         for holder in (record, *ends):
             holder["value"] = float(holder["value"])
-        numbers = (record["step"], *(end["rank"] for end in ends))
+        numbers = (record["step"], record.get("expert", 0), *(end["rank"] for end in ends))
         names = (record["layer"], record["tensor"], *(each["stat"] for each in compared))
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
         return None

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from distfp8.config_files import printable
 from distfp8.debug import world
+from distfp8.debug.expert_names import layer_of
 from distfp8.debug.output.messages import FILE_NAME, Messages, timestamp
 from distfp8.debug.output.reader import LOG_NAME, Record, parse_record
 from distfp8.debug.output.write_guard import WriteGuard
@@ -122,8 +123,9 @@ class LogWriter:
             records,
             key=lambda record: (
                 record["step"],
-                layers.setdefault(record["layer"], len(layers)),
-                tensors.setdefault((record["layer"], record["tensor"]), len(tensors)),
+                layers.setdefault(layer := layer_of(record), len(layers)),
+                record.get("expert", -1),
+                tensors.setdefault((layer, record["tensor"]), len(tensors)),
                 self._stat_order.get(record["stat"], len(self._stat_order)),
             ),
         )

@@ -10,7 +10,8 @@ from torch.distributed import ProcessGroup
 
 import distfp8_kernels as kernels
 from distfp8.config_files import printable
-from distfp8.debug.observed_tensor import ObservedTensor, Recast
+from distfp8.debug.expert_names import COUNT, TOKENS
+from distfp8.debug.observed_tensor import LayerPass, ObservedTensor, Recast
 from distfp8.debug.stats.block_range import block_range
 from distfp8.debug.stats.shard_cast import ShardCast, share_amax
 from distfp8.debug.stats.stat_names import COLUMNS, Source, Stat
@@ -27,6 +28,13 @@ _NOMINAL_BYTES = 2**23
 _NO_COPY = "FP8 statistics leave out the tensors that stay in high precision, and copies that no GEMM needs"
 
 
+class Turn(NamedTuple):
+    """When a tensor was watched. Ranks agree on it, whichever of their experts have tokens."""
+
+    microbatch: int = 0
+    position: int = 0
+
+
 class Measurement(NamedTuple):
     """One accumulator, and what to log from it."""
 
@@ -34,6 +42,7 @@ class Measurement(NamedTuple):
     tensor: str
     source: Source
     step: int
+    expert: int | None
     row: int
     # A bit for each of `COLUMNS` that is wanted.
     columns: int
@@ -41,6 +50,7 @@ class Measurement(NamedTuple):
     tp_group: ProcessGroup | None
     sharded: bool
     in_evaluation: bool
+    turn: Turn
 
 
 # A matrix, a cast of it that needs the other ranks' amax, and the accumulator for the result.
@@ -54,6 +64,8 @@ class Collector:
         self._free: dict[torch.device, list[int]] = {}
         self._waiting: dict[ProcessGroup, list[_Waiting]] = {}
         self._waiting_bytes: Counter[ProcessGroup] = Counter()
+        self._turn = Turn()
+        self._turns_taken: Counter[tuple[str, str]] = Counter()
 
     def _new_accumulator(self, device: torch.device) -> tuple[int, Tensor]:
         if not self._free.get(device):
@@ -63,6 +75,25 @@ class Collector:
             self._free[device] = list(reversed(range(first, first + _POOL_ROWS)))
         row = self._free[device].pop()
         return row, self._pools[row // _POOL_ROWS][row % _POOL_ROWS]
+
+    def begin_turn(self, observed: ObservedTensor) -> None:
+        """Once for a layer's tensor, however many experts it has."""
+        key = observed.layer, observed.name
+        self._turn = Turn(self._turns_taken[key], self._turn.position + 1)
+        self._turns_taken[key] += 1
+
+    def count_tokens(self, this_pass: LayerPass, counts: dict[int, int], device: torch.device) -> None:
+        """TP ranks have the same tokens, and so count as replicas."""
+        layer, columns = this_pass.layer, 1 << COLUMNS.index(COUNT)
+        for expert, count in counts.items():
+            row, accumulator = self._new_accumulator(device)
+            accumulator[statistics_buffer.COUNT].fill_(count)
+            place = (layer.name, TOKENS, Source(TOKENS), this_pass.step, expert)
+            self.measurements.append(
+                Measurement(
+                    *place, row, columns, layer.layout.group, False, not this_pass.training, self._turn
+                )
+            )
 
     def observe(self, observed: ObservedTensor, stats: list[Stat]) -> None:
         matrix = as_matrix(observed.tensor)
@@ -81,9 +112,11 @@ class Collector:
             else:
                 row = self._observe_values(observed, matrix, source) if matrix.numel() else None
             if row is not None and matrix.numel():
-                place = (observed.layer, observed.name, source, observed.step)
+                place = (observed.layer, observed.name, source, observed.step, observed.expert)
                 layout = (observed.tp_group, observed.sharded)
-                self.measurements.append(Measurement(*place, row, columns, *layout, observed.in_evaluation))
+                self.measurements.append(
+                    Measurement(*place, row, columns, *layout, observed.in_evaluation, self._turn)
+                )
         if spanning:
             self._wait(observed, matrix.clone(), spanning)
 
@@ -143,8 +176,12 @@ class Collector:
         for matrix, cast, counts in waiting:
             kernels.fp8_statistics(matrix, cast.finish(matrix), counts)
 
+    def end_step(self) -> None:
+        self._turns_taken.clear()
+
     def drop_evaluation(self) -> None:
         self.measurements = [each for each in self.measurements if not each.in_evaluation]
+        self._turns_taken.clear()
 
     @property
     def device(self) -> torch.device:

@@ -37,14 +37,16 @@ class Exchange:
         self.messages = messages
         self.reduction_group: ProcessGroup | None = None
         self._rows: dict[Key, int] = {}
-        # For each layer, the TP group of the first rank that logged it.
-        self._first_holders: dict[str, list[int]] = {}
+        # For each expert, and under None for each layer: the TP group of the first rank that logged it.
+        self._first_holders: dict[tuple[str, int | None], list[int]] = {}
         self._non_finite_reported = False
 
     def run(self, collector: Collector, step: int, forward_order: list[str]) -> Iterable[Record]:
         """Collective over all ranks. The records are made only if they are read."""
         accumulators = collector.accumulators(_collective_device(collector.device))
-        keyed = [(Key(m.layer, m.tensor, m.source, step - m.step), m) for m in collector.measurements]
+        keyed = [
+            (Key(m.layer, m.tensor, m.source, step - m.step, m.expert), m) for m in collector.measurements
+        ]
         new_keys = {key: measurement.tp_group for key, measurement in keyed if key not in self._rows}
         if world.size() == 1:
             self._share(new_keys, forward_order, accumulators.device)
@@ -85,7 +87,8 @@ class Exchange:
                     )
             for key in keys:
                 self._rows.setdefault(key, len(self._rows))
-                self._first_holders.setdefault(key.layer, holders[key.layer])
+                for expert in (None, key.expert):
+                    self._first_holders.setdefault((key.layer, expert), holders[key.layer])
             self.messages.receive(rank, messages)
 
     def _reduce(
@@ -98,14 +101,15 @@ class Exchange:
             counted = [
                 (row, each)
                 for row, each in counted
-                if each.tensor == "weight" or not members.isdisjoint(self._first_holders[each.layer])
+                if each.tensor == "weight"
+                or not members.isdisjoint(self._first_holders[each.layer, each.expert])
             ]
         watched = [measurement.row for _, measurement in keyed]
         return reduction.reduce(list(self._rows), counted, watched, accumulators, has_unshared)
 
     def _report_non_finite(self, measurements: list[Measurement], accumulators: Tensor) -> None:
         self._non_finite_reported = True
-        stage = min((min(self._first_holders[measurement.layer]) for measurement in measurements), default=0)
+        stage = min((min(self._first_holders[each.layer, None]) for each in measurements), default=0)
         message = first_non_finite(measurements, accumulators, stage)
         if message is not None and world.rank() == 0:
             self.messages.write(logging.WARNING, message)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from distfp8.debug.expert_names import COUNT
 from distfp8.debug.stats import stat_names
 from distfp8_kernels import statistics_buffer as buffer
 
@@ -70,5 +71,6 @@ def statistics(totals: Totals) -> Tensor:
         "mse": field[buffer.SQUARED_ERROR] / count,
         stat_names.BLOCKWISE: field[buffer.BLOCK_RANGE],
         stat_names.SCALAR: totals.mean,
+        COUNT: count.round(),
     }
     return torch.stack([values[column] for column in stat_names.COLUMNS], dim=1)

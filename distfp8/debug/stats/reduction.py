@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from distfp8.debug import world
+from distfp8.debug.expert_names import logged_name
 from distfp8.debug.output.reader import Record
 from distfp8.debug.stats import formulas, maxloc
 from distfp8.debug.stats.collector import Measurement
@@ -27,6 +28,7 @@ class Key(NamedTuple):
     tensor: str
     source: Source
     age: int
+    expert: int | None
 
 
 class Reduced(NamedTuple):
@@ -141,7 +143,8 @@ def records(reduced: Reduced, keys: list[Key], step: int) -> Iterator[Record]:
         key = keys[row]
         yield {
             "step": step - key.age,
-            "layer": key.layer,
+            "layer": logged_name(key.layer, key.expert),
+            **({} if key.expert is None else {"expert": key.expert}),
             "tensor": key.tensor,
             "stat": key.source.label(COLUMNS[column]),
             "value": value,

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from distfp8.debug.config.settings import Settings
+from distfp8.debug.expert_names import COUNT
 
 ORDINARY = (
     "min",
@@ -22,7 +23,7 @@ FP8 = ("underflows%", "overflows%", "scale_inv_min", "scale_inv_max", "mse")
 BLOCKWISE = "max_blockwise_dynamic_range"
 # What `log_scalar` logs is the mean of its values, under the name in `Source.prefix`.
 SCALAR = ""
-COLUMNS = (*ORDINARY, *FP8, BLOCKWISE, SCALAR)
+COLUMNS = (*ORDINARY, *FP8, BLOCKWISE, SCALAR, COUNT)
 
 DELAYED_PREFIX, CURRENT_PREFIX = "fp8_delayed_scaling_", "fp8_current_scaling_"
 ROWWISE_PREFIX, BLOCK_PREFIX, MX_PREFIX = "fp8_rowwise_scaling_", "fp8_block_scaling_", "mxfp8_"
