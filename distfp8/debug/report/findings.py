@@ -1,4 +1,4 @@
-"""Picks out of a summary the casts that are bad and the ranks that stand apart."""
+"""Picks out of a summary the casts that are bad, and the ranks and the experts that stand apart."""
 
 from typing import NamedTuple
 
@@ -72,11 +72,17 @@ class Findings:
             key=lambda apart: (parse_fp8(apart.stat) is not None, -apart.gap.ratio),
         )
         self.spikes = sorted(
-            ((log, log.spikes.found) for log in self.logs if log.spikes.found), key=lambda pair: pair[1].last
+            ((log, *found) for log in self.logs if (found := log.first_spike())),
+            key=lambda each: each[1].last,
         )
         self.non_finite = sorted(
             ((log, log.non_finite) for log in self.logs if log.non_finite), key=lambda pair: pair[1].step
         )
+        self.balances = sorted(
+            ((log, log.load.balance()) for log in self.logs if log.load),
+            key=lambda pair: (-pair[1].flagged, -pair[1].loads[pair[1].busiest]),
+        )
+        self.unbalanced = [(log, balance) for log, balance in self.balances if balance.flagged]
 
     def worst(self, measure: str) -> list[CastSeries]:
         """By peak, as a multiple of the limit: a gradient's format is allowed more error."""

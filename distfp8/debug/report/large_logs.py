@@ -10,6 +10,7 @@ import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from distfp8.debug.expert_names import layer_of
 from distfp8.debug.output.reader import Record
 from distfp8.debug.report.findings import MEASURES, Findings
 from distfp8.debug.report.summary import FullLog, Summary, TensorLog, TooManySeries
@@ -31,7 +32,7 @@ def summarize_on_disk(records: Iterable[Record], max_series: int) -> Summary:
 
 def _row(record: Record) -> tuple[str, str, str]:
     # SQLite refuses the lone surrogates that a name may hold.
-    return ascii(record["layer"]), ascii(record["tensor"]), json.dumps(record)
+    return ascii(layer_of(record)), ascii(record["tensor"]), json.dumps(record)
 
 
 def _summarize(database: Any, max_series: int) -> Summary:
@@ -76,7 +77,8 @@ def _rankings(findings: Findings) -> list[list[TensorLog]]:
     return [
         [log for log, _ in findings.non_finite],
         *([cast.log for cast in ranking] for ranking in casts),
-        [log for log, _ in findings.spikes],
+        [log for log, *_ in findings.spikes],
+        [log for log, _ in findings.balances],
         [apart.log for apart in findings.apart],
         *(findings.largest().values() if not findings.judged else ()),
         findings.logs,

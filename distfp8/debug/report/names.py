@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 # The first GEMM of an operand uses its rowwise cast, the second its columnwise one.
@@ -18,6 +18,7 @@ BLOCK_RECIPES = {
     "mxfp8": "MXFP8BlockScaling",
 }
 
+_LISTED = 3
 _FP8_STAT = re.compile(
     r"(?:(fp8_\w+_scaling|mxfp8)_)?(underflows%|overflows%|scale_inv_min|scale_inv_max|mse|error%)(_columnwise)?"
 )
@@ -68,6 +69,18 @@ def model_order(layers: Iterable[str]) -> list[str]:
         return first_seen.setdefault(family, len(first_seen)), number
 
     return sorted(layers, key=key)
+
+
+def listed(items: Sequence[object]) -> str:
+    """The first few, however many there are."""
+    more = len(items) - _LISTED
+    return ", ".join(map(str, items[:_LISTED])) + (f" and {more:,} more" if more > 0 else "")
+
+
+def of_experts(experts: Sequence[int | None]) -> str:
+    """What follows a tensor's name. A dense tensor's expert is None."""
+    named = [expert for expert in experts if expert is not None]
+    return f" of expert{'s' * (len(named) > 1)} {listed(named)}" if named else ""
 
 
 def counted(count: int, noun: str) -> str:

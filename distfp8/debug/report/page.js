@@ -7,7 +7,7 @@ const CALM = [[243, 247, 251], [126, 165, 205]], HOT = [[253, 174, 70], [220, 50
 const SIZE = [[246, 249, 232], [140, 205, 186], [44, 140, 190], [16, 36, 100]];
 const GAP = 52, TOP = 40, AXIS = 22, MIN_CELL = 3;
 let chosen = data.start ? data.start.layer : 0;
-let view = null;
+let view = null, expertView = null;
 
 const show = (v) => (v === Infinity ? "NaN or inf" : v === 0 ? "0"
   : Math.abs(v) < 1e-3 || Math.abs(v) >= 1e6 ? Number(v.toPrecision(2)).toExponential() : String(Number(v.toPrecision(3))));
@@ -186,6 +186,30 @@ function drawCurve(pen, map, x) {
   stepAxis(pen, map, x, top + height + 2);
 }
 
+function loadColour(row, load) {
+  if (row.judged && load === 0) return INK;
+  if (!row.judged || load <= data.overload) return blend(CALM, load / data.overload);
+  return blend(HOT, Math.log10(load / data.overload));
+}
+
+// A row for each layer of experts and a cell for each expert, over the steps that the table judges.
+function drawExperts(wanted, left, full) {
+  const rows = data.experts.filter((row) => data.layers[row.layer].toLowerCase().includes(wanted));
+  byId("load").hidden = !rows.length;
+  if (!rows.length) return;
+  const width = full - left - 2, rowHeight = clamp(Math.floor(640 / rows.length), 4, 16);
+  const pen = begin(byId("experts"), rows.length * rowHeight), every = Math.ceil(12 / rowHeight);
+  expertView = { rows, left, width, rowHeight };
+  rows.forEach((row, r) => {
+    const edge = (c) => left + Math.round(c * width / row.loads.length);
+    row.loads.forEach((load, c) => {
+      pen.fillStyle = loadColour(row, load);
+      pen.fillRect(edge(c), r * rowHeight, edge(c + 1) - edge(c), rowHeight - 1);
+    });
+    if (r % every === 0) write(pen, data.layers[row.layer], left - 16, r * rowHeight + Math.max(6, rowHeight / 2), { align: "right", room: left - 16 });
+  });
+}
+
 async function draw() {
   const stat = byId("stat").value, maps = data.maps.filter((map) => map.stat === stat);
   await Promise.all(maps.map((map) => (map.ready ??= unpack(map))));
@@ -203,6 +227,7 @@ async function draw() {
     drawCurve(curves, map, left + i * (width + GAP));
   });
   drawLabels(pen);
+  drawExperts(wanted, left, full);
   const key = Object.assign(document.createElement("span"), { className: "dim", textContent: " in blue, the median layer in grey" });
   byId("chosen").replaceChildren(`${stat} of ${data.layers[chosen]}`, key);
   const steps = data.stepsPerColumn * Math.max(...maps.map((map) => map.merge));
@@ -229,6 +254,20 @@ function hover(event) {
     tip.textContent += `\n${map.tensor} ${map.stat}: ${Number.isNaN(v) ? "not logged" : show(v)}\n`
       + (first === last ? `step ${first}` : `steps ${first} to ${last}`);
   }
+  placeTip(tip, event);
+}
+
+function hoverExpert(event) {
+  const { rows, left, width, rowHeight } = expertView, row = rows[Math.floor(event.offsetY / rowHeight)], tip = byId("tip");
+  tip.hidden = row === undefined;
+  if (tip.hidden) return;
+  const c = Math.floor((event.offsetX - left) / width * row.loads.length);
+  tip.textContent = data.layers[row.layer];
+  if (c in row.loads) tip.textContent += `\nexpert ${row.indices[c]}: ${show(row.loads[c])} times the mean`;
+  placeTip(tip, event);
+}
+
+function placeTip(tip, event) {
   tip.style.left = `${Math.max(0, Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 24))}px`;
   tip.style.top = `${event.clientY + 14}px`;
 }
@@ -243,7 +282,8 @@ for (const stat of new Set(data.maps.map((map) => map.stat))) byId("stat").add(n
 if (data.start) byId("stat").value = data.start.stat;
 byId("stat").onchange = byId("filter").oninput = window.onresize = draw;
 byId("maps").onmousemove = hover;
-byId("maps").onmouseleave = () => { byId("tip").hidden = true; };
+byId("experts").onmousemove = hoverExpert;
+byId("maps").onmouseleave = byId("experts").onmouseleave = () => { byId("tip").hidden = true; };
 byId("maps").onclick = (event) => choose(pointedAt(event).layer);
 byId("maps").onkeydown = (event) => {
   const move = { ArrowUp: -1, ArrowDown: 1 }[event.key];

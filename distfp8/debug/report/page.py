@@ -14,6 +14,7 @@ import numpy as np
 from distfp8.config_files import printable
 from distfp8.debug.config.targets import TENSORS
 from distfp8.debug.report import tables
+from distfp8.debug.report.expert_load import OVERLOAD
 from distfp8.debug.report.findings import MEASURES, Findings
 from distfp8.debug.report.names import limit, parse_fp8
 from distfp8.debug.report.timeline import Key
@@ -25,7 +26,7 @@ def render_page(findings: Findings, top: int, title: str) -> str:
     return string.Template(_asset("page.html")).substitute(
         title=escape(printable(title)),
         heading=escape(tables.heading(findings)),
-        mood="bad" if findings.violations or findings.non_finite else "calm",
+        mood="bad" if findings.violations or findings.non_finite or findings.unbalanced else "calm",
         verdict=escape("\n".join(tables.verdict(findings))),
         tables="\n".join(_table(table, layers) for table in tables.tables(findings, top)),
         notes=escape(" ".join(tables.notes(findings))),
@@ -85,7 +86,21 @@ def _data(findings: Findings, layers: dict[str, int]) -> dict[str, Any]:
         "stepsPerColumn": timeline.steps_per_column,
         "maps": maps,
         "start": start,
+        "overload": OVERLOAD,
+        "experts": _experts(findings, layers),
     }
+
+
+def _experts(findings: Findings, layers: dict[str, int]) -> list[dict[str, Any]]:
+    return [
+        {
+            "layer": layers[log.layer],
+            "judged": balance.is_judged,
+            "indices": list(balance.loads),
+            "loads": [float(f"{load:.4g}") for load in balance.loads.values()],
+        }
+        for log, balance in sorted(findings.balances, key=lambda pair: layers[pair[0].layer])
+    ]
 
 
 def _menu_order(pair: tuple[str, str]) -> tuple[Any, ...]:

@@ -1,4 +1,7 @@
-"""Reads a log once. Memory grows with its series (one statistic of one tensor), not with its steps."""
+"""Reads a log once. Memory grows with its series (one statistic of one tensor), not with its steps.
+
+The experts of a layer share its series.
+"""
 
 import functools
 import itertools
@@ -7,10 +10,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from distfp8.debug.expert_names import COUNT, TOKENS, layer_of
 from distfp8.debug.output.reader import Record
+from distfp8.debug.report.expert_load import ExpertLoad
 from distfp8.debug.report.names import DELAYED, ERROR, OVERFLOW, UNDERFLOW, limit, model_order, parse_fp8
 from distfp8.debug.report.series import Series
-from distfp8.debug.report.spikes import SpikeFinder
+from distfp8.debug.report.spikes import Spike, SpikeFinder
 from distfp8.debug.report.timeline import Timeline
 
 _COUNTS = ("nan_count", "inf_count")
@@ -37,6 +42,16 @@ class NonFinite(NamedTuple):
     stat: str
     value: float
     rank: int | None
+    expert: int | None
+
+
+@dataclass(slots=True)
+class ScaleLog:
+    """What is known of the scale of a dense tensor, or of one expert's."""
+
+    cast_steps: int = 0
+    start_up_steps: int = 0
+    spikes: SpikeFinder = field(default_factory=SpikeFinder)
 
 
 @dataclass(slots=True)
@@ -53,15 +68,21 @@ class TensorLog:
     preset_scale: bool = False
     # Whether some `mse` had no size logged at its step to be divided by.
     unsized_error: bool = False
-    cast_steps: int = 0
-    start_up_steps: int = 0
-    spikes: SpikeFinder = field(default_factory=SpikeFinder)
+    # By expert, or under None.
+    scales: dict[int | None, ScaleLog] = field(default_factory=dict)
     # Where ranks that should hold the same values did not. Its `measure` is the statistic that showed it.
     replicas: Series | None = None
+    # Of a layer's token counts, which the log has as a tensor of their own.
+    load: ExpertLoad | None = None
 
     @property
     def size(self) -> int:
         return len(self.freq)
+
+    def first_spike(self) -> tuple[Spike, int | None] | None:
+        """With its expert."""
+        found = [(scale.spikes.found, expert) for expert, scale in self.scales.items() if scale.spikes.found]
+        return min(found, key=lambda pair: pair[0].last, default=None)
 
 
 class Summary:
@@ -71,96 +92,131 @@ class Summary:
         self.timeline = Timeline()
         self.steps = 0
         self.whole: FullLog | None = None
-        room = max_series
+        self._room = max_series
         for step, group in itertools.groupby(records, key=lambda record: record["step"]):
-            by_tensor: dict[tuple[str, str], dict[str, Record]] = {}
-            for record in group:
-                key, stat = (record["layer"], record["tensor"]), record["stat"]
-                stats = by_tensor.setdefault(key, {})
-                if stat not in stats and not (key in self.tensors and stat in self.tensors[key].freq):
-                    room -= 1
-                    if room < 0:
-                        raise TooManySeries
-                stats[stat] = record
             self.steps += 1
             self.timeline.start_step(step)
-            for key, stats in by_tensor.items():
-                if key not in self.tensors:
-                    self.tensors[key] = TensorLog(*key)
-                self._add(self.tensors[key], step, stats)
+            self._read_step(step, group)
 
     @functools.cached_property
     def layers(self) -> list[str]:
         return model_order(dict.fromkeys(layer for layer, _ in self.tensors))
 
-    def _add(self, log: TensorLog, step: int, stats: dict[str, Record]) -> None:
-        starting = _is_start_up(log, step, stats)
-        finite, clipped = None, False
+    def _read_step(self, step: int, records: Iterable[Record]) -> None:
+        dense: dict[tuple[str, str], dict[str, Record]] = {}
+        tokens: dict[str, dict[int, float]] = {}
+        for (_, tensor, expert), run in itertools.groupby(records, key=_owner):
+            first = next(run)
+            key = layer_of(first), tensor
+            log = self.tensors.get(key) or self.tensors.setdefault(key, TensorLog(*key))
+            # An expert's records stand together, so a step of thousands of experts need not be held.
+            stats = dense.setdefault(key, {}) if expert is None else {}
+            for record in itertools.chain([first], run):
+                if record["stat"] not in log.freq:
+                    log.freq[record["stat"]], self._room = 0, self._room - 1
+                    if self._room < 0:
+                        raise TooManySeries
+                stats[record["stat"]] = record
+            if expert is None:
+                continue
+            if tensor == TOKENS and COUNT in stats and 0 <= stats[COUNT]["value"] < math.inf:
+                tokens.setdefault(log.layer, {})[expert] = stats.pop(COUNT)["value"]
+            if stats:
+                self._add(log, step, stats, expert)
+        for key, stats in dense.items():
+            self._add(self.tensors[key], step, stats, None)
+        for layer, counts in tokens.items():
+            log = self.tensors[layer, TOKENS]
+            log.load = log.load or ExpertLoad()
+            for name, value in log.load.add_step(counts).items():
+                self.timeline.add((layer, TOKENS, name), value)
+
+    def _add(self, log: TensorLog, step: int, stats: dict[str, Record], expert: int | None) -> None:
+        scale = log.scales.get(expert) or log.scales.setdefault(expert, ScaleLog())
+        # An expert's first cast comes with its first tokens, which may be long after step 0.
+        is_new = expert is not None and not scale.cast_steps and self.timeline.spans[0][0] == 0
+        starting = _is_start_up(scale, stats, step == 0 or is_new)
+        # Data-parallel ranks may have one token of an expert or thousands, so their parts are not alike.
+        compares_ranks = expert is None or log.tensor == "weight"
+        finite, clipped, is_bad = None, False, False
         for stat, record in stats.items():
             value, fp8 = record["value"], parse_fp8(stat)
             measure = fp8.measure if fp8 else stat
             if "replicas" in record:
                 log.replicas = log.replicas or Series(record["replicas"]["stat"], None)
-                log.replicas.compare_replicas(step, record["replicas"])
-            log.freq[stat] = math.gcd(log.freq.get(stat, 0), step)
+                log.replicas.compare_replicas(step, record["replicas"], expert)
+            log.freq[stat] = math.gcd(log.freq[stat], step)
             if _shows_non_finite(measure, value):
-                finite = False
-                if log.non_finite is None or (log.non_finite.step == step and stat in _COUNTS and value > 0):
-                    log.non_finite = NonFinite(step, stat, value, _non_finite_rank(record))
+                finite, found = False, log.non_finite
+                if found is None or ((found.step, found.expert) == (step, expert) and stat in _COUNTS):
+                    log.non_finite = NonFinite(step, stat, value, _non_finite_rank(record), expert)
             elif finite is None and (measure in _SUMS or measure == "inf_count"):
                 finite = True
-            if fp8 and fp8.real:
+            is_real = fp8 is not None and fp8.real
+            if fp8 and is_real:
                 log.preset_scale |= fp8.recipe == DELAYED
                 clipped |= measure == OVERFLOW and value > 0
                 if starting:
                     continue
-            self._note(log, stat, measure, step, value).compare_ranks(record)
+            series = self._note(log, stat, measure, step, value, expert)
+            if compares_ranks:
+                series.compare_ranks(record)
+            is_bad |= is_real and measure == UNDERFLOW and series.is_over(value)
             if fp8 and measure == "mse" and 0 <= value < math.inf:
                 size, basis = _size(stats)
                 log.unsized_error |= not basis
                 if basis and size < math.inf:
                     error = 100 * math.sqrt(value) / size if size else 0.0
-                    self._note(log, stat.replace("mse", ERROR), ERROR, step, error, basis)
+                    series = self._note(log, stat.replace("mse", ERROR), ERROR, step, error, expert, basis)
+                    is_bad |= is_real and series.is_over(error)
         log.preset_scale |= clipped and bool(finite)
         if not starting:
-            _look_for_spike(log, step, stats)
+            scale.spikes.add(step, *_amax_and_scale_inv(stats), is_bad, log.preset_scale)
 
     def _note(
-        self, log: TensorLog, stat: str, measure: str, step: int, value: float, basis: str = ""
+        self,
+        log: TensorLog,
+        stat: str,
+        measure: str,
+        step: int,
+        value: float,
+        expert: int | None,
+        basis: str = "",
     ) -> Series:
         series = log.series.get(stat)
         if series is None:
             series = log.series[stat] = Series(measure, limit(measure, log.tensor))
         if math.isfinite(value):
-            series.add(step, value, basis)
+            series.add(step, value, basis, expert)
         self.timeline.add((log.layer, log.tensor, stat), value)
         return series
 
 
-def _look_for_spike(log: TensorLog, step: int, stats: dict[str, Record]) -> None:
-    sizes, scale_inv, is_bad = [], None, False
+def _owner(record: Record) -> tuple[str, str, int | None]:
+    return record["layer"], record["tensor"], record.get("expert")
+
+
+def _amax_and_scale_inv(stats: dict[str, Record]) -> tuple[float | None, float | None]:
+    sizes, scale_inv = [], None
     for stat, record in stats.items():
         if stat in _EXTREMES and math.isfinite(record["value"]):
             sizes.append(abs(record["value"]))
         elif (fp8 := parse_fp8(stat)) and fp8.real and fp8.measure.startswith("scale_inv"):
             scale_inv = record["value"]
-        elif fp8 and fp8.real and fp8.measure in (UNDERFLOW, "mse"):
-            series = log.series.get(stat.replace("mse", ERROR))
-            is_bad |= series is not None and series.last_over == step
-    log.spikes.add(step, max(sizes, default=None), scale_inv, is_bad, log.preset_scale)
+    return max(sizes, default=None), scale_inv
 
 
-def _is_start_up(log: TensorLog, step: int, stats: dict[str, Record]) -> bool:
-    """Whether the cast still has delayed scaling's first scale of 1. With no scale logged, that is step 0."""
-    if log.cast_steps > log.start_up_steps or log.start_up_steps == _MAX_START_UP_STEPS:
+def _is_start_up(scale: ScaleLog, stats: dict[str, Record], may_be_first: bool) -> bool:
+    """Whether the cast has delayed scaling's first scale of 1. With no scale logged, whether it may have."""
+    if scale.cast_steps > scale.start_up_steps or scale.start_up_steps == _MAX_START_UP_STEPS:
         return False
     real = [(fp8, record) for stat, record in stats.items() if (fp8 := parse_fp8(stat)) and fp8.real]
     if not real:
         return False
-    scales = [record["value"] for fp8, record in real if fp8.measure.startswith("scale_inv")]
-    starting = all(scale == 1 for scale in scales) if scales else step == 0
-    log.cast_steps += 1
-    log.start_up_steps += starting
+    values = [record["value"] for fp8, record in real if fp8.measure.startswith("scale_inv")]
+    starting = all(value == 1 for value in values) if values else may_be_first
+    scale.cast_steps += 1
+    scale.start_up_steps += starting
     return starting
 
 

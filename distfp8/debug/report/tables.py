@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 from distfp8.config_files import printable
+from distfp8.debug.report.expert_load import BUSIEST, MIN_TOKENS, OVERLOAD, WINDOW, Balance
 from distfp8.debug.report.findings import CastSeries, Findings, OutlierRank, outlier_rank
-from distfp8.debug.report.names import ERROR, OVERFLOW, UNDERFLOW, counted
+from distfp8.debug.report.names import ERROR, OVERFLOW, UNDERFLOW, counted, listed, of_experts
 from distfp8.debug.report.summary import TensorLog
 
 EXAMPLE_CONFIG = """\
@@ -52,7 +53,8 @@ def heading(findings: Findings) -> str:
 def describe_cast(cast: CastSeries) -> str:
     series = cast.series
     return (
-        f"{cast.stat.name} above {series.limit:g} at {series.steps_over} of {counted(series.count, 'step')}, "
+        f"{cast.stat.name}{of_experts(series.worst_experts())} above {series.limit:g} "
+        f"at {series.steps_over} of {counted(series.count, 'step')}, "
         f"first at step {series.first_over}, peak {number(series.peak)} at step {series.peak_step}"
     )
 
@@ -60,13 +62,13 @@ def describe_cast(cast: CastSeries) -> str:
 def describe_outlier(apart: OutlierRank) -> str:
     gap = apart.gap
     return (
-        f"rank {gap.rank} stands apart: {apart.stat} {number(gap.value)} against "
+        f"rank {gap.rank} stands apart: {apart.stat}{of_experts([gap.expert])} {number(gap.value)} against "
         f"{number(gap.other_value)} on rank {gap.other_rank}, at step {gap.step}"
     )
 
 
-def _place(log: TensorLog) -> str:
-    return printable(f"{log.layer} {log.tensor}")
+def _place(log: TensorLog, expert: int | None = None) -> str:
+    return printable(f"{log.layer} {log.tensor}{of_experts([expert])}")
 
 
 def _evidence(findings: Findings, log: TensorLog) -> list[str]:
@@ -80,7 +82,7 @@ def verdict(findings: Findings) -> list[str]:
     if findings.non_finite:
         log, found = findings.non_finite[0]
         rank = "" if found.rank is None else f", on rank {found.rank}"
-        lines.append(f"First NaN or inf: {_place(log)}, at step {found.step}{rank}.")
+        lines.append(f"First NaN or inf: {_place(log, found.expert)}, at step {found.step}{rank}.")
     if findings.violations:
         first = findings.violations[0]
         whole = findings.summary.whole
@@ -100,17 +102,17 @@ def verdict(findings: Findings) -> list[str]:
             "The log has no FP8 statistics. This debug config gives them, for layers that run in FP8:"
         )
         lines += [f"  {line}" for line in EXAMPLE_CONFIG.splitlines()]
-    return lines + _spike(findings) + _replicas(findings)
+    return lines + _spike(findings) + _replicas(findings) + _experts(findings)
 
 
 def _spike(findings: Findings) -> list[str]:
     if not findings.spikes:
         return []
-    log, spike = findings.spikes[0]
-    first, last, until = spike
+    log, (first, last, until), expert = findings.spikes[0]
+    place = _place(log, expert)
     when = f"at step {first}" if first == last else f"between steps {first} and {last}"
     return [
-        f"A spike {when} set the delayed scale of {_place(log)}, which was still too small at step {until}.",
+        f"A spike {when} set the delayed scale of {place}, which was still too small at step {until}.",
         "  Call distfp8.reset_scales(model) after such a step, or shorten amax_history_len.",
     ]
 
@@ -126,15 +128,43 @@ def _replicas(findings: Findings) -> list[str]:
     ]
 
 
+def _experts(findings: Findings) -> list[str]:
+    if not findings.unbalanced:
+        is_judged = any(balance.is_judged for _, balance in findings.balances)
+        return ["No expert is dead or overloaded."] if is_judged else []
+    dead = sum(len(balance.dead) for _, balance in findings.unbalanced)
+    overloaded = sum(len(balance.overloaded) for _, balance in findings.unbalanced)
+    log, worst = findings.unbalanced[0]
+    lines = [
+        f"{counted(dead, 'dead expert')} and {overloaded:,} overloaded, in "
+        f"{counted(len(findings.unbalanced), 'layer')}. The worst is {printable(log.layer)}:"
+    ]
+    if worst.dead:
+        lines.append(f"  dead, with no tokens: {listed(worst.dead)}")
+    if worst.overloaded:
+        lines.append(
+            f"  overloaded, with over {OVERLOAD:g} times the mean: {_loads(worst, worst.overloaded)}"
+        )
+    return lines
+
+
+def _loads(balance: Balance, experts: list[int]) -> str:
+    return listed([f"{expert} ({number(balance.loads[expert])}x)" for expert in experts])
+
+
 def notes(findings: Findings) -> list[str]:
     lines = []
     if findings.summary.whole:
         lines.append("All tensors were judged, but only the worst are kept for the tables and the maps.")
-    if any(log.start_up_steps for log in findings.logs):
+    if any(scale.start_up_steps for log in findings.logs for scale in log.scales.values()):
         lines.append("Start-up casts are left out: delayed scaling begins with a scale of 1.")
     if any(log.unsized_error for log in findings.logs):
         lines.append(
             "mse alone cannot be judged. Log mean and std at the same steps to get a relative error."
+        )
+    if not all(balance.is_judged for _, balance in findings.balances):
+        lines.append(
+            f"Experts are not judged in a layer where they had under {MIN_TOKENS} tokens on average."
         )
     return lines
 
@@ -148,6 +178,7 @@ def tables(findings: Findings, top: int) -> list[Table]:
         _casts("Error: root of mse, as % of the tensor's size", findings.worst(ERROR)),
         _casts("Absolute mse: not comparable between tensors", unsized),
         _ranks(findings),
+        _balances(findings),
     ]
     if not findings.judged:
         every += _other_statistics(findings)
@@ -176,6 +207,7 @@ def _casts(title: str, casts: list[CastSeries]) -> Table | None:
         if series.limit is not None:
             cells.append(f"{series.steps_over}/{series.count}")
         qualifier = ("" if stat.real else f" as {stat.recipe}") + (" columnwise" if stat.columnwise else "")
+        qualifier += of_experts(series.worst_experts())
         rows.append(_row(log, stat.name, cells, series.steps_over > 0, qualifier))
     columns = ["layer", "tensor", "peak", "at step", "mean"]
     return Table(title, columns if measure == "mse" else [*columns, "over limit"], rows)
@@ -188,9 +220,20 @@ def _ranks(findings: Findings) -> Table:
         against = f"{number(gap.other_value)} (rank {gap.other_rank})"
         steps = f"{apart.steps}/{max(apart.series.count, apart.steps)}"
         cells = [str(gap.rank), f"{apart.stat} {number(gap.value)}", against, str(gap.step), steps]
-        rows.append(_row(apart.log, apart.stat, cells, True))
+        rows.append(_row(apart.log, apart.stat, cells, True, of_experts([gap.expert])))
     columns = ["layer", "tensor", "rank", "value", "against", "at step", "apart"]
     return Table("Ranks that stand apart", columns, rows)
+
+
+def _balances(findings: Findings) -> Table | None:
+    rows = []
+    for log, balance in findings.balances:
+        dead, overloaded = (listed(experts) or "none" for experts in (balance.dead, balance.overloaded))
+        found = [dead, overloaded] if balance.is_judged else ["?", "?"]
+        cells = [str(len(balance.loads)), number(balance.mean), *found, _loads(balance, [balance.busiest])]
+        rows.append(Row(log.layer, BUSIEST, [printable(log.layer), *cells], balance.flagged > 0))
+    columns = ["layer", "experts", "mean tokens", "dead", "overloaded", "busiest"]
+    return Table(f"Experts, over the last {WINDOW} logged steps", columns, rows) if rows else None
 
 
 def _non_finite(findings: Findings) -> Table | None:
@@ -198,7 +241,7 @@ def _non_finite(findings: Findings) -> Table | None:
     for log, found in findings.non_finite:
         rank = "?" if found.rank is None else str(found.rank)
         cells = [str(found.step), rank, f"{found.stat} {number(found.value)}"]
-        rows.append(_row(log, found.stat, cells, True))
+        rows.append(_row(log, found.stat, cells, True, of_experts([found.expert])))
     columns = ["layer", "tensor", "step", "rank", "seen as"]
     return Table("NaN and inf, earliest first", columns, rows) if rows else None
 
@@ -210,6 +253,6 @@ def _other_statistics(findings: Findings) -> list[Table]:
         for log in logs:
             series = log.series[stat]
             cells = [number(series.peak), str(series.peak_step), number(series.mean)]
-            rows.append(_row(log, stat, cells, False))
+            rows.append(_row(log, stat, cells, False, of_experts([series.peak_expert])))
         result.append(Table(f"Largest {stat}", ["layer", "tensor", "peak", "at step", "mean"], rows))
     return result
