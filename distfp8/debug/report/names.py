@@ -71,16 +71,16 @@ def model_order(layers: Iterable[str]) -> list[str]:
     return sorted(layers, key=key)
 
 
-def listed(items: Sequence[object]) -> str:
-    """The first few, however many there are."""
-    more = len(items) - _LISTED
-    return ", ".join(map(str, items[:_LISTED])) + (f" and {more:,} more" if more > 0 else "")
+def listed(experts: Sequence[object]) -> str:
+    """The first few, however many there are. A bare index would be read as a count."""
+    first, more = ", ".join(map(str, experts[:_LISTED])), len(experts) - _LISTED
+    return f"expert{'s' * (len(experts) > 1)} {first}" + (f" and {more:,} more" if more > 0 else "")
 
 
 def of_experts(experts: Sequence[int | None]) -> str:
     """What follows a tensor's name. A dense tensor's expert is None."""
     named = [expert for expert in experts if expert is not None]
-    return f" of expert{'s' * (len(named) > 1)} {listed(named)}" if named else ""
+    return f" of {listed(named)}" if named else ""
 
 
 def counted(count: int, noun: str) -> str:

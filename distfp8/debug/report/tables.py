@@ -228,7 +228,7 @@ def _ranks(findings: Findings) -> Table:
 def _balances(findings: Findings) -> Table | None:
     rows = []
     for log, balance in findings.balances:
-        dead, overloaded = (listed(experts) or "none" for experts in (balance.dead, balance.overloaded))
+        dead, overloaded = (listed(each) if each else "none" for each in (balance.dead, balance.overloaded))
         found = [dead, overloaded] if balance.is_judged else ["?", "?"]
         cells = [str(len(balance.loads)), number(balance.mean), *found, _loads(balance, [balance.busiest])]
         rows.append(Row(log.layer, BUSIEST, [printable(log.layer), *cells], balance.flagged > 0))
