@@ -16,6 +16,7 @@ from distfp8_kernels import devices
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _scaled_mm, _scaled_mm_v2 = torch._scaled_mm, torch._scaled_mm_v2
+_scaled_grouped_mm = torch._scaled_grouped_mm
 
 
 def _on_cuda(tensor):
@@ -122,12 +123,27 @@ def _checked_scaled_mm_v2(
     return _block_product(a, b, scales, scalings, bias, dtype, out)
 
 
+def _checked_scaled_grouped_mm(a, b, a_scales, b_scales, *, offs, **options):
+    """There is no CPU kernel. Fake tensors hold the call to torch's rules."""
+    assert devices.platform(a.device).capability == (9, 0) and offs[-1] == len(a)
+    assert b.shape[1] % 16 == b.shape[2] % 16 == a.data_ptr() % 16 == b.data_ptr() % 16 == 0
+    with _disable_current_modes():
+        with FakeTensorMode():
+            _scaled_grouped_mm(*map(_on_cuda, (a, b, a_scales, b_scales)), offs=_on_cuda(offs), **options)
+        rows = (a.double() * a_scales[:, None]).tensor_split(offs[:-1].tolist())
+        products = [
+            part @ weight.double() * line for part, weight, line in zip(rows, b, b_scales, strict=True)
+        ]
+        return torch.cat(products).to(options["out_dtype"])
+
+
 @contextlib.contextmanager
 def gemms_of(capability, cuda=(13, 0)):
     """Under the interpreter, GEMMs take the routes that they would on this GPU and CUDA version."""
     with (
         mock.patch.object(devices, "platform", lambda device: devices.Platform(capability, cuda)),
         mock.patch.object(torch, "_scaled_mm_v2", _checked_scaled_mm_v2),
+        mock.patch.object(torch, "_scaled_grouped_mm", _checked_scaled_grouped_mm),
     ):
         yield
 

@@ -34,6 +34,11 @@ def _product(a: torch.Tensor, b: torch.Tensor, *args: Any, out: Any = None, **op
     return a.new_empty((a.shape[0], b.shape[1]), dtype=dtype) if out is None else out
 
 
+def _grouped_product(a: torch.Tensor, b: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
+    experts = (len(options["offs"]),) if b.ndim == 2 else ()
+    return a.new_empty((*experts, a.shape[0], b.shape[-1]), dtype=torch.bfloat16)
+
+
 class _HollowKernel(CompiledKernel):
     def __del__(self) -> None:
         """There is no module to unload."""
@@ -96,6 +101,8 @@ def stubbed_launches(on_launch: Callable[..., None] = _ignore) -> Iterator[list[
         mock.patch.dict(gpu.runtime.launcher.READY, clear=True),
         mock.patch.object(gpu.gemms.cublas, "scaled_mm", _product),
         mock.patch.object(torch, "_scaled_mm_v2", _product),
+        mock.patch.object(torch, "_scaled_grouped_mm", _grouped_product),
+        mock.patch.object(torch.nn.functional, "grouped_mm", _grouped_product),
     ):
         try:
             yield compiled

@@ -180,7 +180,7 @@ def everywhere():
     yield "activation cast of groups 1x128 aligned", *in_groups("1x128", swiglu())
     yield "sums of groups", gpu.group_column_sums, (ALIGNED, GROUPS, BF16)
     yield "fp8 gemm of groups fprop aligned", *grouped_gemm("fprop")
-    yield "fp8 gemm of groups wgrad tensor aligned", *grouped_gemm("wgrad", "tensor", "tensor")
+    yield "fp8 gemm of groups wgrad aligned", *grouped_gemm("wgrad")
 
 
 def on_hopper():
@@ -224,7 +224,7 @@ def on_hopper():
     yield "activation gradient cast ragged, from fp8", *delayed(gradient(21, "qgelu", fp8=True))
     yield "block cast of groups tensor aligned", *in_groups("tensor", ALIGNED)
     yield "activation gradient cast of groups 1x128 aligned", *in_groups("1x128", swiglu(backward=True))
-    yield "fp8 gemm of groups wgrad aligned", *grouped_gemm("wgrad")
+    yield "fp8 gemm of groups wgrad tensor aligned", *grouped_gemm("wgrad", "tensor", "tensor")
     transposed = ALIGNED.t(), ALIGNED.t(), GROUPS, "wgrad", None, empty(512, rows=4 * 512)
     yield "bf16 gemm of groups wgrad aligned", plain_matmul, transposed
 

@@ -19,8 +19,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import driver as nvidia
 
-from distfp8_kernels import Normalized, QuantizedMatrix, devices
+from distfp8_kernels import Groups, Normalized, QuantizedMatrix, devices
 from distfp8_kernels.gpu import dropout, materialize
+from distfp8_kernels.gpu.gemms.grouped_matmul import grouped_matmul
 from distfp8_kernels.gpu.gemms.matmul import matmul
 
 STREAM = 2**40 + 8
@@ -57,12 +58,18 @@ def parameter_sizes(compiled):
 
 
 def cases():
-    """Tensor descriptors; tuples with None and a float; 64-bit integers."""
+    """Tensor descriptors, also beside tuples; tuples with None and a float; 64-bit integers."""
     a, b = (
         QuantizedMatrix(torch.empty(n, 256, dtype=torch.float8_e4m3fn), torch.ones(1)) for n in (300, 144)
     )
     out = torch.empty(300, 144)
     yield "gemm", lambda: matmul(a, b, None, out, True)
+    rows = Groups([100, 200], 300, "cpu")
+    tokens, weights = (
+        QuantizedMatrix(matrix.data, torch.ones(2), groups=groups)
+        for matrix, groups in ((a, rows), (b, Groups.equal(2, 72, "cpu")))
+    )
+    yield "grouped gemm", lambda: grouped_matmul(tokens, weights, rows, "fprop", None, out[:, :72])
     x, gain, rstd = torch.empty(300, 144), torch.empty(144), torch.empty(300)
     norm = Normalized(x, gain, None, 0.5, True, False, x.dtype, rstd=rstd)
     # Both launches of a case get the same addresses.

@@ -1,6 +1,7 @@
 """Runs the launchers through the real Triton with nothing compiled, and prints which kernels they chose."""
 
 import collections
+import functools
 import itertools
 import json
 import sys
@@ -56,14 +57,38 @@ def exercise(x):
         kernels.gemm(columns, columns, torch.float32, out=main_grad, accumulate=True)
 
 
+def exercise_experts(x, counts):
+    """The same for experts, with counts on the host and on the device."""
+    (rows, cols), probs = x.shape, torch.empty(len(x))
+    weight, experts = x.new_empty(len(counts) * cols, cols), kernels.Groups.equal(len(counts), cols, "cpu")
+    main_grads = torch.empty(len(counts), cols, cols).unbind()
+    for groups in kernels.Groups(counts, rows, "cpu"), kernels.Groups.unchecked(torch.tensor(counts), rows):
+        for block, rule in (kernels.PER_TENSOR, kernels.PLAIN_RULE), *BLOCKS.values():
+            gradient = kernels.ActivationGradient(x, x, "silu", False, probs=probs)
+            cast = functools.partial(kernels.cast_groups, dtype=E4M3, rule=rule, columnwise=True)
+            # Square blocks are for weights.
+            lines = block._replace(rows=block.rows and 1)
+            cast(gradient, groups, block=lines)
+            ours, weights = cast(x, groups, block=lines), cast(weight, experts, block=block)
+            for copy in weights:
+                kernels.gemm(ours[0], copy, torch.float16)
+            kernels.gemm(ours[1], ours[1], torch.float32, out=main_grads, accumulate=True)
+        kernels.grouped_mm(x, weight, groups, "fprop", torch.float32)
+        kernels.grouped_mm(x.t(), x.t(), groups, "wgrad", torch.float32)
+        kernels.group_column_sums(x, groups, None)
+
+
 def compiled_after_the_first_token_count():
     # With CUDA 12.8, our GEMM takes the block scales at every token count.
     older = devices.Platform((9, 0), (12, 8))
     with stubbed_launches() as compiled, mock.patch.object(devices, "platform", lambda device: older):
         exercise(torch.empty(TOKENS[0], 256, dtype=BF16))
+        exercise_experts(torch.empty(TOKENS[0], 256, dtype=BF16), [1024] * 4)
         first = len(compiled)
         for tokens in TOKENS:
             exercise(torch.empty(tokens, 256, dtype=BF16))
+            for counts in [tokens, 0, 0, 0], [0, tokens // 3, 1, tokens - tokens // 3 - 1]:
+                exercise_experts(torch.empty(tokens, 256, dtype=BF16), counts)
         return first, collections.Counter(kernel.name for kernel in compiled[first:])
 
 
@@ -114,6 +139,8 @@ def direct_launches_unlike_tritons():
             module.launch = both_ways
         for x in [*inputs(), *inputs()]:
             exercise(x)
+        for _ in range(2):
+            exercise_experts(torch.empty(64, 256, dtype=BF16), [47, 0, 17])
         for module in modules:
             module.launch = launch
     return counts

@@ -12,6 +12,8 @@ import distfp8_kernels
 
 GPU_SOURCES = Path(distfp8_kernels.__file__).parent / "gpu"
 PRODUCERS = ("norm", "activation", "loss")
+# The entries of `Groups.table` that a grouped cast looks up.
+TABLE_LOADS = 8
 
 
 @pytest.fixture(scope="module", params=[89, 90, 100], ids="sm_{}".format)
@@ -57,7 +59,8 @@ def test_aligned_producers_move_16_bytes_at_a_time(report):
     for name, launch in report.items():
         if "aligned" in name and name.startswith(PRODUCERS):
             # Only statistics, scales and sums may be narrower. A thread has 16 or more elements of a matrix.
-            assert 16 in launch["loads"] and sum(width < 16 for width in launch["loads"]) <= 8, name
+            narrow = sum(width < 16 for width in launch["loads"]) - TABLE_LOADS * ("of groups" in name)
+            assert 16 in launch["loads"] and narrow <= 8, name
             assert sum(width < 16 for width in launch["stores"]) <= 6, name
             assert 16 in launch["stores"] or "amax" in name or "statistics" in name, name
 

@@ -7,13 +7,11 @@ from unittest import mock
 
 import pytest
 import torch
-from torch._subclasses import FakeTensorMode
-from torch.utils._python_dispatch import _disable_current_modes
 
 import distfp8_kernels as kernels
 import oracle
 import probes
-from distfp8_kernels import Groups, _compat
+from distfp8_kernels import Groups
 from group_checks import COUNTS, FEW, cast, groups_of, parts, poisoned, round_trips, values  # noqa: F401
 from oracle import E4M3, E5M2
 
@@ -96,10 +94,9 @@ class Layer:
             self.check(kind, result)
 
 
-@pytest.fixture
-def hopper(triton_backend):
-    with probes.gemms_of((9, 0)):
-        yield
+def on_hopper(device):
+    """A GPU takes its own routes."""
+    return probes.gemms_of((9, 0)) if device == "cpu" else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
@@ -121,15 +118,15 @@ def test_odd_sizes_with_counts_on_the_device(device, recipe):
     Layer(recipe, FEW, 19, 21, device, unused=70).check_all(FP16 if recipe in ("mx", None) else FP32)
 
 
-@pytest.mark.interpreter
 @pytest.mark.parametrize("recipe", ["tensor", "row", "block", "mixed"])
-def test_hoppers_tiles(hopper, recipe):
-    Layer(recipe, [130, 0, 17], 144, 32, "cpu", unused=3).check_all()
+def test_hoppers_tiles_with_steps_that_are_cut_short(device, recipe):
+    with on_hopper(device):
+        Layer(recipe, [130, 0, 17], 144, 32, device, unused=3).check_all()
 
 
 @pytest.mark.parametrize("recipe", ["tensor", "block"])
 def test_an_experts_nan_stays_its_own(device, recipe):
-    with probes.gemms_of((9, 0)) if device == "cpu" else contextlib.nullcontext():
+    with on_hopper(device):
         layer = Layer(recipe, [17, 5], 16, 16, device)
         for (a, _), (b, _) in layer.operands.values():
             for copy in a, b:
@@ -170,24 +167,6 @@ def test_high_precision_takes_any_floats_and_ignores_autocast(device):
         layer.check("fprop", result)
 
 
-def _checked_scaled_grouped_mm(
-    a, b, a_scales, b_scales, *, offs, original=torch._scaled_grouped_mm, **options
-):
-    """There is no CPU kernel. Fake tensors hold the call to CUDA's rules."""
-    with _disable_current_modes():
-        with FakeTensorMode():
-            *fakes, ends = (
-                torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="cuda:0")
-                for t in (a, b, a_scales, b_scales, offs)
-            )
-            original(*fakes, offs=ends, **options)
-        rows = (a.float() * a_scales[:, None]).tensor_split(offs[:-1].tolist())
-        products = [
-            part @ weight.float() * line for part, weight, line in zip(rows, b, b_scales, strict=True)
-        ]
-        return torch.cat(products).to(options["out_dtype"])
-
-
 @pytest.fixture
 def torchs(device):
     """The calls of torch's two grouped GEMMs, on Hopper."""
@@ -195,14 +174,16 @@ def torchs(device):
         pytest.skip("the reference has one route")
     if device == "cuda" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("these are Hopper's routes")
-    scaled = _checked_scaled_grouped_mm if device == "cpu" else torch._scaled_grouped_mm
-    calls = mock.Mock(scaled=mock.Mock(wraps=scaled), plain=mock.Mock(wraps=torch.nn.functional.grouped_mm))
-    with (
-        probes.gemms_of((9, 0)) if device == "cpu" else contextlib.nullcontext(),
-        mock.patch.object(torch, "_scaled_grouped_mm", calls.scaled),
-        mock.patch.object(torch.nn.functional, "grouped_mm", calls.plain),
-    ):
-        yield calls
+    with on_hopper(device):
+        calls = mock.Mock(
+            scaled=mock.Mock(wraps=torch._scaled_grouped_mm),
+            plain=mock.Mock(wraps=torch.nn.functional.grouped_mm),
+        )
+        with (
+            mock.patch.object(torch, "_scaled_grouped_mm", calls.scaled),
+            mock.patch.object(torch.nn.functional, "grouped_mm", calls.plain),
+        ):
+            yield calls
 
 
 @pytest.mark.parametrize(
@@ -240,7 +221,7 @@ def test_a_tuning_chooses_a_loop_of_cublas_calls(device, torchs, recipe):
     layer, out = Layer(recipe, [5, 0, 17], 32, 16, device, gradient=E4M3), torch.ones(96, 16, device=device)
     with (
         tuned(device, "beats a loop up to", 0),
-        mock.patch.object(_compat.torch, "_scaled_mm", wraps=torch._scaled_mm) as calls,
+        mock.patch.object(torch, "_scaled_mm", wraps=torch._scaled_mm) as calls,
     ):
         layer.check_all()
         layer.check("wgrad", layer.run("wgrad", out=out, accumulate=True), before=1)

@@ -47,7 +47,7 @@ def test_triton_launches_by_itself_when_unknown_or_watched(report):
 def test_tritons_c_launcher_hands_cuda_the_same_for_a_direct_launch(tmp_path):
     report = report_of("driver_report.py", tmp_path)
     # One launch of each pair went through Triton's dispatcher.
-    assert (report.pop("dispatched"), report.pop("unloaded")) == (3, 0)
+    assert (report.pop("dispatched"), report.pop("unloaded")) == (4, 0)
     for name, pair in report.items():
         assert pair["direct"] == pair["triton"], name
         assert pair["direct"]["stream"] == 2**40 + 8, name

@@ -49,3 +49,18 @@ def test_scaled_mm_v2_reads_scales_of_1x128_blocks_column_by_column():
         assert (result.shape, result.dtype) == ((32, 32), torch.bfloat16)
         with pytest.raises((RuntimeError, ValueError)):
             product((2, 1))
+
+
+def test_scaled_grouped_mm_takes_row_scales_and_a_stack_of_weights():
+    with FakeTensorMode():
+        a, b = (torch.empty(shape, dtype=E4M3, device="cuda:0") for shape in ((5, 32), (2, 16, 32)))
+        scales = torch.empty(5, device="cuda:0"), torch.empty(2, 16, device="cuda:0")
+        ends = torch.empty(2, dtype=torch.int32, device="cuda:0")
+        result = _compat.scaled_grouped_mm(a, b.transpose(1, 2), *scales, ends, False)
+        assert (result.shape, result.dtype) == ((5, 16), torch.bfloat16)
+
+
+def test_foreach_zero_clears_even_nan():
+    tensors = [torch.full((2,), torch.nan), torch.ones(3)]
+    _compat.foreach_zero_(tensors)
+    assert not torch.cat(tensors).any()

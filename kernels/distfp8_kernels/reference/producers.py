@@ -58,9 +58,8 @@ def _activation_gradient(source: ActivationGradient) -> Tensor:
     a, b = x[:, : dy.shape[1]], x[:, dy.shape[1] :]
     if source.probs is not None:
         source.probs_sums = (dy * function(a) * b if source.gated else dy * function(a)).sum(1, keepdim=True)
-        dy = dy * source.probs[:, None]
     dx = torch.cat([derivative(dy * b, a), dy * function(a)], dim=1) if source.gated else derivative(dy, x)
-    dx = dx.to(source.dtype)
+    dx = (dx if source.probs is None else dx * source.probs[:, None]).to(source.dtype)
     if source.sums_columns and source.partial_sums is None:
         source.partial_sums = _wide(dx).sum(0, keepdim=True)
     return dx

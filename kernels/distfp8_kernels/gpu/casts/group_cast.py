@@ -41,6 +41,16 @@ def _grid_of_group(
         return grid_ptr + first_block(table, group, BLOCK_ROWS) * tl.cdiv(cols, BLOCK_COLS)
 
 
+@triton.jit
+def _keep_values(
+    value_ptr: tl.tensor, tiles: tl.tuple, end: tl.tensor, cols: tl.tensor, FORM: tl.constexpr
+) -> None:
+    if value_ptr is not None:
+        for side in tl.static_range(len(tiles)):
+            x, top, left = tiles[side]
+            store_window(value_ptr, x.to(FORM.dtype), top, left, end, cols)
+
+
 @triton.jit(do_not_specialize=["count"])
 def _group_amax_kernel(
     x_ptr: tl.tensor,
@@ -66,17 +76,17 @@ def _group_amax_kernel(
     start, end = span(table, group, 1)
     rows = (end - start).to(tl.int32)
     tiles = tiles_at(x_ptr, row_stride, col_stride, operands, start + top, corner, end, cols, FORM)
+    _keep_values(value_ptr, tiles, end, cols, FORM)
+    if group == count:
+        return
     for side in tl.static_range(len(tiles)):
         x, _, left = tiles[side]
-        if value_ptr is not None:
-            store_window(value_ptr, x.to(FORM.dtype), start + top, left, end, cols)
-        if group < count:
-            if first_amax_ptr is not None:
-                first = _grid_of_group(first_amax_ptr, table, group, cols, BLOCK_ROWS, BLOCK_COLS)
-                store_amax(first, x, top, left, rows, cols, BLOCK_ROWS, BLOCK_COLS)
-            if second_amax_ptr is not None:
-                second = _grid_of_group(second_amax_ptr, table, group, cols, BLOCK_COLS, BLOCK_ROWS)
-                store_amax(second, x, top, left, rows, cols, BLOCK_COLS, BLOCK_ROWS)
+        if first_amax_ptr is not None:
+            first = _grid_of_group(first_amax_ptr, table, group, cols, BLOCK_ROWS, BLOCK_COLS)
+            store_amax(first, x, top, left, rows, cols, BLOCK_ROWS, BLOCK_COLS)
+        if second_amax_ptr is not None:
+            second = _grid_of_group(second_amax_ptr, table, group, cols, BLOCK_COLS, BLOCK_ROWS)
+            store_amax(second, x, top, left, rows, cols, BLOCK_COLS, BLOCK_ROWS)
 
 
 @triton.jit
@@ -169,43 +179,45 @@ def _group_cast_kernel(
     FORM: tl.constexpr,
 ) -> None:
     """Writes each copy unless its pointer is None. Per-tensor copies share their amax and their scales."""
+    IN_BLOCKS: tl.constexpr = BLOCK_ROWS != WHOLE or BLOCK_COLS != WHOLE
     table = table_ptr, count
     top, corner = share_corner(tl.program_id(0), operands, cols, FORM)
+    # Widened after a branch on the group, Triton 3.6 may forget that it is aligned, and store single bytes.
+    cols = tl.cast(cols, tl.int64)
     # A block that spans a group has a scale even if the group is empty.
     group, top = find_group(table, top, FORM.rows, 1 if BLOCK_ROWS == WHOLE or BLOCK_COLS == WHOLE else 0)
     if FORM.kind == "tensor" and group == count:
         return
     start, end = span(table, group, 1)
     tiles = tiles_at(x_ptr, row_stride, col_stride, operands, start + top, corner, end, cols, FORM)
+    _keep_values(value_ptr, tiles, end, cols, FORM)
+    if group == count:
+        return
     for side in tl.static_range(len(tiles)):
         x, _, left = tiles[side]
-        if value_ptr is not None:
-            store_window(value_ptr, x.to(FORM.dtype), start + top, left, end, cols)
-        if group < count:
-            place = group, top, left, (end - start).to(tl.int32), cols
-            IN_BLOCKS: tl.constexpr = BLOCK_ROWS != WHOLE or BLOCK_COLS != WHOLE
-            if not IN_BLOCKS:
-                scale = _group_scale(
-                    x, place, first_amax_ptr if first_ptr is not None else second_amax_ptr, scale_ptr,
-                    first_scale_ptr if first_ptr is not None else second_scale_ptr,
-                    record_amax_ptr, record_scale_ptr, CAST,
+        place = group, top, left, (end - start).to(tl.int32), cols
+        if not IN_BLOCKS:
+            scale = _group_scale(
+                x, place, first_amax_ptr if first_ptr is not None else second_amax_ptr, scale_ptr,
+                first_scale_ptr if first_ptr is not None else second_scale_ptr,
+                record_amax_ptr, record_scale_ptr, CAST,
+            )  # fmt: skip
+        if first_ptr is not None:
+            if IN_BLOCKS:
+                scale = _block_scales(
+                    x, place, table, first_amax_ptr, first_scale_ptr, first_stride,
+                    BLOCK_ROWS == 1, BLOCK_ROWS, BLOCK_COLS, CAST,
                 )  # fmt: skip
-            if first_ptr is not None:
-                if IN_BLOCKS:
-                    scale = _block_scales(
-                        x, place, table, first_amax_ptr, first_scale_ptr, first_stride,
-                        BLOCK_ROWS == 1, BLOCK_ROWS, BLOCK_COLS, CAST,
-                    )  # fmt: skip
-                store_window(first_ptr, to_fp8(x, scale, CAST), start + top, left, end, cols)
-            if second_ptr is not None:
-                if IN_BLOCKS:
-                    scale = _block_scales(
-                        x, place, table, second_amax_ptr, second_scale_ptr, second_stride,
-                        BLOCK_ROWS != 1, BLOCK_COLS, BLOCK_ROWS, CAST,
-                    )  # fmt: skip
-                begin, stop = span(table, group, ALIGNMENT)
-                second = to_fp8(x, scale, CAST)
-                store_transposed(second_ptr, second, begin + top, left, stop, cols, padded_rows, IN_WORDS)
+            store_window(first_ptr, to_fp8(x, scale, CAST), start + top, left, end, cols)
+        if second_ptr is not None:
+            if IN_BLOCKS:
+                scale = _block_scales(
+                    x, place, table, second_amax_ptr, second_scale_ptr, second_stride,
+                    BLOCK_ROWS != 1, BLOCK_COLS, BLOCK_ROWS, CAST,
+                )  # fmt: skip
+            begin, stop = span(table, group, ALIGNMENT)
+            second = to_fp8(x, scale, CAST)
+            store_transposed(second_ptr, second, begin + top, left, stop, cols, padded_rows, IN_WORDS)
 
 
 def _keep_for_sums(x: Source) -> None:

@@ -280,6 +280,20 @@ def _decoded(matrix: QuantizedMatrix, dtype: torch.dtype) -> _Operand:
     return _Operand(decoded(dense, dtype, aligned(matrix.data.shape[1])), alignment(matrix.block))
 
 
+def _plain_tile(a: _Operand, b: _Operand, kind: str) -> tuple[GemmTile, int]:
+    """Loads of single elements take an address each, for which only the small tile has the registers."""
+    for data, step, *_ in a, b:
+        across, along = data.stride()
+        if across == 1:
+            in_runs = along % 16 == data.shape[0] % 16 == 0
+        else:
+            whole_runs = step > 1 or (kind != "wgrad" and data.shape[1] % 16 == 0)
+            in_runs = along == 1 and across % 16 == 0 and whole_runs
+        if not in_runs:
+            return DECODED[torch.float32]
+    return DECODED[a.data.dtype]
+
+
 def grouped_matmul(
     a: QuantizedMatrix,
     b: QuantizedMatrix,
@@ -296,7 +310,8 @@ def grouped_matmul(
         tile = tunings(a.device)[f"grouped {job(a, b)}"]
         _launch(_in_fp8(a), _in_fp8(b), groups, kind, bias, out, accumulate, tile, step)
     else:
-        _launch(_decoded(a, dtype), _decoded(b, dtype), groups, kind, bias, out, accumulate, *DECODED[dtype])
+        left, right = _decoded(a, dtype), _decoded(b, dtype)
+        _launch(left, right, groups, kind, bias, out, accumulate, *_plain_tile(left, right, kind))
 
 
 def plain_matmul(
@@ -311,4 +326,5 @@ def plain_matmul(
     """As `grouped_matmul`, in high precision and with any strides."""
     if a.dtype != b.dtype:
         a, b = a.float(), b.float()
-    _launch(_Operand(a), _Operand(b), groups, kind, bias, out, accumulate, *DECODED[a.dtype])
+    left, right = _Operand(a), _Operand(b)
+    _launch(left, right, groups, kind, bias, out, accumulate, *_plain_tile(left, right, kind))

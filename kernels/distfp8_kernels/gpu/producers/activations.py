@@ -80,6 +80,13 @@ def _backward(dy: tl.tensor, x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _weighted(tile: tl.tensor, probs_ptr: tl.tensor, top: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    if probs_ptr is not None:
+        tile *= load_line(probs_ptr, top, rows, tile.shape[0])[:, None]
+    return tile
+
+
+@triton.jit
 def activated_tile(
     x_ptr: tl.tensor,
     row_stride: tl.tensor,
@@ -102,9 +109,7 @@ def activated_tile(
     elif FUNCTION == "sigmoid":
         # Everything else is 0 where its inputs are.
         y = tl.where(window_mask(top, left, rows, cols, FORM.rows, FORM.cols), y, 0.0)
-    if probs_ptr is not None:
-        y *= load_line(probs_ptr, top, rows, FORM.rows)[:, None]
-    return rounded(y, FORM.dtype)
+    return rounded(_weighted(y, probs_ptr, top, rows), FORM.dtype)
 
 
 @triton.jit
@@ -147,11 +152,17 @@ def _load_input(
 
 @triton.jit
 def _finished(
-    dx: tl.tensor, sums_ptr: tl.tensor, top: tl.tensor, left: tl.tensor, cols: tl.tensor, FORM: tl.constexpr
+    dx: tl.tensor,
+    operands: tl.tuple,
+    top: tl.tensor,
+    left: tl.tensor,
+    rows: tl.tensor,
+    cols: tl.tensor,
+    FORM: tl.constexpr,
 ) -> tl.tuple:
-    dx = rounded(dx, FORM.dtype)
-    if sums_ptr is not None:
-        store_line(sums_ptr + top // FORM.rows * cols, tl.sum(dx, axis=0), left, cols)
+    dx = rounded(_weighted(dx, operands.probs_ptr, top, rows), FORM.dtype)
+    if operands.sums_ptr is not None:
+        store_line(operands.sums_ptr + top // FORM.rows * cols, tl.sum(dx, axis=0), left, cols)
     return dx, top, left
 
 
@@ -191,20 +202,17 @@ def gradient_tiles(
     a = _load_input(x_ptr, row_stride, col_stride, operands, row, left, rows, 0, FORM)
     if FORM.gated:
         b = _load_input(x_ptr, row_stride, col_stride, operands, row, left, rows, width, FORM)
-    if operands.probs_sums_ptr is not None:
-        terms = dy * _function(a, FUNCTION)
-        _store_probs_sums(terms * b if FORM.gated else terms, operands, top, left, rows, FORM)
-    if operands.probs_ptr is not None:
-        dy *= load_line(operands.probs_ptr, top, rows, FORM.rows)[:, None]
-    if FORM.gated:
         da, db = _backward(dy * b, a, FUNCTION), dy * _function(a, FUNCTION)
         if not FORM.paired:
             da = tl.where((left + tl.arange(0, FORM.cols) < width)[None, :], da, db)
     else:
         da = _backward(dy, a, FUNCTION)
-    first = _finished(da, operands.sums_ptr, top, left, cols, FORM)
+    if operands.probs_sums_ptr is not None:
+        terms = db * b if FORM.gated else dy * _function(a, FUNCTION)
+        _store_probs_sums(terms, operands, top, left, rows, FORM)
+    first = _finished(da, operands, top, left, rows, cols, FORM)
     if FORM.paired:
-        return first, _finished(db, operands.sums_ptr, top, left + width, cols, FORM)
+        return first, _finished(db, operands, top, left + width, rows, cols, FORM)
     else:
         return (first,)
 
@@ -236,10 +244,7 @@ def half_gradient_tile(
         x_ptr, top, start + width, rows, cols, row_stride, col_stride, FORM.rows, FORM.cols
     )
     a, b = a.to(tl.float32), tl.load(b_ptr, mask=inside & is_left, other=1.0).to(tl.float32)
-    dy = dy.to(tl.float32)
+    dx = dy.to(tl.float32) * b * tl.where(is_left, _slope(a, FUNCTION), _function(a, FUNCTION))
     if operands.probs_sums_ptr is not None:
-        _store_probs_sums(dy * b * _function(a, FUNCTION), operands, top, left, rows, FORM)
-    if operands.probs_ptr is not None:
-        dy *= load_line(operands.probs_ptr, top, rows, FORM.rows)[:, None]
-    dx = dy * b * tl.where(is_left, _slope(a, FUNCTION), _function(a, FUNCTION))
-    return _finished(dx, operands.sums_ptr, top, left, cols, FORM)
+        _store_probs_sums(dy.to(tl.float32) * b * _function(a, FUNCTION), operands, top, left, rows, FORM)
+    return _finished(dx, operands, top, left, rows, cols, FORM)

@@ -75,6 +75,8 @@ _BLACKWELL = {
     "gemm accumulates up to": 0,
     "block gemm accumulates up to": 0,
     **dict.fromkeys(_LOOP_LIMITS, 10**11),
+    # With 64 sums in each thread, a wgrad that has a scale for each column spills.
+    "grouped block gemm": GemmTile(128, 64, 8, 3),
 }
 
 # What differs from the defaults. None of this has been measured.
