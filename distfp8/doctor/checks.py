@@ -27,6 +27,8 @@ from distfp8_kernels import (
 from distfp8_kernels.backend import backend_for
 
 ROWS, COLS = 70, 144
+# The rows of each expert.
+COUNTS = 17, 0, 53
 FP32, BF16 = torch.float32, torch.bfloat16
 # Sums run in another order, and a GPU's exponentials are approximate.
 FP32_ERROR = 1e-4
@@ -148,6 +150,26 @@ def _accumulating_gemms(inputs: Inputs) -> object:
     return results
 
 
+def _grouped_casts(inputs: Inputs) -> object:
+    x, groups = inputs.extremes(sum(COUNTS), COLS), kernels.Groups(COUNTS, sum(COUNTS), inputs.device)
+    blocks = PER_TENSOR, kernels.BLOCK_1X128
+    return [kernels.cast_groups(x, groups, E4M3, block, columnwise=True) for block in blocks]
+
+
+def _grouped_gemms(inputs: Inputs) -> object:
+    """The casts have a check of their own, which says whose fault a difference is."""
+    groups = kernels.Groups(COUNTS, sum(COUNTS), inputs.device)
+    experts = kernels.Groups.equal(len(COUNTS), 32, inputs.device)
+    x, weight = inputs.normal(groups.rows, 48), inputs.normal(experts.rows, 48)
+    results = [kernels.group_column_sums(x, groups, FP32)]
+    for block in PER_ROW, kernels.BLOCK_1X128:
+        rows, columns = kernels.cast_groups(x, groups, E4M3, block, columnwise=True)
+        weights = kernels.cast_groups(weight, experts, E4M3, block)[0]
+        assert rows is not None and columns is not None and weights is not None
+        results += [kernels.gemm(rows, weights, BF16), kernels.gemm(columns, columns, FP32)]
+    return results
+
+
 def _swizzled_scales(inputs: Inputs) -> object:
     cast = casts_of(PLANS["MXFP8BlockScaling"].fprop)[0]
     operand = _operand(inputs.extremes(130, 160).float(), cast, inputs.device)
@@ -219,6 +241,8 @@ CHECKS = [
     Check("casts fused with a norm or an activation", _fused_casts),
     *_gemm_checks(),
     Check("accumulating GEMM", _accumulating_gemms, GEMM_ERROR),
+    Check("grouped casts", _grouped_casts),
+    Check("grouped GEMMs", _grouped_gemms, GEMM_ERROR),
     Check("MXFP8 scales for Blackwell", _swizzled_scales),
     Check("statistics", _statistics, 1e-9),
     Check("rotary positions", _rotary, FP32_ERROR),
