@@ -116,7 +116,7 @@ def _tune(out: Path, toy: bool) -> None:
         winners = {}
         for outcome in sweep.sweep(device, toy):
             winners[outcome.tuning] = outcome.winner
-            print(f"{outcome.tuning:35}{outcome.winner} ({outcome.verdict})", flush=True)
+            print(f"{outcome.tuning:45}{outcome.winner} ({outcome.verdict})", flush=True)
         Path(folder, "new").write_text(encode(winners, torch.device(device)))
         Path(folder, "new").replace(out)
     print(f"\nWrote {out}. To use it, set DISTFP8_TUNING={out.absolute()}")

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from distfp8 import _compat
-from distfp8.bench import timing
+from distfp8.bench import expert_trials, timing
 from distfp8.bench.tables import Row
 from distfp8.bench.timing import race
 from distfp8.bench.trials import CUBLAS, OURS, TOY, Sizes, Trial, gemm_trial, trials
-from distfp8_kernels.gpu.runtime.tuning import tunings
+from distfp8_kernels.gpu.runtime.tuning import ALWAYS, tunings
 
 # A smaller gain may be noise.
 LEAST_GAIN = 1.02
@@ -44,7 +44,7 @@ def _table(device: str) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _trying(tuning: str, candidate: Any, device: str) -> Iterator[None]:
+def trying(tuning: str, candidate: Any, device: str) -> Iterator[None]:
     table = _table(device)
     present, table[tuning] = table[tuning], candidate
     try:
@@ -57,7 +57,7 @@ def compare(trial: Trial, candidates: Sequence[Any], device: str, sizes: Sizes) 
     """A row for each candidate, against the first."""
 
     def under(candidate: Any, call: Callable[[], object]) -> object:
-        with _trying(trial.tuning, candidate, device):
+        with trying(trial.tuning, candidate, device):
             return call()
 
     named = {f"{trial.tuning}: {value}": value for value in candidates}
@@ -99,14 +99,33 @@ def accumulation_limit(job: str, device: str, sizes: Sizes) -> Outcome:
     return Outcome(trial.tuning, up_to, f"tokens, timed up to {sizes.lengths[-1]}", rows)
 
 
+def route_limit(trial_at: Callable[[int], Trial], device: str, sizes: Sizes) -> Outcome:
+    """Our grouped GEMM runs up to the last size at which the other route did not clearly win."""
+    rows, up_to = [], 0
+    for tokens in sizes.expert_tokens:
+        trial = trial_at(tokens)
+        ours, theirs = compare(trial, trial.candidates, device, sizes)
+        if not (theirs["same result"] and theirs["speed-up"] >= LEAST_GAIN):
+            up_to = ALWAYS if tokens == sizes.expert_tokens[-1] else expert_trials.work(sizes, tokens)
+        rows.append(ours | {"candidate": f"ours, {tokens} tokens an expert"})
+        rows.append(theirs | {"candidate": f"the other, {tokens} tokens an expert"})
+    return Outcome(trial.tuning, up_to, "ours at any size" if up_to == ALWAYS else "FLOP an expert", rows)
+
+
 def sweep(device: str, toy: bool) -> Iterator[Outcome]:
     """Leaves the tunings as they were."""
     sizes = TOY if toy else Sizes()
     for job in ("gemm", "block gemm"):
         tile = judge(gemm_trial(job, device, sizes, sizes.short_sum, routes=False), device, sizes)
         yield tile
-        with _trying(job, tile.winner, device):
+        with trying(job, tile.winner, device):
             limit = accumulation_limit(job, device, sizes)
         yield limit
     for trial in trials(device, sizes):
         yield judge(trial, device, sizes)
+    for job in expert_trials.BLOCKS:
+        tile = judge(expert_trials.tile_trial(job, device, sizes), device, sizes)
+        yield tile
+        with trying(job, tile.winner, device):
+            limits = [route_limit(at, device, sizes) for at in expert_trials.route_trials(job, device, sizes)]
+        yield from limits

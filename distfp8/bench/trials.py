@@ -50,9 +50,14 @@ class Sizes(NamedTuple):
     most_candidates: int | None = None
     # Our GEMM's tiles are judged where it runs. On a long sum, one that cannot hide its epilogue might win.
     short_sum: int = 4096
+    experts: int = 8
+    expert_inputs: int = 7168
+    expert_outputs: int = 4096
+    # An expert's tokens, at which the routes of the grouped GEMMs are timed.
+    expert_tokens: tuple[int, ...] = (256, 1024, 4096, 8192)
 
 
-TOY = Sizes(16, 32, 32, 64, (16,), 1, 1, 1, 16)
+TOY = Sizes(16, 32, 32, 64, (16,), 1, 1, 1, 16, 2, 16, 16, (16,))
 
 
 def _random(rows: int, cols: int, device: str) -> Tensor:

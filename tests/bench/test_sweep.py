@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import probes
-from distfp8.bench import sweep, trials
+from distfp8.bench import expert_trials, sweep, trials
 from distfp8.bench.trials import TOY, Trial
 from distfp8_kernels.gpu.runtime import tuning_file
-from distfp8_kernels.gpu.runtime.tuning import DEFAULTS, tunings
+from distfp8_kernels.gpu.runtime.tuning import ALWAYS, DEFAULTS, tunings
 
 pytestmark = [pytest.mark.interpreter, pytest.mark.usefixtures("triton_backend")]
 CPU = torch.device("cpu")
@@ -18,6 +18,9 @@ def every_trial():
         for routes in (False, True):
             yield trials.gemm_trial(job, "cpu", TOY, 16, routes)
     yield from trials.trials("cpu", TOY)
+    for job in expert_trials.BLOCKS:
+        yield expert_trials.tile_trial(job, "cpu", TOY)
+        yield from (trial_at(16) for trial_at in expert_trials.route_trials(job, "cpu", TOY))
 
 
 def test_each_trial_reads_its_tuning(monkeypatch):
@@ -58,3 +61,16 @@ def test_our_gemm_accumulates_as_far_as_it_was_seen_to_win(monkeypatch, ours, li
     outcome = sweep.accumulation_limit("gemm", "cpu", TOY._replace(lengths=(16, 32, 48, 64)))
     assert all(row["same result"] for row in outcome.rows)
     assert (outcome.tuning, outcome.winner) == ("gemm accumulates up to", limit)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "limit"), [([1, 3, 1], 2 * 8 * 16 * 16), ([1, 1, 1], 0), ([1, 1, 2], ALWAYS)]
+)
+def test_another_grouped_route_takes_over_where_it_keeps_winning(monkeypatch, theirs, limit):
+    times = iter(theirs)
+    monkeypatch.setattr(sweep, "race", lambda runs, *_: dict(zip(runs, (2, next(times)), strict=True)))
+    sizes = TOY._replace(expert_tokens=(4, 8, 16))
+    *_, wgrad = expert_trials.route_trials("grouped gemm", "cpu", sizes)
+    outcome = sweep.route_limit(wgrad, "cpu", sizes)
+    assert all(row["same result"] for row in outcome.rows)
+    assert (outcome.tuning, outcome.winner) == ("grouped gemm wgrad beats a loop up to", limit)
