@@ -27,7 +27,7 @@ TESTS = {
     "linear": (["tests/linear/test_linear.py", "tests/linear/test_microbatches.py"], None),
     "recipes, convert": (["tests/linear/test_recipes.py", "tests/convert/test_convert.py"], None),
     "loss": (["tests/modules/test_cross_entropy.py"], "mean_of_no_tokens"),
-    "NCCL": (["tests/test_nccl.py"], None),
+    "NCCL": (["tests/test_nccl.py", "tests/test_compat.py"], None),
     "scales, recompute, no host synchronization": (
         [f"tests/linear/test_{name}.py" for name in ("delayed", "recompute", "costs", "quantizers")],
         None,

@@ -30,14 +30,15 @@ def _operand(
     else:
         line, step = first + tl.arange(0, LINES), tl.arange(0, DEPTH)[None, :]
         inside = step < depth - start
-        if matrix[0].dtype.element_ty.is_fp8():
+        if matrix[0].dtype.element_ty.primitive_bitwidth != 16:
             # Lines past the end repeat the last one, which saves a mask. They are never stored.
             line = tl.minimum(line, lines - 1)
         else:
-            # Here the lines may be the neighbours in memory, which a minimum would hide from the compiler.
+            # These tensor cores take transposed operands. A minimum would hide that lines are neighbours.
             inside &= (line < lines)[:, None]
-        pointer = matrix[0] + (first_line + line)[:, None] * matrix[1] + step.to(tl.int64) * matrix[2]
-        return tl.load(pointer + tl.cast(first_step + start, tl.int64) * matrix[2], mask=inside, other=0.0)
+        corner = matrix[0] + first_line * matrix[1] + first_step * matrix[2]
+        pointer = corner + line[:, None] * matrix[1] + step.to(tl.int64) * matrix[2]
+        return tl.load(pointer + tl.cast(start, tl.int64) * matrix[2], mask=inside, other=0.0)
 
 
 @triton.jit
