@@ -29,7 +29,8 @@ def _check_rows(rows: int, device: torch.device, groups: Groups) -> None:
 
 
 def _check_fp32(name: str, tensor: Tensor | None, shape: tuple[int, ...], device: torch.device) -> None:
-    if tensor is None or _DESCRIPTION(tensor) != (shape, torch.float32, device) or not tensor.is_contiguous():
+    is_laid_out = tensor is not None and (tensor.is_contiguous() or name in ("scale", "record_amax"))
+    if not is_laid_out or _DESCRIPTION(tensor) != (shape, torch.float32, device):
         raise ValueError(f"{name} must be a contiguous float32 tensor of shape {shape} on {device}")
 
 
@@ -66,7 +67,7 @@ def cast_groups(
     """`cast` or `cast_blocks` of each group. `amax` is what `group_amax` returns.
 
     The last three go with `PER_TENSOR`, and have an entry for each group. An empty group records nothing,
-    unless it is given an amax above 0, which other ranks found.
+    unless it is given an amax above 0, which other ranks found. `scale` and `record_amax` have any stride.
     """
     x = readable(x)
     check_block(block)

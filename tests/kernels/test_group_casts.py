@@ -77,6 +77,8 @@ def test_empty_matrices(device, name, counts, cols):
 def test_delayed_scales_are_used_and_recorded_for_each_group(device):
     x, groups = values(FEW, 16, device, 3), groups_of(FEW, device, 3)
     scale, amax, used = torch.tensor([[3, 5, 7, 300, 11.0], [0, 2, 100, 0, 0], [9] * 5], device=device)
+    # As in a table of delayed scales, whose other slots are the other operands'.
+    scale, amax = (vector.repeat_interleave(stride)[1::stride] for vector, stride in ((scale, 2), (amax, 3)))
     copies = cast(x, groups, "tensor", E4M3, scale=scale, record_amax=amax, record_scale=used)
     largest = [oracle.amax(part) for part in parts(x, FEW)]
     assert amax.tolist() == [largest[0], 2, 100, largest[3], 0] and used.tolist() == [3, 9, 7, 300, 9]

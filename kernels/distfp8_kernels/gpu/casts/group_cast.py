@@ -121,6 +121,7 @@ def _group_scale(
     scale_inv_ptr: tl.tensor,
     record_amax_ptr: tl.tensor,
     record_scale_ptr: tl.tensor,
+    strides: tl.tuple,
     CAST: tl.constexpr,
 ) -> tl.tensor:
     """The one scale of a group. Its first tile stores that."""
@@ -131,13 +132,13 @@ def _group_scale(
         scale, is_news = scale_from_amax(amax, CAST), is_first
         has_values |= amax > 0
     else:
-        scale = tl.load(scale_ptr + group)
+        scale = tl.load(scale_ptr + group * strides[0])
         if record_amax_ptr is not None:
             # It only ever rises, so even an outdated value spares most tiles their atomic.
             amax = largest_finite(x, None)
-            is_news = amax > tl.load(record_amax_ptr + group)
+            is_news = amax > tl.load(record_amax_ptr + group * strides[1])
     if record_amax_ptr is not None:
-        record = (record_amax_ptr + group).to(tl.pointer_type(tl.int32))
+        record = (record_amax_ptr + group * strides[1]).to(tl.pointer_type(tl.int32))
         tl.atomic_max(record, amax.to(tl.int32, bitcast=True), mask=is_news, sem="relaxed")
     if is_first:
         tl.store(scale_inv_ptr + group, tl.div_rn(tl.full((), 1.0, tl.float32), scale))
@@ -147,7 +148,7 @@ def _group_scale(
 
 
 @triton.jit(
-    do_not_specialize=["count", "first_stride", "second_stride"],
+    do_not_specialize=["count", "first_stride", "second_stride", "scale_stride", "record_amax_stride"],
     do_not_specialize_on_alignment=["scale_ptr", "record_amax_ptr", "record_scale_ptr"],
 )
 def _group_cast_kernel(
@@ -171,6 +172,8 @@ def _group_cast_kernel(
     scale_ptr: tl.tensor,
     record_amax_ptr: tl.tensor,
     record_scale_ptr: tl.tensor,
+    scale_stride: tl.tensor,
+    record_amax_stride: tl.tensor,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
     ALIGNMENT: tl.constexpr,
@@ -200,7 +203,7 @@ def _group_cast_kernel(
             scale = _group_scale(
                 x, place, first_amax_ptr if first_ptr is not None else second_amax_ptr, scale_ptr,
                 first_scale_ptr if first_ptr is not None else second_scale_ptr,
-                record_amax_ptr, record_scale_ptr, CAST,
+                record_amax_ptr, record_scale_ptr, (scale_stride, record_amax_stride), CAST,
             )  # fmt: skip
         if first_ptr is not None:
             if IN_BLOCKS:
@@ -316,10 +319,12 @@ def cast_groups(
         column_amax = row_amax
     args, programs, form = _reading(x, groups, block, columnwise, job, len(groups) * (None in block))
     copies = *destination(first, row_amax), *destination(second, column_amax)
+    # Delayed state has the slots of an expert side by side.
+    strides = (0 if vector is None else vector.stride(0) for vector in (scale, record_amax))
     launch(
         _group_cast_kernel,
         programs,
-        (*args, groups.padded_rows(block), *copies, scale, record_amax, record_scale),
+        (*args, groups.padded_rows(block), *copies, scale, record_amax, record_scale, *strides),
         _constants(form, dtype, block, rule, devices.platform(x.device), loads_runs(x.shape[1], *args[1:3])),
     )
     return first, second
