@@ -106,7 +106,7 @@ class ExpertLinear(Adapter, GroupedLinear):
                     is_apart = singleton and sections > 1
                     share = (rank, ranks) if is_apart else (section * ranks + rank, sections * ranks)
                     inner = () if axis is None else ((len(outer) + axis, *share),)
-                    suffix = ("_w", "_v")[section] if is_apart else ""
+                    suffix = f"_{'wv'[section]}" if is_apart else ""
                     parts.append(
                         ShardedTensor.from_rank_offsets(
                             name + suffix,

@@ -53,7 +53,16 @@ def compiled_cast(state: LinearState, x: Tensor, forward: bool, backward: bool) 
     refuse_export()
     block = traced_autocast.innermost()
     prepared = _prepare(
-        state.handle, list(x.shape), x.device, x.dtype, torch.is_grad_enabled(), None, False, False, block
+        state.handle,
+        list(x.shape),
+        x.device,
+        x.dtype,
+        torch.is_grad_enabled(),
+        None,
+        False,
+        False,
+        None,
+        block,
     )
     y, ran, operand = _round_input(x, prepared, forward, backward)
     if block != traced_autocast.OUTSIDE:

@@ -159,7 +159,7 @@ def test_scales_survive_a_state_dict_and_a_copy():
     expected = step(layer, x, COUNTS[::-1], dy, DELAYED)
     for each in copies:
         same([*step(each, x, COUNTS[::-1], dy, DELAYED), scales(each)], [*expected, scales(layer)])
-    with pytest.raises(ValueError, match="4 records, not 3"):
+    with pytest.raises(ValueError, match="4 records for 3 GEMMs"):
         distfp8.GroupedLinear(3, 40, 24).set_extra_state(layer.get_extra_state())
 
 

@@ -55,7 +55,7 @@ def encode_all(layers: Sequence[LayerScales]) -> Tensor:
 def decode_all(layers: Sequence[LayerScales], state: object) -> None:
     if state is None or (isinstance(state, Tensor) and not state.numel()):
         return
-    content, name = _content(state), layers[0].identity.name
+    content, name = _content(state), layers[-1].identity.name
     if not content:
         warnings.warn(
             "an _extra_state that distfp8 did not write is left out: scales start anew", stacklevel=2
@@ -64,7 +64,7 @@ def decode_all(layers: Sequence[LayerScales], state: object) -> None:
     records, wanted = _records(content, name), sum(layer.identity.matrices for layer in layers)
     if len(records) != wanted:
         raise ValueError(
-            f"{_DAMAGED.format(name)}, or another layer's: it has {len(records)} records, not {wanted}"
+            f"{_DAMAGED.format(name)}, or another layer's: {len(records)} records for {wanted} GEMMs"
         )
     for layer in layers:
         count = layer.identity.matrices
