@@ -38,6 +38,7 @@ from distfp8.scaling.autocast import (
     is_mxfp8_available,
 )
 from distfp8.scaling.recipe_state import RecipeState
+from distfp8.serving import export_fp8, import_fp8, matching_recipe
 
 if TYPE_CHECKING:
     from distfp8.nn.styles import ColwiseParallel, RowwiseParallel
@@ -76,12 +77,15 @@ __all__ = [
     "convert",
     "debug",
     "distributed",
+    "export_fp8",
     "fp8",
     "fp8_autocast",
+    "import_fp8",
     "is_fp8_available",
     "is_fp8_block_scaling_available",
     "is_mxfp8_available",
     "load_checkpoint",
+    "matching_recipe",
     "offload_activations",
     "ops",
     "parallel_cross_entropy",

@@ -7,7 +7,7 @@ import functools
 import inspect
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -171,18 +171,27 @@ def is_under_fsdp(module: nn.Module | None) -> bool:
     return module is not None and "_is_fsdp_managed_module" in module.__dict__
 
 
-def ranks_after_forward(module: nn.Module) -> int | None:
-    """Over how many ranks FSDP2 shards the parameters of `module` between forward and backward, if at all."""
+def _fsdp_parameters() -> Iterator[Any]:
     for reference in _composable_state._module_state_mapping.values():
         state = reference()
         # torch 2.11 has at most one.
         for group in getattr(state, "_fsdp_param_groups", None) or [
             getattr(state, "_fsdp_param_group", None)
         ]:
-            for parameter in group.fsdp_params if group else ():
-                if parameter._module_info.module is module:
-                    return getattr(parameter.post_forward_mesh_info, "shard_mesh_size", None)
+            yield from group.fsdp_params if group else ()
+
+
+def ranks_after_forward(module: nn.Module) -> int | None:
+    """Over how many ranks FSDP2 shards the parameters of `module` between forward and backward, if at all."""
+    for parameter in _fsdp_parameters():
+        if parameter._module_info.module is module:
+            return getattr(parameter.post_forward_mesh_info, "shard_mesh_size", None)
     return None
+
+
+def fsdp_param_dtypes() -> dict[nn.Module, torch.dtype | None]:
+    """The `param_dtype` of each module whose parameters FSDP2 shards."""
+    return {each._module_info.module: each.mp_policy.param_dtype for each in _fsdp_parameters()}
 
 
 def output_layouts_of(hook: Any) -> tuple[Any, ...]:

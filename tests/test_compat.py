@@ -382,6 +382,9 @@ def _fsdp():
     ]
     assert all(map(_compat.is_under_fsdp, [*layers, *models]))
     assert list(map(_compat.ranks_after_forward, layers)) == [4, 2, None]
+    policy = torch.distributed.fsdp.MixedPrecisionPolicy(torch.bfloat16)
+    rounded, dtypes = fully_shard(nn.Linear(4, 4), mp_policy=policy), _compat.fsdp_param_dtypes()
+    assert (dtypes[rounded], dtypes[layers[0]]) == (torch.bfloat16, None)
 
 
 def _dtensors():

@@ -52,6 +52,14 @@ def _follow(model: nn.Module, key: str) -> tuple[str, list[nn.Module], str]:
         modules.append(child)
 
 
+def unwrapped_name(model: nn.Module, key: str) -> str:
+    return _follow(model, key)[0]
+
+
+def unwrapped_top(model: nn.Module) -> nn.Module:
+    return _follow(model, "")[1][-1]
+
+
 def _tp_group(name: str, paths: list[list[nn.Module]]) -> ProcessGroup | None:
     """That of the nearest module that has the attribute. A tied weight has several paths."""
     holders = [

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from distfp8_kernels import BLOCK_128X128, PER_ROW, Block
+from distfp8.quantization.plan import E4M3, Cast, Plan
+from distfp8_kernels import BLOCK_128X128, PER_ROW, Block, ScaleRule
 
 
 class Fp8Format(NamedTuple):
@@ -14,6 +15,13 @@ class Fp8Format(NamedTuple):
     scale_suffix: str
     # From the names of the modules that stay in high precision.
     quantization_config: Callable[[list[str]], dict[str, Any]]
+
+    def rule_of(self, plan: Plan) -> ScaleRule | None:
+        """How a layer's forward pass scales its weight, if it does so in this format's blocks."""
+        cast = plan.fprop.right
+        if isinstance(cast, Cast) and (cast.dtype, cast.source, cast.block) == (E4M3, "current", self.block):
+            return cast.rule
+        return None
 
 
 def _fine_grained(kept: list[str]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from distfp8.persistence.serving.formats import FORMATS, FP8_FORMATS, Fp8Format,
 from distfp8.persistence.serving.report import ExportReport
 from distfp8.persistence.serving.shards import SHARD_BYTES, Shards
 from distfp8.persistence.serving.staging import Staging
-from distfp8.quantization.plan import E4M3, Cast
+from distfp8.quantization.plan import E4M3
 from distfp8.quantization.quantizers import shared_quantizer
 from distfp8.recipe import Recipe
 from distfp8_kernels import PLAIN_RULE, ScaleRule
@@ -27,13 +27,6 @@ def require(*packages: str) -> None:
     for package in packages:
         if importlib.util.find_spec(package) is None:
             raise ModuleNotFoundError(f"this needs {package}: install distfp8[huggingface]", name=package)
-
-
-def training_rule(recipe: Recipe, layer_name: str, format: Fp8Format) -> ScaleRule | None:
-    """How `recipe` scales this layer's weight in the forward pass, if it does so in the format's blocks."""
-    cast = recipe.plan(layer_name).fprop.right
-    fits = isinstance(cast, Cast) and (cast.dtype, cast.source, cast.block) == (E4M3, "current", format.block)
-    return cast.rule if isinstance(cast, Cast) and fits else None
 
 
 def _relative_error(stored: Tensor, weight: Tensor) -> float:
@@ -70,6 +63,15 @@ class FolderWriter:
         self.kept: list[str] = []
         self._misread: dict[str, list[tuple[int, ...]]] = defaultdict(list)
 
+    @property
+    def staging_path(self) -> Path:
+        return self._staging.path
+
+    def warn(self, note: str) -> None:
+        """For what a user who never reads the report must still know."""
+        self.report.notes.append(note)
+        warnings.warn(note, stacklevel=2)
+
     def add(self, key: str, tensor: Tensor, fp8: bool, rule: ScaleRule = PLAIN_RULE) -> None:
         tensor = tensor.detach()
         if self._format is None:
@@ -105,7 +107,8 @@ class FolderWriter:
         if self._format is None:
             return config | dict.fromkeys({"dtype"} | config.keys() & {"torch_dtype"}, "bfloat16")
         if not self.report.errors:
-            raise ValueError("no weight is to be stored in FP8")
+            self.warn("No weight is stored in FP8, so config.json has no quantization_config.")
+            return config
         # A tied head has no key, and the list replaces the loaders' own, which would have named it.
         head = [] if "lm_head.weight" in self.report.errors else ["lm_head"]
         kept = list(dict.fromkeys(self.kept + head))
@@ -115,12 +118,10 @@ class FolderWriter:
         config = self._final_config()
         for how, shapes in self._misread.items():
             sizes = first_few([f"{rows}x{cols}" for rows, cols in dict.fromkeys(shapes)])
-            note = (
+            self.warn(
                 f"transformers {how} weights of {sizes} ({len(shapes)} in all) when it decodes them, because "
                 'their last block is short. The format "compressed-tensors" works at any size.'
             )
-            self.report.notes.append(note)
-            warnings.warn(note, stacklevel=3)
         if add_files is not None:
             add_files(self._staging.path)
         self._shards.close()
@@ -152,7 +153,7 @@ def write_folder(
     try:
         for key, tensor, fp8 in tensors:
             name = key.removesuffix(".weight")
-            rule = training_rule(recipe, name, fp8_format) if fp8 and recipe and fp8_format else None
+            rule = fp8_format.rule_of(recipe.plan(name)) if fp8 and recipe and fp8_format else None
             writer.add(key, tensor, fp8, rule or PLAIN_RULE)
             del tensor  # Before the stream makes the next.
         return writer.commit(add_files)
