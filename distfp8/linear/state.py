@@ -40,6 +40,8 @@ Counts = Sequence[int] | Tensor | Groups
 class LinearState:
     # Whether the debugger sees it.
     is_watched = True
+    # Set by a training loop that cannot pass `is_first_microbatch`, and clears the cache after each step.
+    caches_weight = False
 
     def __init__(
         self,
@@ -155,6 +157,8 @@ class LinearState:
                 )
             if is_first_microbatch is not None:
                 self._begin_microbatch(call, is_first_microbatch)
+            elif self.caches_weight and call.training:
+                self._begin_microbatch(call, False)
             if _compat.is_under_fsdp(module):
                 self._prepare_for_fsdp(call)
         if phase.recording:
