@@ -9,6 +9,7 @@ from distfp8.memory.recompute import checkpoint
 from distfp8.nn.classic import ColumnParallelLinear, RowParallelLinear
 from distfp8.nn.communication import set_tp_communication
 from distfp8.nn.convert import convert, update_scales
+from distfp8.nn.coverage import coverage
 from distfp8.nn.dot_product_attention import DotProductAttention
 from distfp8.nn.grouped_linear import GroupedLinear
 from distfp8.nn.layernorm_linear import LayerNormLinear
@@ -74,6 +75,7 @@ __all__ = [
     "checkpoint",
     "clear_weight_caches",
     "convert",
+    "coverage",
     "debug",
     "distributed",
     "fp8",

@@ -171,8 +171,8 @@ def is_under_fsdp(module: nn.Module | None) -> bool:
     return module is not None and "_is_fsdp_managed_module" in module.__dict__
 
 
-def ranks_after_forward(module: nn.Module) -> int | None:
-    """Over how many ranks FSDP2 shards the parameters of `module` between forward and backward, if at all."""
+def _fsdp_records(module: nn.Module) -> tuple[Any, Any]:
+    """FSDP2's group and its record of one parameter of `module`. Both are None if it has none."""
     for reference in _composable_state._module_state_mapping.values():
         state = reference()
         # torch 2.11 has at most one.
@@ -181,8 +181,26 @@ def ranks_after_forward(module: nn.Module) -> int | None:
         ]:
             for parameter in group.fsdp_params if group else ():
                 if parameter._module_info.module is module:
-                    return getattr(parameter.post_forward_mesh_info, "shard_mesh_size", None)
-    return None
+                    return group, parameter
+    return None, None
+
+
+def ranks_after_forward(module: nn.Module) -> int | None:
+    """Over how many ranks FSDP2 shards the parameters of `module` between forward and backward, if at all."""
+    parameter = _fsdp_records(module)[1]
+    return parameter and getattr(parameter.post_forward_mesh_info, "shard_mesh_size", None)
+
+
+def fsdp_has_gathered(module: nn.Module) -> bool:
+    """Until then, FSDP2 still looks for a shard's own way to be gathered."""
+    group = _fsdp_records(module)[0] if is_under_fsdp(module) else None
+    return group is not None and group._reset_sharded_params
+
+
+def is_split_only_by_fsdp(module: nn.Module) -> bool:
+    """Whether its `forward` will see whole weights in place of the DTensors."""
+    parameter = _fsdp_records(module)[1] if is_under_fsdp(module) else None
+    return parameter is not None and not parameter.is_dtensor
 
 
 def output_layouts_of(hook: Any) -> tuple[Any, ...]:

@@ -47,6 +47,8 @@ NOT_TORCHS = {
 }
 # transformers' interface for experts, which test_hugging_face_experts.py tests.
 NOT_TORCHS |= {"_apply_gate", "_apply_post_expert_norm", "_default_apply_gate"}
+# Accelerate's hooks, which test_sharded_while_loading.py tests.
+NOT_TORCHS |= {"_old_forward"}
 # Strings that are parts of our own names, and attributes in old pickles.
 OURS = re.compile(r"(?i)_distfp8_\w+|_columnwise|_max_over_orientations|_weight|_place|_sites?|_described")
 
@@ -382,6 +384,11 @@ def _fsdp():
     ]
     assert all(map(_compat.is_under_fsdp, [*layers, *models]))
     assert list(map(_compat.ranks_after_forward, layers)) == [4, 2, None]
+    assert all(map(_compat.is_split_only_by_fsdp, layers)) and not _compat.is_split_only_by_fsdp(
+        nn.Linear(4, 4)
+    )
+    models[0](torch.ones(4))
+    assert list(map(_compat.fsdp_has_gathered, layers)) == [True, False, False]
 
 
 def _dtensors():

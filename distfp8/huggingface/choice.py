@@ -1,4 +1,4 @@
-"""Which experts `convert` takes: those that the user's filter wants, and that can be converted."""
+"""Which experts and `Conv1D` layers `convert` takes: those that the filter wants, and that it can."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -6,17 +6,18 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
-from distfp8.huggingface import interface
-from distfp8.huggingface.experts import ConvertedExperts
-from distfp8.nn.converted import weight_obstacle
+from distfp8 import _compat
+from distfp8.huggingface import conv1d, interface, wrappers
+from distfp8.nn.converted import ConvertedModule, weight_obstacle
+from distfp8.nn.layer_kinds import is_conv1d
 from distfp8.parallel.distributed_tensors import is_dtensor
 
 
 def judge(
     module: nn.Module, path: str, filter_fn: Callable[[nn.Module, str], bool] | None
 ) -> tuple[bool, str | None]:
-    """Whether the experts are to be converted, and why they cannot be."""
-    reason = None if isinstance(module, ConvertedExperts) else _obstacle(module)
+    """Whether the module is to be converted, and why it cannot be."""
+    reason = None if isinstance(module, ConvertedModule) else _obstacle(module)
     try:
         return filter_fn is None or _passes(module, path, filter_fn), reason
     except Exception as error:
@@ -25,34 +26,49 @@ def judge(
 
 
 def _obstacle(module: nn.Module) -> str | None:
-    if reason := interface.obstacle(module):
+    kind = conv1d if is_conv1d(module) else interface
+    if reason := kind.obstacle(module):
         return reason
-    for name in interface.weight_names(module):
+    for name in kind.weight_names(module):
         if reason := weight_obstacle(module, name):
             return reason
-        if is_dtensor(getattr(module, name)):
+        if is_dtensor(getattr(module, name)) and not _compat.is_split_only_by_fsdp(module):
             return "their weights are DTensors: they are split over ranks already"
-    return None
+    return wrappers.obstacle(module)
 
 
 def _passes(module: nn.Module, path: str, filter_fn: Callable[[nn.Module, str], bool]) -> bool:
-    names = interface.weight_names(module)
-    if not all(hasattr(module, name) for name in (*names, "has_bias", "is_transposed")):
-        return filter_fn(module, path)
-    for name in names:
-        with _like_a_linear_layer(module, name):
+    for attributes in _as_linear_layers(module):
+        with _lent(module, attributes):
             if not filter_fn(module, path):
                 return False
     return True
 
 
+def _as_linear_layers(module: nn.Module) -> Iterator[dict[str, object]]:
+    """The attributes of an `nn.Linear`, for each of its GEMMs. Experts show those of their first."""
+    if is_conv1d(module):
+        weight = module.weight
+        assert isinstance(weight, Tensor)
+        yield _of_weight(weight.detach().t().requires_grad_(weight.requires_grad))
+        return
+    names = interface.weight_names(module)
+    if not all(hasattr(module, name) for name in (*names, "has_bias", "is_transposed")):
+        yield {}
+        return
+    for name in names:
+        weight, bias = interface.projection(module, name)
+        attributes = _of_weight(_first(weight)) | {"bias": None if bias is None else _first(bias)}
+        yield {key: value for key, value in attributes.items() if not hasattr(module, key)}
+
+
+def _of_weight(weight: Tensor) -> dict[str, object]:
+    return {"weight": weight, "out_features": weight.shape[0], "in_features": weight.shape[1]}
+
+
 @contextlib.contextmanager
-def _like_a_linear_layer(module: nn.Module, name: str) -> Iterator[None]:
-    """Lends the module the attributes of an `nn.Linear`: those of the first expert's projection `name`."""
-    weight, bias = (None if each is None else _first(each) for each in interface.projection(module, name))
-    assert weight is not None
-    lent = {"weight": weight, "bias": bias, "out_features": weight.shape[0], "in_features": weight.shape[1]}
-    lent = {key: value for key, value in lent.items() if not hasattr(module, key)}
+def _lent(module: nn.Module, attributes: dict[str, object]) -> Iterator[None]:
+    lent = {key: value for key, value in attributes.items() if key not in vars(module)}
     vars(module).update(lent)
     try:
         yield

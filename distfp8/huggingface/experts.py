@@ -40,6 +40,9 @@ class ConvertedExperts(ConvertedModule):
         # torch 2.11 traces `is_exporting` as True under torch.compile too.
         if not torch.compiler.is_dynamo_compiling() and torch.compiler.is_exporting():
             return _EXPORTED
+        return self._reason_for_high_precision()
+
+    def _reason_for_high_precision(self) -> str | None:
         for state in self._linear_states:
             weight, layer = getattr(self, state.weight_name), state.identity
             if (

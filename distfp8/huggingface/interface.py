@@ -9,6 +9,7 @@ from transformers.activations import ACT2CLS
 
 from distfp8 import _compat
 from distfp8.linear.steps import Activation
+from distfp8.nn.converted import OWN_FORWARD
 
 try:
     from transformers.integrations import moe
@@ -39,8 +40,8 @@ def obstacle(module: nn.Module) -> str | None:
     """Why the interface does not tell what the module computes."""
     if not any(_dispatches(vars(base).get("forward")) for base in type(module).__mro__):
         return f"transformers {transformers.__version__} does not run them through its interface for experts"
-    if not _dispatches(type(module).forward) or "forward" in vars(module):
-        return "they have a forward of their own"
+    if not _dispatches(type(module).forward):
+        return OWN_FORWARD
     if not all(hasattr(module, name) for name in weight_names(module)):
         return f"they have no {' and '.join(weight_names(module))}"
     return None

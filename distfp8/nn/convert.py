@@ -1,4 +1,4 @@
-"""FP8 for a model that was built from `nn.Linear`, and from the experts of Hugging Face's transformers."""
+"""FP8 for a model that was built from `nn.Linear`, and from the layers of Hugging Face's transformers."""
 
 import warnings
 from collections import Counter, defaultdict
@@ -11,8 +11,9 @@ from torch.distributed import ProcessGroup
 
 from distfp8 import _compat
 from distfp8.linear.state import LinearState, update_converted
-from distfp8.nn.converted import ConvertedLinear, converted_class, weight_obstacle
-from distfp8.nn.coverage import is_hugging_face_experts, unreached_weights
+from distfp8.nn.converted import OWN_FORWARD, ConvertedLinear, converted_class, weight_obstacle
+from distfp8.nn.coverage import note_left_out, unreached_weights
+from distfp8.nn.layer_kinds import is_conv1d, is_hugging_face_experts, is_layer, named_modules, thin_layers
 from distfp8.nn.module import Fp8Module
 from distfp8.parallel.layout import Layout, checked_group
 from distfp8.recipe import Float8CurrentScaling, Recipe
@@ -21,24 +22,32 @@ from distfp8.scaling.scope import ConvertedScope
 M = TypeVar("M", bound=nn.Module)
 Filter = Callable[[nn.Module, str], bool]
 
+_FILTERED = "filter_fn returned False"
+_THIN = "they are too thin to gain (skip_thin)"
+
 
 def _obstacle(module: nn.Module) -> str | None:
     if isinstance(module, Fp8Module):
         return None
     if isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):
         return "nn.MultiheadAttention never calls them"
-    if type(module).forward is not nn.Linear.forward or "forward" in vars(module):
-        return "they have a forward of their own"
+    if type(module).forward is not nn.Linear.forward:
+        return OWN_FORWARD
+    if "forward" in vars(module):
+        from distfp8.huggingface import wrappers
+
+        if reason := wrappers.obstacle(module):
+            return reason
     return weight_obstacle(module, "weight")
 
 
 def _judge(module: nn.Module, path: str, filter_fn: Filter | None) -> tuple[bool, str | None]:
-    """Whether the module is to be converted, and why it cannot be."""
-    if is_hugging_face_experts(module):
+    """Whether the layer is to be converted, and why it cannot be."""
+    if is_hugging_face_experts(module) or is_conv1d(module):
         from distfp8.huggingface import choice
 
         return choice.judge(module, path, filter_fn)
-    if isinstance(module, nn.Linear | Fp8Module) and (filter_fn is None or filter_fn(module, path)):
+    if filter_fn is None or filter_fn(module, path):
         return True, _obstacle(module)
     return False, None
 
@@ -52,51 +61,91 @@ def convert(
     recipe: Recipe | None = None,
     filter_fn: Filter | None = None,
     fp8_all_gather: bool = False,
+    skip_thin: bool | None = None,
 ) -> M:
     """Makes every linear layer for which `filter_fn(module, path)` holds run in FP8, with no `autocast`.
 
-    So do the experts of a Hugging Face model, if it holds for both of their projections.
+    So do Hugging Face's `Conv1D` layers, and its experts if the filter holds for both of their projections.
     Modules and Parameters stay the same objects. The default recipe is current scaling; one with delayed
-    scales needs `update_scales` once a step. With `fp8_all_gather`, call `fully_shard` afterwards.
+    scales needs `update_scales` once a step. `skip_thin` leaves out adapters and other layers that are too
+    thin to gain; by default they are converted, with a warning.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"convert takes an nn.Module, not {type(model).__name__}")
+    if not isinstance(skip_thin, bool | None):
+        raise TypeError(f"skip_thin must be True, False or None, not {skip_thin!r}")
     scope = ConvertedScope(Float8CurrentScaling() if recipe is None else recipe)
-    chosen: dict[str, nn.Module] = {}
-    left_out = defaultdict(list)
-    for path, module in model.named_modules():
-        path = ".".join(part for part in path.split(".") if part not in _compat.WRAPPED_CHILDREN)
+    layers = {path: module for path, module in named_modules(model) if is_layer(module)}
+    thin, reasons = thin_layers(model), {}
+    for path, module in layers.items():
         is_wanted, reason = _judge(module, path, filter_fn)
-        if is_wanted and reason:
-            left_out[reason].append(path)
-        elif is_wanted:
-            chosen[path] = module
-    for path, module in chosen.items() if fp8_all_gather else ():
-        if _compat.is_under_fsdp(module):
-            raise ValueError(f"{path or 'the model'} is sharded already: convert comes before fully_shard")
+        reasons[path] = _FILTERED if not is_wanted else _THIN if skip_thin and module in thin else reason
+    chosen = {path: module for path, module in layers.items() if reasons[path] is None}
+    if fp8_all_gather:
+        _check_gather(chosen)
+    _warn_of_left_out(model, layers, reasons)
+    if skip_thin is None and (paths := [path for path, module in chosen.items() if module in thin]):
+        warnings.warn(
+            f"convert takes {_listed(paths)}, which are too thin to gain from FP8. Pass skip_thin=True to "
+            "leave them out, or False to keep them.",
+            stacklevel=2,
+        )
+
+    converted = {path: _converted(module, path, scope) for path, module in chosen.items()}
+    for path, module in layers.items():
+        note_left_out(module, reasons[path])
+    _leave_fast_paths(model)
+    if fp8_all_gather:
+        _gather_in_fp8(model, converted)
+    return model
+
+
+def _check_gather(chosen: dict[str, nn.Module]) -> None:
+    for path, module in chosen.items():
+        if _compat.fsdp_has_gathered(module):
+            raise ValueError(
+                f"{path or 'the model'} is sharded already, and has run: convert with fp8_all_gather comes "
+                "before fully_shard, or at least before the first forward pass"
+            )
         if isinstance(module, Fp8Module):
             module._check_fsdp()
-    for reason, paths in left_out.items():
-        warnings.warn(f"convert leaves out {_listed(paths)}, because {reason}", stacklevel=2)
-    share, unreached = unreached_weights(model)
+
+
+def _warn_of_left_out(model: nn.Module, layers: dict[str, nn.Module], reasons: dict[str, str | None]) -> None:
+    """Of what the user did not ask to leave out."""
+    wanted = defaultdict(list)
+    for path, reason in reasons.items():
+        if reason not in (_FILTERED, _THIN):
+            wanted[reason].append(path)
+    for reason, paths in wanted.items():
+        if reason is not None:
+            warnings.warn(f"convert leaves out {_listed(paths)}, because {reason}", stacklevel=3)
+    # A filter that tests for `nn.Linear` refuses every Conv1D, whether or not it means to.
+    takes_conv1d = any(is_conv1d(layers[path]) for paths in wanted.values() for path in paths)
+    share, unreached = unreached_weights(model, takes_conv1d)
     if unreached:
         warnings.warn(
             f"convert leaves out {share:.0%} of the matrix weights, which belong to no nn.Linear and stay in "
             f"high precision: {_listed(unreached)}",
-            stacklevel=2,
+            stacklevel=3,
         )
-    if not chosen and not left_out:
-        warnings.warn("convert found no linear layer to convert", stacklevel=2)
-
-    layers = {path: _converted(module, path, scope) for path, module in chosen.items()}
-    _leave_fast_paths(model)
-    if fp8_all_gather:
-        _gather_in_fp8(model, layers)
-    return model
+    if not wanted:
+        warnings.warn("convert found no linear layer to convert", stacklevel=3)
 
 
 def _converted(module: nn.Module, path: str, scope: ConvertedScope) -> Fp8Module:
-    if isinstance(module, nn.Linear) and not isinstance(module, Fp8Module):
+    if not isinstance(module, Fp8Module):
+        _take_over(module)
+    assert isinstance(module, Fp8Module)
+    if path and not module._is_named():
+        module.name = path
+    for state in module._linear_states:
+        state.own_scope = scope
+    return module
+
+
+def _take_over(module: nn.Module) -> None:
+    if isinstance(module, nn.Linear):
         state = LinearState(None, module.in_features, module.out_features, Layout(None, False, None))
         original: type = type(module)
         module.__class__ = converted_class(original)
@@ -104,16 +153,18 @@ def _converted(module: nn.Module, path: str, scope: ConvertedScope) -> Fp8Module
         module._own(state)
         for hook in _compat.forward_hooks(module).values():
             module._follow(hook)
-    elif not isinstance(module, Fp8Module):
+    elif is_conv1d(module):
+        from distfp8.huggingface import conv1d
+
+        conv1d.take_over(module)
+    else:
         from distfp8.huggingface import experts
 
         experts.take_over(module)
-    assert isinstance(module, Fp8Module)
-    if path and not module._is_named():
-        module.name = path
-    for state in module._linear_states:
-        state.own_scope = scope
-    return module
+    if "forward" in vars(module):
+        from distfp8.huggingface import wrappers
+
+        wrappers.redirect(module)
 
 
 def _leave_fast_paths(model: nn.Module) -> None:
@@ -130,11 +181,13 @@ def _leave_fast_paths(model: nn.Module) -> None:
 
 def _gather_in_fp8(model: nn.Module, layers: dict[str, Fp8Module]) -> None:
     owners = Counter(id(parameter) for module in model.modules() for parameter in module._parameters.values())
-    tied, experts = [], []
+    tied, experts, transposed = [], [], []
     for path, layer in layers.items():
         for state in layer._linear_states:
             if state.identity.experts is not None:
                 experts.append(path)
+            elif is_conv1d(layer):
+                transposed.append(path)
             elif owners[id(state.parameter())] > 1:
                 tied.append(path)
             else:
@@ -143,6 +196,12 @@ def _gather_in_fp8(model: nn.Module, layers: dict[str, Fp8Module]) -> None:
         listed = _listed(list(dict.fromkeys(experts)))
         warnings.warn(
             f"fp8_all_gather leaves out {listed}: experts are gathered in high precision", stacklevel=3
+        )
+    if transposed:
+        warnings.warn(
+            f"fp8_all_gather leaves out {_listed(transposed)}: a Conv1D stores its weight transposed, so it "
+            "is gathered in high precision",
+            stacklevel=3,
         )
     if tied:
         warnings.warn(

@@ -13,6 +13,8 @@ from distfp8.nn.module import Fp8Module
 from distfp8.parallel.distributed_tensors import is_dtensor
 from distfp8_kernels import HIGH_PRECISION_DTYPES
 
+OWN_FORWARD = "they have a forward of their own"
+
 
 def weight_obstacle(module: nn.Module, name: str) -> str | None:
     """Why a `ConvertedModule` could not keep scales for the module's weight `name`."""

@@ -115,6 +115,10 @@ class Fp8Module(ModuleWithScales):
                 "fuse_wgrad_accumulation"
             )
 
+    def _reason_for_high_precision(self) -> str | None:
+        """Why its forward pass, with the weights that it has now, would not follow its recipe."""
+        return None
+
     def _is_named(self) -> bool:
         return self._linear_state.identity.given_name is not None
 

@@ -197,7 +197,7 @@ def test_a_large_share_that_is_left_out_is_named(kind, sizes, message):
     config = transformers.AutoConfig.for_model(kind, **{"vocab_size": 50} | small | sizes)
     model = transformers.AutoModelForCausalLM.from_config(config)
     with pytest.warns(UserWarning, match=message) if message else warnings.catch_warnings(action="error"):
-        distfp8.convert(model)
+        distfp8.convert(model, filter_fn=lambda module, _: kind != "gpt2" or isinstance(module, nn.Linear))
 
 
 def _under_ddp(name):

@@ -425,8 +425,10 @@ def test_a_state_dict_from_rank_0(ranks, name):
 
 def _misuse():
     mesh, x = mesh_of(1)["dp"], torch.ones(2, 8)
-    with pytest.raises(ValueError, match="convert comes before fully_shard"):
-        distfp8.convert(fully_shard(nn.Linear(8, 8), mesh=mesh), fp8_all_gather=True)
+    late = fully_shard(nn.Linear(8, 8), mesh=mesh)
+    late(x)
+    with pytest.raises(ValueError, match="before the first forward pass"):
+        distfp8.convert(late, fp8_all_gather=True)
     with pytest.raises(ValueError, match="fuse_wgrad_accumulation"):
         distfp8.Linear(8, 8, fp8_all_gather=True, fuse_wgrad_accumulation=True)
     layer = distfp8.convert(nn.Linear(8, 8, bias=False), fp8_all_gather=True)

@@ -13,6 +13,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
 
 import distfp8
 import oracle
@@ -413,7 +414,8 @@ def _under_fsdp():
                 distfp8.update_scales(module)
             same((p.grad.full_tensor() for p in sharded.parameters()), (p.grad for p in alone.parameters()))
     with warnings.catch_warnings(record=True, action="always") as caught:
-        late = fully_shard(one_layer("bias"), mesh=mesh)
+        late = one_layer("bias")
+        late.down_proj = nn.Parameter(distribute_tensor(late.down_proj.detach(), mesh, [Shard(2)]))
         distfp8.convert(late, filter_fn=lambda module, _: module.weight.shape[1] in (32, 24))
         distfp8.convert(one_layer("bias"), fp8_all_gather=True)
     first, second = (str(warning.message) for warning in caught)
@@ -462,5 +464,8 @@ def test_at_least_95_percent_of_the_real_models_gemm_work_is_in_fp8(kind):
     config, without_experts, whole = REAL[kind]
     with torch.device("meta"):
         model = build(kind, **config)
-    assert round(percent_in_fp8(distfp8.convert(model, filter_fn=no_experts)), 2) == without_experts
-    assert round(percent_in_fp8(distfp8.convert(model)), 2) == whole >= 95
+    for filter_fn, expected in ((no_experts, without_experts), (None, whole)):
+        percent = percent_in_fp8(distfp8.convert(model, filter_fn=filter_fn))
+        assert round(percent, 2) == expected
+        assert 100 * distfp8.coverage(model.model.layers).share == pytest.approx(percent, rel=1e-12)
+    assert whole >= 95

@@ -1,9 +1,6 @@
 """Accelerate, `transformers.Trainer` and PEFT, with their real packages."""
 
-import contextlib
 import copy
-import os
-from unittest import mock
 
 import pytest
 import torch
@@ -13,22 +10,11 @@ from torch import nn
 import distfp8
 import oracle
 from distfp8.recipe import DelayedScaling, Float8CurrentScaling
-from tool_models import assert_same, llama, mlp, without_head
+from tool_models import as_under_torchrun, assert_same, llama, mlp, without_head
 
 accelerate = pytest.importorskip("accelerate")
 transformers = pytest.importorskip("transformers")
 WARM = DelayedScaling(warm_start=True)
-
-
-@contextlib.contextmanager
-def as_under_torchrun():
-    rank, size = str(dist.get_rank()), str(dist.get_world_size())
-    names = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
-    with mock.patch.dict(os.environ, names, MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1"):
-        try:
-            yield
-        finally:
-            accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def _train_under_fsdp2(fp8_all_gather, recipe, dtype, efficient_loading):

@@ -1,6 +1,11 @@
 """The small models that other people's tools are given."""
 
+import contextlib
+import os
+from unittest import mock
+
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import distfp8
@@ -21,6 +26,39 @@ def llama(dtype=torch.float32):
 
 def without_head(module, path):
     return path != "lm_head"
+
+
+@contextlib.contextmanager
+def as_under_torchrun():
+    import accelerate
+
+    rank, size = str(dist.get_rank()), str(dist.get_world_size())
+    names = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+    with mock.patch.dict(os.environ, names, MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1"):
+        try:
+            yield
+        finally:
+            accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+_groups = {}
+
+
+def _shared_group(ranks, **options):
+    if tuple(ranks) not in _groups:
+        _groups[tuple(ranks)] = dist.new_group(ranks, **options)
+    return _groups[tuple(ranks)]
+
+
+def load(folder, **sizes):
+    """Its meshes share their groups, whose threads would otherwise restart the rank pool after each test."""
+    import transformers
+
+    if not sizes:
+        return transformers.AutoModelForCausalLM.from_pretrained(folder).train()
+    config = transformers.distributed.DistributedConfig(**sizes)
+    with as_under_torchrun(), mock.patch("torch.distributed.device_mesh.new_group", _shared_group):
+        return transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=config).train()
 
 
 def train_step(model, optimizer=None, size=1.0):
