@@ -63,7 +63,7 @@ def _is_conv1d(module: nn.Module | None) -> bool:
 def trained_weights(inventory: Inventory, format: Fp8Format) -> dict[str, TrainedWeight]:
     """Those of this rank, by the inventory's names."""
     names = {(name.rpartition(".")[0], held.owner): name for name, held in inventory.tensors.items()}
-    found, dtypes = {}, _compat.fsdp_param_dtypes()
+    found = {}
     for path, state in inventory.linear_states.items():
         module, layer = state.module(), state.identity
         assert module is not None
@@ -83,6 +83,6 @@ def trained_weights(inventory: Inventory, format: Fp8Format) -> dict[str, Traine
             else:
                 difference = _difference(state, inventory.tensors[name], plan, format)
                 found[name] = TrainedWeight(
-                    format.rule_of(plan) or PLAIN_RULE, dtypes.get(module), difference
+                    format.rule_of(plan) or PLAIN_RULE, _compat.fsdp_param_dtype(module), difference
                 )
     return found
