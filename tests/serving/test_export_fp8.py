@@ -132,13 +132,12 @@ def test_what_loaders_need_in_high_precision_stays_so(tmp_path, kind, kept, reas
         assert torch.equal(ours, theirs)
 
 
-@pytest.mark.filterwarnings("ignore:convert leaves out")
 def test_a_conv1d_stays_in_high_precision(tmp_path):
     config = transformers.GPT2Config(n_embd=16, n_layer=1, n_head=2, vocab_size=50, n_positions=8)
     model = distfp8.convert(transformers.GPT2LMHeadModel(config)).eval()
     with pytest.warns(UserWarning, match="No weight is stored in FP8"):
         report = distfp8.export_fp8(model, tmp_path)
-    assert ("Conv1D" in str(report)) == hasattr(model.transformer.h[0].mlp.c_fc, "_linear_states")
+    assert "no loader quantizes a Conv1D: transformer.h.0.attn.c_attn.weight" in str(report)
     assert "lm_head.weight" in str(report)
     torch.testing.assert_close(
         type(model).from_pretrained(tmp_path).state_dict(), model.state_dict(), rtol=0, atol=0

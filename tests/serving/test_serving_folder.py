@@ -83,6 +83,12 @@ def test_the_stream_is_written_as_it_comes(tmp_path):
     assert (tmp_path / "out" / "tokenizer.json").exists()
 
 
+def test_the_stream_reports_a_recipe_with_other_blocks(tmp_path):
+    tensors = [("a.weight", torch.randn(8, 16), True)]
+    report = write_folder(tensors, tmp_path, "fine-grained", {}, recipe=Float8RowwiseScaling())
+    assert "Rounded anew" in str(report)
+
+
 def test_bf16(tmp_path):
     weight = torch.randn(8, 16)
     report = write_folder([("a.weight", weight, True)], tmp_path, "bf16", {"dtype": "float32"})

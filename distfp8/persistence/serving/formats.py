@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from distfp8.quantization.plan import E4M3, Cast, Plan
 from distfp8_kernels import BLOCK_128X128, PER_ROW, Block, ScaleRule
 
+OTHER_CAST = "the recipe casts them in another way than the format does"
+
 
 class Fp8Format(NamedTuple):
     """E4M3 weights with fp32 scales that multiply them. Servers cast the activations as they go."""

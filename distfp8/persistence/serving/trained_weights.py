@@ -8,7 +8,7 @@ from torch import nn
 from distfp8 import _compat
 from distfp8.linear.state import LinearState
 from distfp8.persistence.inventory import Inventory, LocalTensor
-from distfp8.persistence.serving.formats import FP8_FORMATS, Fp8Format
+from distfp8.persistence.serving.formats import FP8_FORMATS, OTHER_CAST, Fp8Format
 from distfp8.quantization.plan import Cast, Plan, Reach
 from distfp8_kernels import PLAIN_RULE, ScaleRule
 
@@ -47,7 +47,7 @@ def _difference(state: LinearState, held: LocalTensor, plan: Plan, format: Fp8Fo
     if format.rule_of(plan) is None:
         fitting = [name for name, other in FP8_FORMATS.items() if other.rule_of(plan) is not None]
         advice = f' (the format "{fitting[0]}" has its blocks)' if fitting else ""
-        return f"the recipe casts them in another way than the format does{advice}"
+        return OTHER_CAST + advice
     assert isinstance(plan.fprop.right, Cast)
     is_fused = state.identity.experts is None and len(state.parameters()) > 1
     is_ragged = held.placement.shape[-2] % (format.block.rows or 1)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from distfp8.persistence.errors import first_few
-from distfp8.persistence.serving.formats import FORMATS, FP8_FORMATS, Fp8Format, misreading
+from distfp8.persistence.serving.formats import FORMATS, FP8_FORMATS, OTHER_CAST, Fp8Format, misreading
 from distfp8.persistence.serving.report import ExportReport
 from distfp8.persistence.serving.shards import SHARD_BYTES, Shards
 from distfp8.persistence.serving.staging import Staging
@@ -150,12 +150,17 @@ def write_folder(
     scales follow its rule. Otherwise they are amax / 448.
     """
     writer, fp8_format = FolderWriter(folder, format, config), FP8_FORMATS.get(format)
+    rounded_anew = []
     try:
         for key, tensor, fp8 in tensors:
             name = key.removesuffix(".weight")
             rule = fp8_format.rule_of(recipe.plan(name)) if fp8 and recipe and fp8_format else None
             writer.add(key, tensor, fp8, rule or PLAIN_RULE)
+            if fp8 and recipe and fp8_format and rule is None:
+                rounded_anew.append(key)
             del tensor  # Before the stream makes the next.
+        if rounded_anew:
+            writer.report.notes.append(f"Rounded anew, because {OTHER_CAST}: {first_few(rounded_anew)}.")
         return writer.commit(add_files)
     finally:
         writer.discard()
