@@ -128,7 +128,6 @@ class ServedTransformer(ServedModel):
     def add_files(self, folder: Path) -> None:
         if self.model.can_generate():
             self.model.generation_config.save_pretrained(folder)
-        if self.model._auto_class is not None:
-            custom_object_save(self.model, folder)
-            if self.model.config._auto_class is not None:
-                custom_object_save(self.model.config, folder)
+        for part in (self.model, self.model.config):
+            if part._auto_class is not None:
+                custom_object_save(part, folder, config=self.config)

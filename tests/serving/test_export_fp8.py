@@ -1,6 +1,7 @@
 """`export_fp8` on models of transformers, read by our own decoder and by transformers."""
 
 import copy
+import importlib
 
 import numpy as np
 import pytest
@@ -164,6 +165,17 @@ def test_weights_that_the_files_join_are_cast_as_one(tmp_path):
     joined = torch.cat([mlp.gate_proj.weight, mlp.up_proj.weight]).detach().numpy()
     assert_is_cast_of(read_folder(tmp_path)[0][key], joined, 128, 128, power_of_two=True)
     assert key in report.as_trained
+
+
+def test_a_model_with_code_of_its_own_takes_it_along(tmp_path, monkeypatch):
+    source = "import transformers\nclass Own(transformers.LlamaForCausalLM): pass\n"
+    (tmp_path / "own_model.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    own = importlib.import_module("own_model").Own
+    own.register_for_auto_class("AutoModelForCausalLM")
+    distfp8.export_fp8(converted(own(build().config)), tmp_path / "out")
+    assert (tmp_path / "out" / "own_model.py").read_text() == source
+    assert config_of(tmp_path / "out")["auto_map"] == {"AutoModelForCausalLM": "own_model.Own"}
 
 
 def with_adapter(recipe, size=1e-2, **options):

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import parallelize_module
 
 import distfp8
@@ -101,6 +102,19 @@ def test_fsdp(ranks, tmp_path, format, param_dtype):
         model = converted(build("mixtral", tie_word_embeddings=True), RECIPES[format][0])
         distfp8.export_fp8(model, tmp_path / "one", format)
         assert files(tmp_path / "ranks") == files(tmp_path / "one")
+
+
+def _split_experts(folder):
+    model = converted(build("mixtral"), Float8RowwiseScaling())
+    experts, mesh = model.model.layers[0].mlp.experts, init_device_mesh("cpu", (2,))
+    experts.down_proj = nn.Parameter(distribute_tensor(experts.down_proj, mesh, [Shard(0)]))
+    return distfp8.export_fp8(model, folder, "compressed-tensors")
+
+
+def test_experts_that_ran_in_high_precision_are_not_called_as_trained(ranks, tmp_path):
+    report = ranks(2).run(_split_experts, tmp_path)[1]
+    assert report.as_trained == {key for key in report.errors if "experts" not in key} != set(report.errors)
+    assert "run in high precision" in str(report)
 
 
 def _peaks(folder):

@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 import torch
-from torch import nn
 
 from distfp8 import _compat
 from distfp8.linear.state import LinearState
+from distfp8.nn.layer_kinds import is_conv1d
+from distfp8.nn.module import Fp8Module
 from distfp8.persistence.inventory import Inventory, LocalTensor
 from distfp8.persistence.serving.formats import FP8_FORMATS, OTHER_CAST, Fp8Format
 from distfp8.quantization.plan import Cast, Plan, Reach
@@ -44,6 +45,10 @@ def _tp_splits_blocks(state: LinearState, held: LocalTensor, cast: Cast) -> bool
 
 
 def _difference(state: LinearState, held: LocalTensor, plan: Plan, format: Fp8Format) -> str:
+    module = state.module()
+    reason = module._reason_for_high_precision() if isinstance(module, Fp8Module) else None
+    if reason and module is not None and not _compat.is_split_only_by_fsdp(module):
+        return reason
     if format.rule_of(plan) is None:
         fitting = [name for name, other in FP8_FORMATS.items() if other.rule_of(plan) is not None]
         advice = f' (the format "{fitting[0]}" has its blocks)' if fitting else ""
@@ -56,10 +61,6 @@ def _difference(state: LinearState, held: LocalTensor, plan: Plan, format: Fp8Fo
     )
 
 
-def _is_conv1d(module: nn.Module | None) -> bool:
-    return any(base.__name__ == "Conv1D" for base in type(module).__mro__)
-
-
 def trained_weights(inventory: Inventory, format: Fp8Format) -> dict[str, TrainedWeight]:
     """Those of this rank, by the inventory's names."""
     names = {(name.rpartition(".")[0], held.owner): name for name, held in inventory.tensors.items()}
@@ -69,7 +70,7 @@ def trained_weights(inventory: Inventory, format: Fp8Format) -> dict[str, Traine
         assert module is not None
         if len(getattr(module, "_linear_states", ())) > 1:
             path = path.rpartition(".")[0]
-        if _is_conv1d(module):
+        if is_conv1d(module):
             found[f"{path}.weight".lstrip(".")] = TrainedWeight(obstacle="no loader quantizes a Conv1D")
             continue
         recipe = state.recipe or (state.own_scope and state.own_scope.recipe)

@@ -54,8 +54,8 @@ class FolderWriter:
             raise ValueError(f"format must be one of {', '.join(FORMATS)}, not {format!r}")
         require("safetensors")
         self._format = FP8_FORMATS.get(format)
-        # A copy, and an early error for what JSON cannot hold.
-        self._config = json.loads(json.dumps(config))
+        json.dumps(config)  # An early error for what JSON cannot hold.
+        self._config = config
         self._staging = Staging(folder)
         self._shards = Shards(self._staging.path, max_shard_bytes)
         self.report = ExportReport(self._staging.target, format)
