@@ -120,7 +120,8 @@ def test_the_scan_finds(line):
 
 
 def test_importing_stays_light():
-    heavy = "{'torch._dynamo', 'torch.distributed.tensor', 'torch.distributed._symmetric_memory'}"
+    heavy = "{'torch._dynamo', 'torch.distributed.tensor', 'torch.distributed._symmetric_memory', "
+    heavy += "'transformers', 'accelerate', 'lightning', 'peft'}"
     code = f"import sys, distfp8; distfp8._compat.disable_dynamo(print); print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 

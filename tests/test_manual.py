@@ -128,13 +128,18 @@ def test_links():
 
 
 @pytest.mark.parametrize(
-    "module", ["distfp8", "distfp8.recipe", "distfp8.debug", "distfp8.ops", "distfp8.megatron"]
+    "module",
+    [
+        "distfp8",
+        *(f"distfp8.{n}" for n in ("recipe", "debug", "ops", "megatron", "huggingface", "lightning")),
+    ],
 )
 def test_the_reference_lists_exactly_what_is_public(module):
     section = PAGES["api"].read_text().split(f"\n## `{module}`\n")[1].split("\n## ")[0]
     first_cells = re.findall(r"^\| (.*?) \|", section, re.MULTILINE)
     listed = {name for cell in first_cells for name in re.findall(r"`(\w+)", cell)}
-    source = ROOT / (module.replace(".", "/") + ("/__init__.py" if module != "distfp8.recipe" else ".py"))
+    path = ROOT / module.replace(".", "/")
+    source = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
     public = re.findall(r'"(\w+)"', re.search(r"__all__ = \[(.*?)\]", source.read_text(), re.DOTALL)[1])
     assert listed == set(public)
 

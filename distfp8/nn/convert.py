@@ -86,8 +86,8 @@ def convert(
     _warn_of_left_out(model, layers, reasons)
     if skip_thin is None and (paths := [path for path, module in chosen.items() if module in thin]):
         warnings.warn(
-            f"convert takes {_listed(paths)}, which are too thin to gain from FP8. Pass skip_thin=True to "
-            "leave them out, or False to keep them.",
+            f"convert takes layers that are too thin to gain from FP8: {_listed(paths)}. Pass skip_thin=True "
+            "to leave them out, or False to keep them.",
             stacklevel=2,
         )
 

@@ -86,7 +86,7 @@ def test_thin_layers_are_named_unless_the_user_has_decided():
         sizes = (4096, 4096), (4096, 128), (4096, 64), (1, 4096)
         return nn.Sequential(*(nn.Linear(*each, device="meta") for each in sizes))
 
-    with pytest.warns(UserWarning, match="takes 2, 3, which are too thin"):
+    with pytest.warns(UserWarning, match=r"too thin .*: 2, 3\."):
         assert converted(distfp8.convert(build())) == ["0", "1", "2", "3"]
     assert converted(distfp8.convert(build(), skip_thin=False)) == ["0", "1", "2", "3"]
     assert converted(distfp8.convert(build(), skip_thin=True)) == ["0", "1"]
@@ -116,5 +116,5 @@ def test_peft_before_or_after(kind):
         model(ids, labels=ids).loss.backward()
     gradients = [[p.grad for p in model.parameters() if p.requires_grad] for model in (first, second)]
     torch.testing.assert_close(*gradients, rtol=0, atol=0)
-    with pytest.warns(UserWarning, match="lora_A.* too thin"):
+    with pytest.warns(UserWarning, match="too thin.*lora_A"):
         assert distfp8.coverage(distfp8.convert(build())).share == 1

@@ -465,7 +465,7 @@ def test_at_least_95_percent_of_the_real_models_gemm_work_is_in_fp8(kind):
     with torch.device("meta"):
         model = build(kind, **config)
     for filter_fn, expected in ((no_experts, without_experts), (None, whole)):
-        percent = percent_in_fp8(distfp8.convert(model, filter_fn=filter_fn))
+        percent = percent_in_fp8(distfp8.convert(model, filter_fn=filter_fn, skip_thin=False))
         assert round(percent, 2) == expected
         assert 100 * distfp8.coverage(model.model.layers).share == pytest.approx(percent, rel=1e-12)
     assert whole >= 95

@@ -10,7 +10,7 @@ import distfp8
 import oracle
 from probes import Trace
 from recipes import MAIN
-from tool_models import assert_same, load
+from tool_models import as_under_torchrun, assert_same, load, sample, sharing_groups
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
@@ -92,6 +92,17 @@ def _tensor_parallel(folder, name, recomputes):
 )
 def test_tensor_parallelism_does_not_change_the_numbers(two_ranks, folders, model, name, recomputes):
     two_ranks.run(_tensor_parallel, folders / model, name, recomputes)
+
+
+def _sample(folder):
+    scope = {"transformers": transformers, "distfp8": distfp8, "name": folder}
+    with as_under_torchrun(), sharing_groups():
+        exec(sample("DistributedConfig"), scope)
+    assert distfp8.coverage(scope["model"]).share == 1
+
+
+def test_the_manuals_sample(two_ranks, folders):
+    two_ranks.run(_sample, folders / "llama")
 
 
 def _other_styles(folder):

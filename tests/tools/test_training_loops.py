@@ -16,7 +16,7 @@ import distfp8.huggingface
 from distfp8 import debug
 from distfp8.recipe import DelayedScaling
 from probes import kernel_calls
-from tool_models import as_under_torchrun, assert_same, llama, load, mlp, state_of, without_head
+from tool_models import as_under_torchrun, assert_same, llama, load, mlp, sample, state_of, without_head
 
 accelerate = pytest.importorskip("accelerate")
 transformers = pytest.importorskip("transformers")
@@ -319,3 +319,27 @@ def test_lightning(tmp_path):
         assert_same(fitted(tmp_path, checkpoint=tmp_path / "step=2.ckpt").state_dict(), state)
     assert steps == [2, 3]
     assert_same(fitted(tmp_path, after_step=halve_through_data).state_dict(), by_hand(halve_through_data))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:(lightning|torch.utils.data)")
+@pytest.mark.parametrize("word", ["transformers.Trainer", "Accelerator", "lightning.Trainer", "peft"])
+def test_the_manuals_samples(tmp_path, monkeypatch, word):
+    lightning, model = pytest.importorskip("lightning"), converted_llama()
+    monkeypatch.chdir(tmp_path)
+
+    class Module(lightning.LightningModule):
+        def training_step(self, batch):
+            return self.model(**batch).loss
+
+        def configure_optimizers(self):
+            return optimizer
+
+    optimizer, module = torch.optim.SGD(model.parameters()), Module()
+    module.model, dataset = model, [{"input_ids": ids, "labels": ids} for ids in IDS[:2]]
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[], max_steps=1)
+    scope = globals() | locals() | {"loader": DataLoader(dataset, 2), "peft": pytest.importorskip("peft")}
+    exec(sample(word), scope)
+    if word == "peft":
+        assert all("lora" in row.name for row in distfp8.coverage(model).left_out)
+    else:
+        assert model.model.layers[0].mlp.up_proj.fp8_meta["scaling_fwd"].scale[0] != 1

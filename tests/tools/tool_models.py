@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import re
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -50,15 +52,26 @@ def _shared_group(ranks, **options):
     return _groups[tuple(ranks)]
 
 
+def sharing_groups():
+    """For new meshes, whose groups' threads would otherwise restart the rank pool after each test."""
+    return mock.patch("torch.distributed.device_mesh.new_group", _shared_group)
+
+
 def load(folder, **sizes):
-    """Its meshes share their groups, whose threads would otherwise restart the rank pool after each test."""
     import transformers
 
     if not sizes:
         return transformers.AutoModelForCausalLM.from_pretrained(folder).train()
     config = transformers.distributed.DistributedConfig(**sizes)
-    with as_under_torchrun(), mock.patch("torch.distributed.device_mesh.new_group", _shared_group):
+    with as_under_torchrun(), sharing_groups():
         return transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=config).train()
+
+
+def sample(word):
+    """The block of docs/other-tools.md that has `word`. test_manual.py runs only those that stand alone."""
+    page = (Path(__file__).parents[2] / "docs" / "other-tools.md").read_text()
+    (code,) = (code for code in re.findall(r"```python3\n(.*?)```", page, re.DOTALL) if word in code)
+    return code
 
 
 def train_step(model, optimizer=None, size=1.0):
