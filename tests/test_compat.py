@@ -49,6 +49,8 @@ NOT_TORCHS = {
 NOT_TORCHS |= {"_apply_gate", "_apply_post_expert_norm", "_default_apply_gate"}
 # Accelerate's hooks, which test_sharded_while_loading.py tests.
 NOT_TORCHS |= {"_old_forward"}
+# What `save_pretrained` reads, which test_export_fp8.py tests.
+NOT_TORCHS |= {"_auto_class", "_keys_to_ignore_on_save"}
 # Strings that are parts of our own names, and attributes in old pickles.
 OURS = re.compile(r"(?i)_distfp8_\w+|_columnwise|_max_over_orientations|_weight|_place|_sites?|_described")
 
@@ -120,7 +122,8 @@ def test_the_scan_finds(line):
 
 
 def test_importing_stays_light():
-    heavy = "{'torch._dynamo', 'torch.distributed.tensor', 'torch.distributed._symmetric_memory'}"
+    heavy = "{'torch._dynamo', 'torch.distributed.tensor', 'torch.distributed._symmetric_memory', "
+    heavy += "'transformers', 'accelerate', 'lightning', 'peft', 'safetensors'}"
     code = f"import sys, distfp8; distfp8._compat.disable_dynamo(print); print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 

@@ -122,6 +122,7 @@ def test_transformers_generates_from_a_compressed_bf16_model(tmp_path):
         ("gpt_oss", "model.layers.0.mlp.experts", "do not hold them as the weights of linear layers"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:convert takes")
 def test_what_loaders_need_in_high_precision_stays_so(tmp_path, kind, kept, reason):
     model = distfp8.convert(build(kind))
     report = distfp8.export_fp8(model, tmp_path)
@@ -165,6 +166,14 @@ def test_weights_that_the_files_join_are_cast_as_one(tmp_path):
     joined = torch.cat([mlp.gate_proj.weight, mlp.up_proj.weight]).detach().numpy()
     assert_is_cast_of(read_folder(tmp_path)[0][key], joined, 128, 128, power_of_two=True)
     assert key in report.as_trained
+
+
+def test_keys_that_the_model_never_saves_are_left_out(tmp_path):
+    model = converted(build())
+    assert hasattr(model, "_keys_to_ignore_on_save")
+    model._keys_to_ignore_on_save = ["model.norm.weight"]
+    distfp8.export_fp8(model, tmp_path)
+    assert "model.norm.weight" not in read_folder(tmp_path)[1]
 
 
 def test_a_model_with_code_of_its_own_takes_it_along(tmp_path, monkeypatch):

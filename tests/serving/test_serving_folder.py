@@ -2,8 +2,6 @@
 
 import errno
 import importlib.util
-import subprocess
-import sys
 import weakref
 
 import numpy as np
@@ -140,8 +138,3 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     for call in (distfp8.import_fp8, distfp8.matching_recipe, lambda path: distfp8.export_fp8(model, path)):
         with pytest.raises((ModuleNotFoundError, distfp8.CheckpointError), match=r"distfp8\[huggingface\]"):
             call(tmp_path)
-
-
-def test_importing_distfp8_imports_no_extra():
-    code = "import sys, distfp8; sys.exit(bool({'transformers', 'safetensors', 'peft'} & set(sys.modules)))"
-    subprocess.run([sys.executable, "-c", code], check=True)
