@@ -7,7 +7,7 @@ from torch import Tensor
 
 from distfp8.debug.observed_tensor import LayerPass, ObservedTensor
 from distfp8.parallel import collectives
-from distfp8.scaling.caster import Copies
+from distfp8.scaling.requests import Copies
 from distfp8_kernels import Operand, QuantizedMatrix
 
 

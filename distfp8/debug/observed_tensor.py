@@ -9,9 +9,9 @@ from torch.distributed import ProcessGroup
 from distfp8.debug.expert_names import logged_name
 from distfp8.quantization.plan import Cast, Plan, Slot, Uses
 from distfp8.quantization.tensor import Float8Tensor
-from distfp8.scaling.caster import Copies, Operand
 from distfp8.scaling.identity import LayerIdentity
-from distfp8_kernels import QuantizedMatrix
+from distfp8.scaling.requests import Copies
+from distfp8_kernels import Operand, QuantizedMatrix
 
 _UNCAST = Uses(None, None)
 

@@ -30,9 +30,9 @@ from distfp8.debug.stats.exchange import Exchange
 from distfp8.debug.stats.shard_cast import with_materialized_copies
 from distfp8.linear.hooks import Watchers
 from distfp8.quantization.plan import Plan
-from distfp8.scaling.caster import Copies
 from distfp8.scaling.delayed.state import live_layers
 from distfp8.scaling.identity import LayerIdentity
+from distfp8.scaling.requests import Copies
 from distfp8_kernels import Groups
 
 # What `log_scalar` and `inspect_tensor` give waits for a logged step, and must not pile up meanwhile.

@@ -13,8 +13,9 @@ from distfp8.linear.weights.wgrad_queue import WgradQueue
 from distfp8.parallel.layout import Layout
 from distfp8.parallel.overlap import Communication
 from distfp8.quantization.plan import Cast, Plan, Reach, Transform
-from distfp8.scaling.caster import Caster, Copies, SavedScales
+from distfp8.scaling.caster import Caster, SavedScales
 from distfp8.scaling.delayed.state import LayerScales, Row
+from distfp8.scaling.requests import Copies
 from distfp8_kernels import Groups, Operand
 
 

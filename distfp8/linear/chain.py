@@ -182,8 +182,10 @@ def backward(
     if activation is not None:
         sums_columns = first_needs.bias and first is not None and first.groups is None
         gradient = ActivationGradient(gradient, hidden, *activation[:2], sums_columns, probs=tensors.probs)
-        # A wgrad in high precision needs the values, which dgrad's cast can store on its way.
-        gradient.keeps_value = first is not None and first_needs.weight and first.plan.wgrad.left is None
+        # The cast can store the values on its way, for a wgrad in high precision or the experts' biases.
+        gradient.keeps_value = first is not None and (
+            (first_needs.weight and first.plan.wgrad.left is None) or (first_needs.bias and not sums_columns)
+        )
     norm = None if chain.norm is None else _normalized(chain, tensors, tensors.x, mean=mean, rstd=rstd)
     if first is not None:
         copies, found["first_bias"] = operands.cast_gradient(first, gradient, first_needs, dtypes.first_bias)

@@ -110,8 +110,7 @@ def _prepare_layer(
 ) -> Tensor:
     """An effect is never recomputed, so a checkpoint inside the graph hands the same handle in again."""
     state, scope = _object_of(handle)(), traced_autocast.scope_of(block)
-    # The graph may reuse the memory of `counts` before a GEMM reads it.
-    options = is_first_microbatch, fuse_wgrad, delay_wgrad, None if counts is None else counts.clone(), scope
+    options = is_first_microbatch, fuse_wgrad, delay_wgrad, counts, scope
     call = state.prepare(torch.Size(shape), where, dtype, grad_enabled, *options)
     if grad_enabled:
         call.allow_replay()
@@ -293,7 +292,7 @@ def compiled_chain(
         options = is_first, step.fuse_wgrad, step.delay_wgrad, counts, block
         prepared.append(_prepare(step.state.handle, size, device, dtype, training, *options))
         stays_out = step.delay_wgrad or (
-            step.fuse_wgrad and not hasattr(step.weight[0], "grad_added_to_main_grad")
+            step.fuse_wgrad and not any(hasattr(part, "grad_added_to_main_grad") for part in step.weight)
         )
         if stays_out and returned[position]:
             # The compiler would drop a backward pass that returns no gradient, so the anchor gets one.

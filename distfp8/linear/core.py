@@ -16,7 +16,7 @@ from distfp8.linear.weights import main_grad
 from distfp8.memory import selective_checkpoint
 from distfp8.parallel import collectives
 from distfp8.quantization.plan import Gemm
-from distfp8.scaling.caster import Copies
+from distfp8.scaling.requests import Copies
 from distfp8_kernels import Operand, Source
 
 

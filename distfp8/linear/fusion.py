@@ -41,6 +41,8 @@ def fused(
     second_shape = shape
     if second is not None:
         dtype, shape = shapes.linear_result(second.state, x, shape, second.weight)
+    if probs is not None and probs.dtype == torch.float64 != dtype:
+        probs = probs.float()  # A router may run in float64, which no kernel takes.
     settings, norm_weight, norm_bias = (None, None, None) if norm is None else norm
     tensors = ChainTensors(
         as_input(x) if norm is None and first is not None else as_matrix(plain(x)),

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from torch import Size, Tensor
 
 from distfp8.quantization.plan import Plan
-from distfp8.scaling.caster import Copies
 from distfp8.scaling.identity import LayerIdentity
+from distfp8.scaling.requests import Copies
 from distfp8_kernels import Groups
 
 # For each tensor that is watched, what sees this rank's part of it, and its operands if it is not a result.

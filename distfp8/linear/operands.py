@@ -9,8 +9,9 @@ from torch import Tensor, nn
 import distfp8_kernels as kernels
 from distfp8.linear.call import Call, WeightSource
 from distfp8.quantization.plan import Cast, Slot
-from distfp8.scaling.caster import Caster, Copies, Request, transpose, values_of
+from distfp8.scaling.caster import Caster
 from distfp8.scaling.delayed.updates import await_gradient
+from distfp8.scaling.requests import Copies, Request, transpose, values_of
 from distfp8_kernels import Operand, QuantizedMatrix, Source
 
 # The rows of one weight, which may be several Parameters. Those of experts may be one [experts, out, in].

@@ -51,7 +51,12 @@ def gradients(ctx: Any, backward: Backward, dy: Tensor, *others: Tensor) -> list
         found = backward(ctx, layers, ctx.needs, False, dy, *others)
     elif first is None and not _compat.keeps_graph():
         # Asking is slow. Autograd discards a gradient that nobody wants, but not from `main_grad`.
-        asked = [at for at, call, _ in layers if call.fuses_wgrad and call.wgrad_queue is None]
+        asked = [
+            at + part
+            for at, call, weight in layers
+            if call.fuses_wgrad and call.wgrad_queue is None
+            for part in range(len(weight))
+        ]
         found = backward(ctx, layers, _wanted(ctx, asked) if asked else ctx.needs, False, dy, *others)
     else:
         found = _partial_pass(ctx, backward, first, dy, others)
@@ -96,7 +101,7 @@ def _partial_pass(
         again = [layer._replace(call=_second_pass(layer.call, is_same)) for layer in first.layers]
         found = backward(ctx, again, wanted, False, dy, *others)
     for at, call, weight in layers:
-        if call.fuses_wgrad and wanted[at]:
+        if call.fuses_wgrad and any(wanted[at : at + len(weight)]):
             found[at] = main_grad.empty_gradient(weight).zero_()  # `autograd.grad` insists on a result.
     return found
 

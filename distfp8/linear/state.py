@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from distfp8 import _compat
-from distfp8.capture import refuse_capture
+from distfp8.capture import is_capturing, refuse_capture
 from distfp8.compile.compiler_state import handle_to
 from distfp8.linear import hooks
 from distfp8.linear.call import Call, WeightSource
@@ -173,6 +173,11 @@ class LinearState:
             raise type(error)(f"{name}: {error}") from None
         if len(groups) != experts:
             raise ValueError(f"{name} has {experts} experts, but got {len(groups)} counts")
+        if groups.counts is not None and is_capturing():
+            # Their copy to the device would be replayed from memory that is long gone.
+            if groups.size is None:
+                refuse_capture(f"{name}: a call with unequal counts on the host", "Put them on the GPU.")
+            return Groups.unchecked(torch.full((experts,), rows // experts, device=device), rows)
         return groups
 
     def _layout(self, module: nn.Module | None) -> Layout:

@@ -26,6 +26,8 @@ _NEEDED = {
     "fp8": ("e4m3", "hybrid"),
     # Only their scales stay with a token.
     "fp8_recipe": ("blockwise", "mxfp8"),
+    # fc1 would have to round the tokens a second time.
+    "moe_apply_probs_on_input": (False,),
     "moe_permute_fusion": (False,),
     "moe_shared_expert_overlap": (False,),
     "overlap_moe_expert_parallel_comm": (False,),

@@ -7,8 +7,9 @@ from distfp8.linear.exported import exported_call, for_inference
 from distfp8.linear.state import LinearState
 from distfp8.quantization.plan import Uses
 from distfp8.quantization.tensor import as_matrix, plain
-from distfp8.scaling.caster import Caster, Request
+from distfp8.scaling.caster import Caster
 from distfp8.scaling.delayed.updates import await_gradient
+from distfp8.scaling.requests import Request
 from distfp8_kernels import Operand
 
 _NO_WEIGHT = (

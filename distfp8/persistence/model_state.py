@@ -1,7 +1,6 @@
 """A model's weights, buffers, extra state and scales."""
 
 import copy
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -67,7 +66,7 @@ def _saved_record(source: Source, name: str, identity: LayerIdentity) -> Tensor 
         stored = source.find(SCALES + name)
         return None if stored is None else source.manifest.read_whole(stored)
     states = [source.manifest.read_whole(stored) for stored in source.manifest.versions(SCALES + name)]
-    return merged(states, replace(identity, experts=None)) if len(states) > 1 else next(iter(states), None)
+    return merged(states, identity) if len(states) > 1 else next(iter(states), None)
 
 
 def _saved_scales(source: Source, name: str, inventory: Inventory) -> Tensor | None:

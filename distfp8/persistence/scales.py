@@ -1,5 +1,7 @@
 """One delayed-scaling state for a layer whose ranks each saved their own."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -11,7 +13,11 @@ from distfp8.scaling.identity import LayerIdentity
 
 
 def merged(states: list[Tensor], identity: LayerIdentity) -> Tensor:
-    """The largest amax and the smallest scale, so that no rank's values overflow that did not before."""
+    """The largest amax and the smallest scale, so that no rank's values overflow that did not before.
+
+    In a layer of experts, `states` are the records of one of them.
+    """
+    is_expert, identity = identity.experts is not None, replace(identity, experts=None)
     rows, scaled, change = [], set[str](), Change.NONE
     for state in states:
         scales = LayerScales(identity)
@@ -28,11 +34,12 @@ def merged(states: list[Tensor], identity: LayerIdentity) -> Tensor:
         theirs = [(row.slots[direction], name in names) for row, names in rows]
         ours = result.slots[direction]
         ours.amax_history[:, slot] = torch.stack([slots.amax_history[:, slot] for slots, _ in theirs]).amax(0)
-        # The 1 of a rank that never ran the layer says nothing about the tensor.
+        # The 1 of a rank that never ran the layer says nothing about the tensor. Nor does that of an idle
+        # expert, whose record has the bits of its whole layer.
         measured = [
             float(slots.scale[slot])
             for slots, is_scaled in theirs
-            if is_scaled or slots.scale[slot] != 1 or slots.amax_history[:, slot].any()
+            if (is_scaled and not is_expert) or slots.scale[slot] != 1 or slots.amax_history[:, slot].any()
         ]
         ours.scale[slot] = min(measured, default=1.0)
     scales = LayerScales(identity)

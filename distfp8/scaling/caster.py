@@ -1,9 +1,8 @@
 """Runs a plan's quantizers for one pass of a layer: finds their scales, and makes each copy once."""
 
 import functools
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,21 +13,19 @@ from distfp8.capture import is_capturing, refuse_capture
 from distfp8.checks.amax_group import check_in_step
 from distfp8.parallel.collectives import all_reduce_max, all_reduce_max_each
 from distfp8.parallel.layout import Layout
-from distfp8.quantization.plan import Cast, Reach, Slot, Transform, Uses
+from distfp8.quantization.plan import Cast, Reach, Slot, Uses
 from distfp8.quantization.quantizers import (
     Amax,
-    Float8Quantizer,
     Fp8Copies,
-    LayerCast,
-    Quantizer,
-    new_quantizer,
     shared_quantizer,
 )
 from distfp8.quantization.tensor import Float8Tensor
+from distfp8.scaling import transforms
 from distfp8.scaling.delayed.scale_bank import PASSES
 from distfp8.scaling.delayed.state import LayerScales, Row
 from distfp8.scaling.dry_runs import has_fake_tensors
-from distfp8_kernels import FP8_MAX, PER_TENSOR, Groups, Operand, QuantizedMatrix, Source, reference
+from distfp8.scaling.requests import Copies, Request, transpose, values_of
+from distfp8_kernels import FP8_MAX, PER_TENSOR, Groups, Operand, QuantizedMatrix, reference
 
 # The scale with which a pass made each (tensor, cast). An expert that is cast alone has its own, by index.
 SavedScales = dict[tuple[str, Cast] | int, Any]
@@ -48,50 +45,6 @@ def _static_scale(value: float, device: torch.device) -> Tensor:
     refuse_capture("the first use of a static scale")
     with torch.inference_mode(False):
         return torch.full((1,), value, dtype=torch.float32, device=device)
-
-
-def transpose(operand: Operand) -> Operand:
-    return operand.t() if isinstance(operand, Tensor) else kernels.transpose(operand)
-
-
-def values_of(tensor: Source) -> Tensor:
-    return tensor._decode(tensor.dtype) if isinstance(tensor, Float8Tensor) else kernels.materialize(tensor)
-
-
-class Copies(NamedTuple):
-    """A tensor's operands for its two GEMMs; None where a GEMM will not run.
-
-    `columnwise` is transposed, except for the gathered tensor, which is transposed after the gather. That
-    tensor stays in high precision until then if its blocks would span ranks.
-    """
-
-    rowwise: Operand | None
-    columnwise: Operand | None
-
-
-class Request(NamedTuple):
-    """The copies of a tensor that are wanted."""
-
-    name: str
-    tensor: Source
-    uses: Uses
-    rowwise: bool
-    columnwise: bool
-
-    @property
-    def slot(self) -> Slot:
-        return self.uses[not self.rowwise]
-
-    def by_slot(self) -> tuple["Request", ...]:
-        """One request for each launch."""
-        first, second = self.uses
-        if not (self.rowwise and self.columnwise):
-            return (self,) if self.rowwise or self.columnwise else ()
-        # A user's code makes one copy in a call, unless the other is its transpose.
-        is_one_way = type(first) is Transform and first.default is not None and not first.default.is_symmetric
-        if is_one_way or (first is not second and first != second):
-            return self._replace(columnwise=False), self._replace(rowwise=False)
-        return (self,)
 
 
 @dataclass(slots=True)
@@ -137,7 +90,7 @@ class Caster:
     def rounded(self, name: str, result: Tensor, slot: Slot) -> Tensor:
         """A GEMM's result after its slot, in high precision again."""
         request = Request(name, result, Uses(slot, None), True, False)
-        operand = replace(self, dtype=result.dtype).quantize(request)[0].rowwise
+        operand: Operand | None = replace(self, dtype=result.dtype).quantize(request)[0].rowwise
         assert operand is not None
         return operand if isinstance(operand, Tensor) else operand.dequantize(result.dtype)
 
@@ -271,7 +224,9 @@ class Caster:
         elif (groups := self._groups_of(request)) is not None:
             return self._transform_each_expert(request, groups)
         else:
-            first, second = self._transform(request, slot)
+            first, second = transforms.run(
+                request, slot, self._cast_for_user, self.row, self.dtype, not transposed
+            )
         return Copies(first, transpose(second) if second is not None and transposed else second)
 
     def _cuts_blocks(self, request: Request, cast: Cast, columnwise: bool) -> bool:
@@ -351,9 +306,8 @@ class Caster:
         else:
             refuse_capture("a warm start")
             return None
-        parts = (amax or cast.quantizer.measure(request.tensor, True, False, None, self._groups_of(request)))[
-            0
-        ]
+        groups = self._groups_of(request)
+        parts, _ = amax or cast.quantizer.measure(request.tensor, True, False, None, groups)
         assert parts is not None
         measured = reference.scale_from_amax(
             parts.view(len(scale), -1).amax(1), FP8_MAX[cast.dtype], cast.rule
@@ -362,73 +316,16 @@ class Caster:
 
     def _transform_each_expert(self, request: Request, groups: Groups) -> Copies:
         """The user's code gets one expert's rows at a time, so the host has to know the counts."""
-        found = []
-        for index, rows in enumerate(kernels.materialize(request.tensor).split(groups.read_counts())):
+        found, counts = [], groups.read_counts()
+        for index, rows in enumerate(kernels.materialize(request.tensor)[: sum(counts)].split(counts)):
             saved = None if self.saved_scales is None else self.saved_scales.setdefault(index, {})
             alone = replace(self, row=self.row and self.row.of_expert(index), saved_scales=saved, groups=None)
             found.append(alone._copies(request._replace(tensor=rows), None))
-        rowwise, columnwise = zip(*found, strict=True)
-        return Copies(self._joined(rowwise, groups, 0), self._joined(columnwise, groups, 1))
+        return transforms.joined(found, groups, self.dtype)
 
-    def _joined(self, operands: Sequence[Any], groups: Groups, axis: int) -> Operand | None:
-        if operands[0] is None:
-            return None
-        kinds = {
-            type(each) is QuantizedMatrix and (each.dtype, each.block, each.scale_inv.dtype)
-            for each in operands
-        }
-        if len(kinds) == 1 and all(kinds):
-            return kernels.join(operands, groups, axis)
-        plain = (each if isinstance(each, Tensor) else each.dequantize(self.dtype) for each in operands)
-        counts = groups.read_counts()
-        return torch.cat([each.narrow(axis, 0, n) for each, n in zip(plain, counts, strict=True)], axis)
-
-    def _transform(self, request: Request, transform: Transform) -> Copies:
-        """The user's operands, laid out like the tensor."""
-        name, default, columnwise = request.name, transform.default, not request.rowwise
-        gatherable: list[Tensor] = []
-
-        def cast_as_layer(matrix: Tensor) -> QuantizedMatrix:
-            assert default is not None
-            single = Request(name, matrix, Uses(default, default), not columnwise, columnwise)
-            copy = self._cast(single, default, self._measure([single]).get((name, default)), False)[
-                columnwise
-            ]
-            assert copy is not None
-            if not self._cuts_blocks(single, default, columnwise):
-                gatherable.append(copy.data)
-            return copy
-
-        matrix, quantizer = kernels.materialize(request.tensor), transform.quantizer
-        if default is None:
-            result = transform.function(matrix.detach(), quantizer)
-        else:
-            quantizer = quantizer or self._quantizer_for_user(name, default, matrix.device)
-            with quantizer.in_layer(LayerCast(default.block_over_tensor(columnwise), cast_as_layer)):
-                result = transform.function(matrix.detach(), quantizer)
-
-        def operand(columnwise: bool) -> Operand:
-            copy = result._operand(columnwise) if isinstance(result, Float8Tensor) else None
-            if copy is None:  # No FP8 GEMM takes blocks that lie across its sum.
-                return (result._decode(self.dtype) if isinstance(result, Float8Tensor) else result).to(
-                    self.dtype
-                )
-            # Only our own scales are known to fit those of the other ranks.
-            if name == self.layout.gathered and not any(copy.data is data for data in gatherable):
-                return copy.dequantize(self.dtype)
-            return copy
-
-        first = operand(columnwise)
-        if not (request.rowwise and request.columnwise):
-            return Copies(None, first) if columnwise else Copies(first, None)
-        is_symmetric = not isinstance(result, Float8Tensor) or len(set(result.block_shape)) == 1
-        return Copies(first, first if is_symmetric else operand(True))
-
-    def _quantizer_for_user(self, name: str, cast: Cast, device: torch.device) -> Quantizer:
-        if cast.source == "current":
-            return new_quantizer(cast.dtype, cast.block, cast.rule)
-        if cast.source == "static":
-            scale = torch.full((1,), cast.static_scale, dtype=torch.float32, device=device)
-            return Float8Quantizer(scale, torch.zeros_like(scale), cast.dtype)
-        assert self.row is not None
-        return Float8Quantizer(*self.row.scale_and_amax(name), cast.dtype)
+    def _cast_for_user(self, request: Request, cast: Cast) -> tuple[QuantizedMatrix, bool]:
+        """A `transforms.CastOne`."""
+        amax = self._measure([request]).get((request.name, cast))
+        copy = self._cast(request, cast, amax, False)[request.columnwise]
+        assert copy is not None
+        return copy, not self._cuts_blocks(request, cast, request.columnwise)

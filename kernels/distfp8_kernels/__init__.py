@@ -173,6 +173,13 @@ def transpose(matrix: QuantizedMatrix) -> QuantizedMatrix:
     )
 
 
+def dequantize(matrix: QuantizedMatrix, dtype: torch.dtype) -> Tensor:
+    """As `matrix.dequantize`, for one without groups: contiguous, and in one launch."""
+    if matrix.groups is not None:
+        raise ValueError("only its own method can dequantize a grouped copy")
+    return backend_for(matrix.data).dequantize(matrix, dtype)
+
+
 def update_scales(history: Tensor, scale: Tensor, fp8_max: float, rule: ScaleRule, most_recent: bool) -> None:
     """The delayed-scaling update of every column of `history` whose first row is not 0, in place.
 

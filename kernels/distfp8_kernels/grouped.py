@@ -66,8 +66,8 @@ def cast_groups(
 ) -> tuple[QuantizedMatrix | None, QuantizedMatrix | None]:
     """`cast` or `cast_blocks` of each group. `amax` is what `group_amax` returns.
 
-    The last three go with `PER_TENSOR`, and have an entry for each group. An empty group records nothing,
-    unless it is given an amax above 0, which other ranks found. `scale` and `record_amax` have any stride.
+    The last three go with `PER_TENSOR`, and have an entry for each group, even an empty one, whose own
+    amax is 0. `scale` and `record_amax` have any stride.
     """
     x = readable(x)
     check_block(block)

@@ -159,3 +159,30 @@ def test_a_checkpoint_loads_at_another_expert_parallel_size(ranks, tmp_path, sin
         for own, *found in run(tmp_path / "first", single, ep_size, 1, [2], True):
             for ours, theirs in zip(found, whole[1:], strict=True):
                 oracle.assert_close(ours, theirs[own])
+
+
+def _replicas_with_their_own_scales(path, single, ep_size, loads):
+    """Under FSDP2. Two of the four experts are idle in one of their two replicas."""
+    mesh, local = init_device_mesh("cpu", (4 // ep_size, ep_size), mesh_dim_names=("dp", "ep")), 4 // ep_size
+    torch.manual_seed(loads)
+    layer = distfp8.GroupedLinear(
+        local, 8, 6, bias=False, ep_group=mesh["ep"].get_group(), single_grouped_weight=single
+    )
+    model = torch.nn.Sequential(fully_shard(layer, mesh=mesh["dp"]))
+    if loads:
+        distfp8.load_checkpoint(path, model)
+    else:
+        with distfp8.autocast(recipe=DELAYED):
+            y = layer(torch.full((5, 8), 2.0 ** dist.get_rank()), [2, 3] if dist.get_rank() < 2 else [0, 5])
+        y.sum().backward()
+        distfp8.save_checkpoint(path, model)
+    weight = torch.stack([p.detach().full_tensor() for p in layer.parameters()]).view(local, 6, 8)
+    return weight, layer.fp8_meta["scaling_fwd"].scale[::3].tolist()
+
+
+@pytest.mark.parametrize("single", [False, True])
+def test_a_replica_in_which_an_expert_was_idle_has_no_say_in_its_loaded_scale(ranks, tmp_path, single):
+    run = functools.partial(ranks(4).run, _replicas_with_their_own_scales, tmp_path / "step", single)
+    (first, _), (second, _), *_ = run(2, False)
+    for weight, scales in run(1, True):
+        assert torch.equal(weight, torch.cat([first, second])) and scales == [448, 112, 224, 56]

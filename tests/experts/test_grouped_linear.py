@@ -11,10 +11,12 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import distfp8
+import distfp8_kernels
 import oracle
 from distfp8.linear.fusion import fused
 from distfp8.linear.steps import ACTIVATIONS
 from distfp8.recipe import CustomRecipe, DelayedScaling
+from distfp8_kernels import Groups
 from experts_oracle import (
     Experts,
     HighPrecision,
@@ -28,6 +30,7 @@ from experts_oracle import (
 from layers import RECIPES, scales, tolerance
 from probes import kernel_calls
 from recipes import MAIN, VARIANTS
+from recorded_graph import RecordedGraph
 
 COUNTS = [0, 1, 17, 300]
 ORDERS = COUNTS, [140, 0, 0, 33], [3, 130, 5, 0]
@@ -206,6 +209,44 @@ def test_a_delayed_or_split_wgrad_is_the_plain_one(single):
     assert calls == {"cast_groups": 1, "gemm": 2}
 
 
+def with_main_grads(layer):
+    for parameter in layer.parameters():
+        if parameter.requires_grad:
+            parameter.main_grad = torch.zeros_like(parameter)
+    return layer
+
+
+def test_a_pass_for_the_input_alone_adds_to_no_main_grad():
+    layer, (x, dy) = (
+        with_main_grads(layer_with(weights(2, 24, 40), fuse_wgrad_accumulation=True)),
+        data([4, 6]),
+    )
+    torch.autograd.grad(layer(x.requires_grad_(), [4, 6]), x, dy)
+    assert not stacked(layer, field="main_grad").any()
+
+
+def test_a_frozen_expert_needs_no_main_grad(device):
+    layer = layer_with(weights(3, 24, 40).to(device), fuse_wgrad_accumulation=True)
+    layer.weight0.requires_grad_(False)
+    layer.weight1.grad_added_to_main_grad = layer.weight2.grad_added_to_main_grad = False
+    x, dy = data([2, 4, 6], device)
+    with_main_grads(layer)(x, [2, 4, 6]).backward(dy)
+    for weight, rows in ((layer.weight1, slice(2, 6)), (layer.weight2, slice(6, 12))):
+        oracle.assert_close(weight.main_grad, dy[rows].T @ x[rows], tolerance(device))
+        # Megatron's DDP waits for the hook of a gradient.
+        assert weight.grad_added_to_main_grad and weight.grad is not None
+
+
+def test_a_graph_takes_counts_from_the_host_only_if_they_are_equal(monkeypatch):
+    layer, x = layer_with(weights(2, 24, 40)), tokens([5, 5], 40)
+    with pytest.raises(RuntimeError, match="unequal counts on the host"), RecordedGraph().capture():
+        layer(x, [4, 6])
+    expected = layer(x, [5, 5])
+    monkeypatch.setattr("distfp8.linear.state.is_capturing", lambda: True)
+    assert layer._linear_state.groups([5, 5], 10, x.device).counts is None
+    assert torch.equal(layer(x, [5, 5]), expected)
+
+
 class Halving(distfp8.Quantizer):
     def quantize(self, tensor):
         return super().quantize(tensor / 2)
@@ -216,6 +257,34 @@ def test_a_users_quantizer_gets_one_expert_at_a_time():
     found = step(layer_with(weight), x, COUNTS, dy, CustomRecipe(lambda role: Halving()))
     expected = Experts(RECIPES["current e4m3"][1], 4).step(x / 2, COUNTS, weight / 2, None, dy / 2)
     assert_each_expert_close(found, expected, COUNTS)
+
+
+class Plain(distfp8.Quantizer):
+    def quantize(self, tensor):
+        return tensor
+
+
+@pytest.mark.parametrize("quantizer", [Halving, Plain])
+def test_a_users_quantizer_leaves_out_the_rows_of_nobody(quantizer):
+    layer, (x, dy) = layer_with(weights(2, 24, 40)), data([4, 8])
+    recipe = CustomRecipe(lambda role: quantizer())
+    y, dx, dw = step(layer, x, Groups.unchecked(torch.tensor([4, 6]), 12), dy, recipe)
+    same([y[:10], dx[:10], dw], step(layer, x[:10], [4, 6], dy[:10], recipe))
+    assert not y[10:].any() and not dx[10:].any()
+
+
+@pytest.mark.parametrize(
+    "quantizer",
+    [
+        distfp8.Float8BlockQuantizer(oracle.E4M3, block_scaling_dim=1, columnwise=False),
+        distfp8.MXFP8Quantizer(oracle.E5M2, columnwise=False),
+        distfp8.Quantizer(block_shape=(1, 4), rowwise=False),
+        distfp8.Quantizer(),
+    ],
+)
+def test_tokens_in_fp8_are_decoded_to_their_values(device, quantizer):
+    in_fp8 = quantizer(tokens([5], 136).to(device))
+    assert torch.equal(distfp8_kernels.dequantize(in_fp8._matrix(), in_fp8.dtype), in_fp8.dequantize())
 
 
 def test_tokens_in_fp8_are_not_cast_again():
@@ -261,6 +330,34 @@ def test_the_fused_mlp_is_its_layers_one_after_another(name):
     for a, b in zip(ours, apart, strict=True):
         # Another order of the products moves a few values across an FP8 rounding boundary.
         oracle.assert_close(a, b, 1e-5 if name == "none" else 2e-3)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_the_fused_mlp_takes_unread_counts_and_a_router_in_float64(device, frozen):
+    """If the rest is `frozen`, only the router needs a gradient."""
+    model, counts, results = ExpertMLP(True).to(device).requires_grad_(not frozen), [0, 3, 0, 18], []
+    (x, dy), probs = data([24], device, (40, 40)), torch.rand(24, device=device)
+    unread = Groups.unchecked(torch.tensor(counts, device=device), 24)
+    for rows, given, dtype in ((21, counts, torch.float32), (24, unread, torch.float64)):
+        router = probs[:rows].to(dtype).requires_grad_()
+        model.zero_grad()
+        with distfp8.autocast(recipe=BLOCKWISE):
+            y = model(x[:rows], given, router)
+        y.backward(dy[:rows])
+        gradients = [p.grad for p in model.parameters() if not frozen]
+        results.append([y[:21], router.grad[:21].float(), *gradients])
+    same(*results)
+    assert not y[21:].any() and not router.grad[21:].any()
+
+
+def test_an_expert_that_gets_tokens_only_in_the_recomputation_has_a_scale():
+    layer, (x, dy), orders = layer_with(weights(2, 24, 40)), data([10]), iter([[0, 10], [4, 6]])
+    with distfp8.autocast(recipe=DELAYED):
+        y = checkpoint(lambda x: layer(x, next(orders)), x.requires_grad_(), use_reentrant=True)
+    y.backward(dy)
+    assert torch.equal(
+        stacked(layer), step(layer_with(stacked(layer, field="data")), x, [4, 6], dy, DELAYED)[2]
+    )
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -81,14 +81,14 @@ def test_delayed_scales_are_used_and_recorded_for_each_group(device):
     scale, amax = (vector.repeat_interleave(stride)[1::stride] for vector, stride in ((scale, 2), (amax, 3)))
     copies = cast(x, groups, "tensor", E4M3, scale=scale, record_amax=amax, record_scale=used)
     largest = [oracle.amax(part) for part in parts(x, FEW)]
-    assert amax.tolist() == [largest[0], 2, 100, largest[3], 0] and used.tolist() == [3, 9, 7, 300, 9]
+    assert amax.tolist() == [largest[0], 2, 100, largest[3], 0] and used.tolist() == [3, 5, 7, 300, 11]
     for part, factor, matrix in zip(parts(x, FEW), scale.tolist(), copies[0].split(), strict=True):
         assert torch.equal(as_bytes(matrix), oracle.encode(part, factor, E4M3))
         assert matrix.scale_inv.item() == np.float32(1) / np.float32(factor)
     # Another rank has rows of the second group.
     given = torch.tensor([1, 2, 4, 8, 0.0], device=device)
     cast(x, groups, "tensor", E4M3, amax=(given, given), record_amax=amax.zero_(), record_scale=used)
-    assert amax.tolist() == given.tolist() and used.tolist() == [448, 224, 112, 56, 9]
+    assert amax.tolist() == given.tolist() and used.tolist() == [448, 224, 112, 56, 1]
 
 
 # The widths give tiles in pairs that overlap, tiles across both halves, and tiles within one half.

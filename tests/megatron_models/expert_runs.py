@@ -120,9 +120,24 @@ def refusals():
         (dispatch | {"recipe": "delayed"}, "fp8_dispatch needs config.fp8_recipe='blockwise' or 'mxfp8'"),
         (dispatch | {"moe_token_dispatcher_type": "allgather"}, "needs config.moe_token_dispatcher_type"),
         (dispatch | {"num_moe_experts": None}, "needs config.num_moe_experts"),
+        (dispatch | {"moe_apply_probs_on_input": True}, "needs config.moe_apply_probs_on_input=False"),
         (recompute, "'moe_act' in config.recompute_modules"),
         ({"moe_layer_freq": [0, 1]}, "moe_layer_freq has 2 entries"),
         ({"spec": "moe_layer_spec", "moe_layer_freq": [0]}, r"get_gpt_layer_spec\(experts=False\)"),
     ]:
         with pytest.raises(ValueError, match=cause):
             build(**TINY | options)
+
+
+def one_sided(spec, **options):
+    """The router sends every token to the first two experts. Returns the output and all gradients."""
+    biased = {"moe_router_enable_expert_bias": True, "moe_router_score_function": "sigmoid"}
+    model = build(spec=spec, **TINY | biased | options)
+    example.draw_by_name(model)
+    layer = model.decoder.layers[0].mlp
+    layer.router.expert_bias[:2] = 9
+    torch.manual_seed(torch.distributed.get_rank())
+    x = uneven(24, 1, 64).requires_grad_()
+    y = layer(x)[0]
+    y.backward(uneven(*y.shape))
+    return [y.detach(), x.grad, layer.router.weight.grad, *(p.grad for p in layer.experts.parameters())]

@@ -525,6 +525,16 @@ def test_the_fp8_dispatch(run, recipe, layout):
         assert sent <= 0.78 * expected[2] and casts == expected[3] - 2
 
 
+def test_the_recomputed_fp8_dispatch_with_ranks_that_get_no_token(run):
+    options = EP2_ETP2 | SELECTIVE | {"recompute_modules": ["moe"], "recipe": "blockwise"}
+    plain, in_fp8 = (run("expert_runs:one_sided", spec, **options) for spec in ("ours", "fp8 dispatch"))
+    for found, expected in zip(in_fp8, plain, strict=True):
+        assert all(torch.equal(a, b) for a, b in zip(found[:3], expected[:3], strict=True))
+        for ours, theirs in zip(found[3:], expected[3:], strict=True):
+            oracle.assert_close(ours, theirs, 1e-3)
+    assert [bool(found[-1].any()) for found in in_fp8] == [True, True, False, False]
+
+
 @pytest.mark.parametrize(
     ("folder", "singleton"), [("installed", True), ("newest", False)], indirect=["folder"]
 )

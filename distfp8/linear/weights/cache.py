@@ -10,7 +10,7 @@ from torch import Tensor
 from distfp8.capture import is_capturing
 from distfp8.quantization.plan import Uses
 from distfp8.scaling import optimizer_steps
-from distfp8.scaling.caster import Copies
+from distfp8.scaling.requests import Copies
 
 _UNSEEN_STEPS = (
     "is_first_microbatch=False casts the weight again outside a CUDA graph, because the replay of a captured "

@@ -13,6 +13,12 @@ _OVERWRITE_NEXT = "_distfp8_overwrite_next"
 def checked(parts: Sequence[Tensor], layer: str) -> list[Tensor]:
     """The `main_grad` of each of a weight's Parameters."""
     found: list[Any] = [getattr(part, "main_grad", None) for part in parts]
+    if len(parts) > 1 and not all(part.requires_grad for part in parts):
+        # One GEMM computes all experts' gradients. Those of the frozen ones go to memory that nobody reads.
+        pairs = list(zip(parts, found, strict=True))
+        like = next((each for part, each in pairs if part.requires_grad and isinstance(each, Tensor)), None)
+        unread = torch.empty_like(parts[0] if like is None else like)
+        found = [each if part.requires_grad else unread for part, each in pairs]
     for part, main_grad in zip(parts, found, strict=True):
         if (
             not isinstance(main_grad, Tensor)
@@ -55,10 +61,11 @@ def empty_gradient(parts: Sequence[Tensor]) -> Tensor:
 
 def autograd_result(parts: Sequence[Tensor]) -> Tensor | None:
     """None, or for Megatron's DDP a placeholder that makes its gradient hook fire."""
-    if not hasattr(parts[0], "grad_added_to_main_grad"):
+    hooked = [part for part in parts if hasattr(part, "grad_added_to_main_grad")]
+    if not hooked:
         return None
-    for part in parts:
+    for part in hooked:
         part.grad_added_to_main_grad = True  # type: ignore[attr-defined]
     # Megatron drops it unread, and autograd adopts a fresh tensor without a copy.
     placeholder = empty_gradient(parts)
-    return placeholder.zero_() if getattr(parts[0], "zero_out_wgrad", False) else placeholder
+    return placeholder.zero_() if getattr(hooked[0], "zero_out_wgrad", False) else placeholder

@@ -12,6 +12,7 @@ from distfp8_kernels.gpu.casts.cast_transpose import cast, transpose
 from distfp8_kernels.gpu.casts.group_cast import cast_groups, group_amax
 from distfp8_kernels.gpu.casts.scale_update import update_scales
 from distfp8_kernels.gpu.gemms.grouped_routes import grouped_gemm, grouped_mm
+from distfp8_kernels.gpu.gemms.operands import dequantize
 from distfp8_kernels.gpu.gemms.routes import gemm
 from distfp8_kernels.gpu.producers.high_precision import materialize
 from distfp8_kernels.gpu.producers.norm_gradients import norm_backward

@@ -6,6 +6,7 @@ from distfp8_kernels.reference.casts import (
     cast,
     cast_blocks,
     cast_in_blocks,
+    dequantize,
     rolled,
     scale_from_amax,
     scale_inv_from_amax,

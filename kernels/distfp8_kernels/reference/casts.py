@@ -160,6 +160,10 @@ def cast_blocks(
     return first, second
 
 
+def dequantize(matrix: QuantizedMatrix, dtype: torch.dtype) -> Tensor:
+    return matrix.dequantize(dtype).contiguous()
+
+
 def transpose(data: Tensor) -> Tensor:
     rows, cols = data.shape
     if rows % 16 == 0 and rows:

@@ -67,17 +67,10 @@ def cast_groups(
                 cast_blocks(part, dtype, block, rule, rowwise, columnwise, True, given[i], other[i])
             )
             continue
-        amax, record = given[i], scale_records[i]
-        used = None if record is None else torch.empty_like(record)
         *data, scale_inv = cast(
-            part, dtype, scales[i], amax, rule, rowwise, columnwise, amax_records[i], used
+            part, dtype, scales[i], given[i], rule, rowwise, columnwise, amax_records[i], scale_records[i]
         )
         copies.append(tuple(None if copy is None else QuantizedMatrix(copy, scale_inv) for copy in data))
-        if record is not None and used is not None:
-            if counts[i]:
-                record.copy_(used)
-            elif amax is not None:
-                record.copy_(torch.where(amax > 0, used, record))
     first, second = zip(*copies, strict=True)
     return join(first, groups, 0) if rowwise else None, join(second, groups, 1) if columnwise else None
 

@@ -125,12 +125,11 @@ def _group_scale(
     CAST: tl.constexpr,
 ) -> tl.tensor:
     """The one scale of a group. Its first tile stores that."""
-    group, top, left, rows, _ = place
-    is_first, has_values = (top == 0) & (left == 0), rows > 0
+    group, top, left, _, _ = place
+    is_first = (top == 0) & (left == 0)
     if amax_ptr is not None:
         amax = tl.load(amax_ptr + group)
         scale, is_news = scale_from_amax(amax, CAST), is_first
-        has_values |= amax > 0
     else:
         scale = tl.load(scale_ptr + group * strides[0])
         if record_amax_ptr is not None:
@@ -143,7 +142,7 @@ def _group_scale(
     if is_first:
         tl.store(scale_inv_ptr + group, tl.div_rn(tl.full((), 1.0, tl.float32), scale))
         if record_scale_ptr is not None:
-            tl.store(record_scale_ptr + group, scale, mask=has_values)
+            tl.store(record_scale_ptr + group, scale)
     return scale
 
 

@@ -76,6 +76,16 @@ def decoded(matrix: QuantizedMatrix, dtype: torch.dtype, padded_cols: int) -> Te
     return out
 
 
+def dequantize(matrix: QuantizedMatrix, dtype: torch.dtype) -> Tensor:
+    if not matrix.data.numel():
+        return matrix.data.new_empty(matrix.shape, dtype=dtype)
+    if matrix.scale_inv.dim() == 2:
+        # The view of a transposed copy may have scales for blocks that are all padding.
+        rows, cols = matrix.block.grid(*matrix.shape)
+        matrix = QuantizedMatrix(matrix.data, matrix.scale_inv[:rows, :cols], matrix.block)
+    return decoded(matrix, dtype, matrix.shape[1])
+
+
 @triton.jit(do_not_specialize=["grid_rows", "grid_cols", "patches_in_row", "col_stride"])
 def _swizzle_kernel(
     scales_ptr: tl.tensor,
