@@ -51,14 +51,14 @@ def run(out: Path, name: str, seed: int, settings: list[str], rank: int = 0, sto
     """One rank of a run, and its records. The trainer resumes, or finds the run finished."""
     import torch.distributed as dist
 
-    from distfp8.train.config.arguments import parse_config
+    from distfp8.train.resolve import resolve_config
     from distfp8.train.model.world import join_process_group
     from distfp8.train.preflight import preflight
     from distfp8.train.run.loop import train
 
     folder = out / "-".join([*name.replace(",", "").replace("=", "").split(), f"seed{seed}"])
     words = [*COMMON.split(), *settings, *VARIANTS[name].split(), f"train.seed={seed}", f"out_dir={folder}"]
-    config, ranks, started = parse_config(words), _ranks(name), time.perf_counter()
+    config, ranks, started = resolve_config(words), _ranks(name), time.perf_counter()
     corpus = preflight(config, ranks, ranks)
     for prefix in ("", "LOCAL_"):
         os.environ |= {f"{prefix}RANK": str(rank), f"{prefix}WORLD_SIZE": str(ranks)}

@@ -13,8 +13,8 @@ import distfp8_kernels as kernels
 from distfp8.bench import experts, linears, timing, trainer_layers
 from distfp8.bench.tables import cell, table
 from distfp8.config_files import ConfigError
-from distfp8.train.config.arguments import parse_config
 from distfp8.train.preflight import check_layout
+from distfp8.train.resolve import resolve_config
 from distfp8.train.run.tuning import checked_tuning
 
 _TOY_NOTE = "Toy sizes under Triton's interpreter: the times mean nothing."
@@ -72,7 +72,7 @@ def _print_setup(device: str, toy: bool) -> None:
 
 
 def _bench(arguments: Sequence[str], toy: bool) -> None:
-    config = parse_config(arguments)
+    config = resolve_config(arguments)
     check_layout(config, config.parallel.tp)
     if config.device == "cpu" and not toy:
         raise ConfigError("device=cpu has no FP8 units to time. --toy runs the same steps without a GPU.")

@@ -20,7 +20,7 @@ def shapes_of(config: Config) -> dict[str, Shape]:
     hidden, ffn = model.hidden_size, model.ffn_hidden_size // tp
     return {
         "qkv": Shape(tokens, hidden, (model.num_heads + 2 * model.num_kv_heads) * model.head_dim // tp),
-        "proj": Shape(tokens, hidden // tp, hidden),
+        "proj": Shape(tokens, model.num_heads * model.head_dim // tp, hidden),
         "fc1": Shape(tokens, hidden, 2 * ffn),
         "fc2": Shape(tokens, ffn, hidden),
     }

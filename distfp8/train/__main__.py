@@ -10,11 +10,11 @@ import sys
 import torch.distributed as dist
 
 from distfp8.config_files import ConfigError
-from distfp8.train.config.arguments import parse_config
 from distfp8.train.errors import RunFailed, exit_status, naming_lost_contact
 from distfp8.train.model.world import join_process_group, launched_ranks
 from distfp8.train.preflight import preflight
 from distfp8.train.rendezvous import refusal, rendezvous, shared_settings
+from distfp8.train.resolve import resolve_config
 from distfp8.train.run.loop import train
 from distfp8.train.run.stop_request import is_orphaned
 
@@ -26,7 +26,7 @@ _REFUSAL_SECONDS = 60
 def _run_rank(arguments: list[str]) -> None:
     ranks, local_ranks = launched_ranks()
     try:
-        config = parse_config(arguments)
+        config = resolve_config(arguments)
         corpus = preflight(config, ranks, local_ranks)
         settings = shared_settings(config, corpus)
     except ConfigError as error:

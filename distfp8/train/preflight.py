@@ -12,15 +12,18 @@ import torch
 import distfp8
 from distfp8.config_files import ConfigError
 from distfp8.debug.sections import load_config
-from distfp8.train.config.arguments import parse_config
 from distfp8.train.config.fp8 import build_recipe, debug_source
-from distfp8.train.config.schema import CheckpointConfig, Config, ModelConfig
+from distfp8.train.config.schema import CheckpointConfig, Config, DataConfig, ModelConfig
 from distfp8.train.data.corpus import Corpus
 from distfp8.train.errors import exit_status
+from distfp8.train.model.rope import check_scaling
 from distfp8.train.model.world import device_type
+from distfp8.train.pretrained.stored_weights import StoredWeights
+from distfp8.train.resolve import resolve_config
 from distfp8.train.run.outputs import check_out_dir
 from distfp8.train.run.resume import starting_point
 from distfp8.train.run.tuning import checked_tuning, tuning_in_use
+from distfp8.train.saved_runs import find_run, resumed_run
 
 
 def _require_multiple(name: str, value: int, divisor_name: str, divisor: int, advice: str = "") -> None:
@@ -29,10 +32,15 @@ def _require_multiple(name: str, value: int, divisor_name: str, divisor: int, ad
 
 
 def _check_model(model: ModelConfig) -> None:
-    _require_multiple("model.hidden_size", model.hidden_size, "model.num_heads", model.num_heads)
+    if not model.kv_channels:
+        _require_multiple("model.hidden_size", model.hidden_size, "model.num_heads", model.num_heads)
     _require_multiple("model.num_heads", model.num_heads, "model.num_kv_heads", model.num_kv_heads)
     if model.head_dim % 2:
-        raise ConfigError(f"RoPE needs an even model.hidden_size / model.num_heads, not {model.head_dim}")
+        width = "model.kv_channels" if model.kv_channels else "model.hidden_size / model.num_heads"
+        raise ConfigError(f"RoPE needs an even {width}, not {model.head_dim}")
+    if model.qkv_bias and model.qk_norm:
+        raise ConfigError("set model.qkv_bias or model.qk_norm: no architecture of an export has both")
+    check_scaling(model)
 
 
 def check_layout(config: Config, ranks: int) -> None:
@@ -44,6 +52,7 @@ def check_layout(config: Config, ranks: int) -> None:
     _require_multiple("model.ffn_hidden_size", model.ffn_hidden_size, "parallel.tp", tp)
     rounded_up = model.vocab_size + -model.vocab_size % tp
     advice = f"; raise it to {rounded_up} (unused ids do no harm)"
+    advice = "; choose another TP size for this model" if model.init_from else advice
     _require_multiple("model.vocab_size", model.vocab_size, "parallel.tp", tp, advice)
     if config.parallel.sequence_parallel:
         _require_multiple("train.seq_len", train.seq_len, "parallel.tp", tp, " under sequence parallelism")
@@ -92,6 +101,16 @@ def _check_needed_keys(config: Config) -> None:
         raise ConfigError("fp8.all_gather needs parallel.fsdp=true: without it no weights are gathered")
     if not config.checkpoint.every and config.checkpoint != CheckpointConfig():
         raise ConfigError("checkpoint.keep has no effect with checkpoint.every=0; leave it out")
+    if config.data.val_path and not config.eval.every:
+        raise ConfigError("data.val_path has no effect with eval.every=0; leave it out")
+    if config.data.val_path and config.data.val_fraction not in (0, DataConfig().val_fraction):
+        raise ConfigError("data.val_fraction has no effect with a data.val_path; leave it out")
+
+
+def _check_source(config: Config) -> None:
+    """Downloads the weights, so that no rank waits for that inside a collective."""
+    if (source := config.model.init_from) and not resumed_run(config) and not find_run(source):
+        StoredWeights(source, config.model)
 
 
 def _check_restarts(config: Config) -> None:
@@ -119,9 +138,10 @@ def preflight(config: Config, ranks: int, local_ranks: int) -> Corpus:
             starting_point(Path(config.out_dir), config, corpus)
         except OSError as error:
             raise ConfigError(f"out_dir: cannot read {error.filename}: {error.strerror}") from None
+    _check_source(config)
     return corpus
 
 
 if __name__ == "__main__":
     nodes, per_node = map(int, sys.argv[1:3])
-    sys.exit(exit_status(lambda: preflight(parse_config(sys.argv[3:]), nodes * per_node, per_node)))
+    sys.exit(exit_status(lambda: preflight(resolve_config(sys.argv[3:]), nodes * per_node, per_node)))

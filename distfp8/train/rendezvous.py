@@ -11,7 +11,7 @@ from distfp8.checks.store import MissingRanks, store_all_reduce
 from distfp8.config_files import ConfigError
 from distfp8.train.config.arguments import settings_of, spelled
 from distfp8.train.config.schema import Config
-from distfp8.train.data.corpus import Corpus
+from distfp8.train.data.corpus import Corpus, fingerprint_of
 from distfp8.train.errors import LOST_CONTACT, RunFailed
 from distfp8.train.model.world import device_type
 
@@ -22,12 +22,15 @@ _WHERE = "the start of training"
 def shared_settings(config: Config, corpus: Corpus) -> Settings:
     """What must be alike on all ranks. Files may lie at different paths on different machines."""
     settings = {key: spelled(key, value) for key, value in settings_of(config).items()}
-    del settings["data.path"], settings["data.format"]
+    del settings["data.path"], settings["data.format"], settings["data.val_path"], settings["data.tokenizer"]
     settings["device"] = device_type(config)
     if config.debug.config not in (None, "default"):
         # `debug.initialize` compares what the files say.
         settings["debug.config"] = "a file"
     settings["the tokens of data.path"] = "{:,} with checksum {:08x}".format(*corpus.fingerprint)
+    if config.data.val_path:
+        validation = fingerprint_of(corpus.val_tokens)
+        settings["the tokens of data.val_path"] = "{:,} with checksum {:08x}".format(*validation)
     settings["the first batch, which NumPy shuffles"] = f"{zlib.crc32(corpus.train_batch(0).tobytes()):08x}"
     return settings
 

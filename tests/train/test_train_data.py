@@ -169,7 +169,7 @@ def test_builtin_validation_text_repeats_no_training_paragraph():
         ("data.path=empty.txt data.format=npy", "empty.txt is not a complete .npy array"),
         ("data.path=odd.bin", "set data.format"),
         ("data.path=odd.bin data.format=uint16", "3 bytes, which is not a whole number of uint16"),
-        ("data.path=[positions.npy,positions.npy]", "only one token file"),
+        ("data.path=[positions.npy,book.txt]", "text files or token files, but not both"),
         ("data.path=[empty.txt,gone.txt]", "cannot read gone.txt"),
         ("data.path=gone.npy", "cannot read gone.npy"),
         ("data.path=.", "data.path: . is a folder or a pipe"),

@@ -8,9 +8,9 @@ from unittest import mock
 import torch.distributed as dist
 
 from distfp8.config_files import ConfigError
-from distfp8.train.config.arguments import parse_config
 from distfp8.train.data.corpus import Corpus
 from distfp8.train.errors import RunFailed
+from distfp8.train.resolve import resolve_config
 from distfp8.train.run.loop import train
 from distfp8.train.run.trainer import Trainer
 
@@ -30,7 +30,7 @@ class Stop(Exception):
 
 
 def config_of(out_dir, words):
-    return parse_config([*SMALL.split(), f"out_dir={out_dir}", *words.split()])
+    return resolve_config([*SMALL.split(), f"out_dir={out_dir}", *words.split()])
 
 
 def run(out_dir, words="", stop_at=None):

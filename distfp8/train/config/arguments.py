@@ -22,6 +22,7 @@ from distfp8.config_files import (
 from distfp8.train.config.schema import Config
 
 _OVERRIDE = re.compile(r"([\w.-]+)=(.*)", re.DOTALL)
+_MAPPING = dict[str, Any] | None
 
 
 def _leaves(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -69,6 +70,15 @@ def _paths(value: Any) -> tuple[str, ...]:
     return tuple(map(os.path.expanduser, value))
 
 
+def _mapping(value: Any) -> dict[str, Any] | None:
+    if value is None or str(value).lower() in ("none", "null"):
+        return None
+    if not isinstance(value, dict):
+        raise _Expected("a mapping, as in {rope_type: linear, factor: 2}, or none")
+    # Sorted, because the ranks compare settings as text.
+    return {str(key): value[key] for key in sorted(value, key=str)}
+
+
 def _convert(value: Any, kind: Any) -> Any:
     """Values from the command line are text, so each key reads text in its own way."""
     if get_origin(kind) is Annotated:
@@ -88,6 +98,8 @@ def _convert(value: Any, kind: Any) -> Any:
         if (flag := read_flag(value)) is None:
             raise _Expected("true or false" if kind is bool else "true, false or auto")
         return flag
+    if kind == _MAPPING:
+        return _mapping(value)
     return _paths(value) if get_origin(kind) is tuple else _path(value)
 
 
@@ -101,6 +113,8 @@ def _typed(key: str, value: Any, place: str = "") -> Any:
         raise ConfigError(f"{place}unknown key {key!r}; {hint}")
     if key == "debug.config" and str(value).lower() == "default":
         return "default"
+    if key == "data.text_field" and (value == "" or not isinstance(value, str | None)):
+        raise ConfigError(f"{place}{key} must be a field's name or none, not {value!r}")
     try:
         return _convert(value, KEYS[key])
     except _Expected as expected:
@@ -136,7 +150,8 @@ def read_settings(arguments: Sequence[str]) -> dict[str, Any]:
         if not match:
             raise ConfigError(f"expected key=value, not {argument!r} (a config file must come first)")
         key, value = match.groups()
-        if get_origin(KEYS.get(key)) is tuple and value.startswith("[") and value.endswith("]"):
+        is_list = get_origin(KEYS.get(key)) is tuple and value.startswith("[") and value.endswith("]")
+        if is_list or (KEYS.get(key) == _MAPPING and value.startswith("{")):
             value = parse_yaml(value, key)
         settings[key] = _typed(key, value)
     return settings
@@ -181,7 +196,7 @@ def as_yaml(value: Any, one_line: bool = False) -> str:
 
 def spelled(key: str, value: Any) -> str:
     """A checked value as it is written after `key=`."""
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | dict):
         return as_yaml(value, one_line=True).strip()
     if value is None:
         return "auto" if KEYS[key] == bool | None else "none"

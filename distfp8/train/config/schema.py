@@ -1,7 +1,7 @@
 """Every setting of a training run. The defaults are the tiny model, which trains on a laptop."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 
 class Range(NamedTuple):
@@ -22,19 +22,26 @@ Fraction = Annotated[float, Range("at least 0 and below 1", 0, 1)]
 
 @dataclass(frozen=True)
 class ModelConfig:
+    init_from: str | None = None
     vocab_size: Size = 256
     hidden_size: Size = 128
     ffn_hidden_size: Size = 384
     num_layers: Size = 2
     num_heads: Size = 8
     num_kv_heads: Size = 4
+    # The width of a head. 0 is hidden_size / num_heads.
+    kv_channels: Count = 0
+    qkv_bias: bool = False
+    qk_norm: bool = False
+    tie_embeddings: bool = False
     rope_theta: Positive = 10000.0
+    rope_scaling: dict[str, Any] | None = None
     norm_eps: Positive = 1e-5
     init_std: Positive = 0.02
 
     @property
     def head_dim(self) -> int:
-        return self.hidden_size // self.num_heads
+        return self.kv_channels or self.hidden_size // self.num_heads
 
 
 @dataclass(frozen=True)
@@ -67,6 +74,9 @@ class Fp8Config:
 class DataConfig:
     path: tuple[str, ...] = ()
     format: Literal["auto", "text", "npy", "uint8", "uint16", "uint32"] = "auto"
+    tokenizer: str | None = None
+    text_field: str | None = None
+    val_path: tuple[str, ...] = ()
     val_fraction: Fraction = 0.05
 
 
@@ -77,6 +87,7 @@ class TrainConfig:
     global_batch_size: Size = 16
     micro_batch_size: Size = 8
     dtype: Literal["auto", "bf16", "fp32"] = "auto"
+    recompute: bool = False
     seed: Count = 0
 
 

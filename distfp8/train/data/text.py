@@ -3,7 +3,7 @@
 import json
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -40,20 +40,23 @@ def is_plain_utf8(path: str) -> bool:
         return all(block == raw.read(len(block)) for block in _utf8_blocks(path, {})) and not raw.read(1)
 
 
-def map_text(paths: Sequence[str]) -> tuple[np.ndarray, Notes]:
-    """The files in a row, mapped from a converted copy. That has no name, so even a kill leaves nothing."""
+def map_copy(blocks: Iterable[bytes], dtype: type[np.integer]) -> np.ndarray:
+    """The blocks in a row, mapped from a file. That has no name, so even a kill leaves nothing."""
     # /tmp is often held in memory.
     folder = os.environ.get("TMPDIR") or "/var/tmp"
     folder = folder if os.access(folder, os.W_OK) else tempfile.gettempdir()
-    notes: Notes = {}
     try:
         with tempfile.TemporaryFile(dir=folder) as copy:
-            for path in paths:
-                copy.writelines(_utf8_blocks(path, notes))
+            copy.writelines(blocks)
             copy.flush()
-            return np.memmap(copy, np.uint8, mode="r") if copy.tell() else np.empty(0, np.uint8), notes
+            return np.memmap(copy, dtype, mode="r") if copy.tell() else np.empty(0, dtype)
     except OSError as error:
         raise ConfigError(
             f"data.path: cannot write a converted copy of the text to {folder}: {error.strerror}; set TMPDIR "
-            "to a folder with room, or give one UTF-8 file with LF line ends and no BOM"
+            "to a folder with room"
         ) from None
+
+
+def map_text(paths: Sequence[str]) -> tuple[np.ndarray, Notes]:
+    notes: Notes = {}
+    return map_copy((block for path in paths for block in _utf8_blocks(path, notes)), np.uint8), notes

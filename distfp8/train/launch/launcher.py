@@ -20,6 +20,7 @@ from distfp8.train.errors import LOST_CONTACT, RunFailed
 from distfp8.train.launch.stopped_ranks import killing_stopped_ranks
 from distfp8.train.model.world import device_type
 from distfp8.train.preflight import preflight
+from distfp8.train.resolve import resolved
 from distfp8.train.run.stop_request import LAUNCHER_VARIABLE, stop_signals
 
 _LOOPBACK = "127.0.0.1"
@@ -104,7 +105,7 @@ def _torchrun(nproc: int, arguments: Sequence[str], timeout: float) -> None:
 
 def launch(arguments: Sequence[str], nproc: int | None, prefer_tp: int) -> None:
     # The file is read once: it may be a pipe, or be edited for the next run while the ranks start.
-    settings = read_settings(arguments)
+    settings = resolved(read_settings(arguments))
     nproc, settings["parallel.tp"] = choose_layout(settings, nproc, prefer_tp)
     config = build_config(settings)
     preflight(config, nproc, nproc)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from distfp8.nn.tagged import TaggedModule
+from distfp8.nn.tensor_parallel import InitMethod
 from distfp8.parallel.differentiable import all_reduce, reduce_scatter
 
 
@@ -16,14 +17,15 @@ class VocabParallelEmbedding(TaggedModule):
         self,
         vocab_size: int,
         hidden_size: int,
-        std: float,
+        init_method: InitMethod,
         group: ProcessGroup | None,
         sequence_parallel: bool,
     ) -> None:
         super().__init__()
         self.tp_group, self.scatter = group, sequence_parallel
         # Drawn whole, so that the values do not depend on the number of ranks.
-        whole = torch.empty(vocab_size, hidden_size).normal_(std=std)
+        whole = torch.empty(vocab_size, hidden_size)
+        init_method(whole)
         self.weight = nn.Parameter(whole.chunk(group.size())[group.rank()].clone() if group else whole)
         self._tag_parameters()
 

@@ -34,8 +34,8 @@ def squared_norm(counted: list[Tensor], copies: list[Tensor]) -> Tensor:
 class GradientBuffer:
     """Points each parameter's `.grad`, and each Linear weight's `main_grad`, into one tensor.
 
-    `stages` hold all Linear weights. When the last backward pass of a step has left a stage, the all-reduce
-    of its weights starts. DDP cannot do this: it waits for autograd, and a fused wgrad goes around autograd.
+    `stages` hold all weights with a fused wgrad. When the last backward pass of a step has left a stage, the
+    all-reduce of its weights starts. DDP cannot do this: it waits for autograd, which a fused wgrad avoids.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class GradientBuffer:
         dp_group: ProcessGroup | None,
     ) -> None:
         self.model, self.tp_group, self.dp_group = model, tp_group, dp_group
-        fused = {state.parameter() for _, state in named_linear_states(model)}
+        fused = {state.parameter() for stage in stages for _, state in named_linear_states(stage)}
         buckets = [[p for p in model.parameters() if p not in fused]]
         buckets += [[p for p in stage.parameters() if p in fused] for stage in stages]
         sizes = [[_padded_size(parameter) for parameter in bucket] for bucket in buckets]
@@ -62,7 +62,8 @@ class GradientBuffer:
                     vars(parameter)["main_grad"] = parameter.grad
                 counts = is_first_replica and counts_in_norm(parameter, tp_group)
                 (self._counted if counts else self._copies).append(parameter.grad)
-        self._is_last = False
+        self._stages = stages
+        self._to_watch: set[nn.Module] = set()
         self._in_flight: list[InFlight] = []
         if dp_group is not None:
             for stage, part in zip(stages, of_stages, strict=True):
@@ -72,19 +73,20 @@ class GradientBuffer:
         if self.dp_group is not None:
             self._in_flight.append(all_reduce(part, self.dp_group, async_op=True))
 
-    def _reduce_behind(self, part: Tensor, _stage: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        if self._is_last:
+    def _reduce_behind(self, part: Tensor, stage: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        # Once: a stage that is recomputed runs its hooks again.
+        if stage in self._to_watch:
+            self._to_watch.remove(stage)
             inputs[0].register_hook(lambda _gradient: self._start_reduction(part))
 
     def start_microbatch(self, is_first: bool, is_last: bool) -> None:
         """The first microbatch overwrites the Linear weights' gradients, so only the others are zeroed."""
-        self._is_last = is_last
+        self._to_watch = set(self._stages if is_last else ())
         if is_first:
             self._added_to.zero_()
 
     def reduce(self) -> None:
         """Sums over the ranks: each has already divided its loss by the tokens of the global batch."""
-        self._is_last = False
         if self.tp_group is not None:
             distfp8.reduce_sequence_parallel_grads(self.model, self.tp_group)
         self._start_reduction(self._added_to)

@@ -1,6 +1,5 @@
-"""A run's checkpoints: `out_dir/checkpoints/step_<steps done>`."""
+"""Saves a run's checkpoints, and removes the old ones."""
 
-import re
 from pathlib import Path
 
 import torch.distributed as dist
@@ -11,19 +10,7 @@ from distfp8.train.config.arguments import settings_of
 from distfp8.train.console import complain
 from distfp8.train.run.outputs import sync_logs
 from distfp8.train.run.trainer import Trainer
-
-_NAME = re.compile(r"step_([0-9]+)")
-
-
-def step_folders(out_dir: Path) -> dict[Path, int]:
-    """With their steps, the oldest first."""
-    found = [(int(m[1]), path) for path in out_dir.glob("checkpoints/*") if (m := _NAME.fullmatch(path.name))]
-    return {path: step for step, path in sorted(found)}
-
-
-def saved_checkpoints(out_dir: Path) -> list[Path]:
-    """The oldest first, without those whose save did not finish."""
-    return [path for path in step_folders(out_dir) if is_complete(path)]
+from distfp8.train.saved_runs import saved_checkpoints, step_folders
 
 
 def _prune(out_dir: Path, keep: int, done: int) -> None:

@@ -18,6 +18,8 @@ from distfp8.train.data.corpus import Corpus
 from distfp8.train.errors import RunFailed, on_rank_0
 from distfp8.train.model.optimizer import learning_rate
 from distfp8.train.model.world import build_world
+from distfp8.train.pretrained.load import load_weights
+from distfp8.train.pretrained.run_files import record_files
 from distfp8.train.run.checkpoints import save_step
 from distfp8.train.run.metrics import MetricsLog, Record
 from distfp8.train.run.outputs import claim_out_dir, start_logs
@@ -111,12 +113,18 @@ def train(config: Config, corpus: Corpus) -> Path:
                 load_checkpoint(start.checkpoint, trainer.model, trainer.optimizer)
             except CheckpointError as error:
                 raise unreadable(error) from None
+        elif config.model.init_from is not None:
+            start = start._replace(
+                weights_from=load_weights(trainer.model, config.model, config.model.init_from)
+            )
         if start.step == config.train.steps:
             if dist.get_rank() == 0:
                 say(f"the run in {out_dir} has already finished its {start.step} steps")
             return out_dir
         # Only now, so that a resume that is refused leaves the folder as it was.
         on_rank_0(lambda: start_logs(out_dir, config, start.step, start.is_new))
+        if start.checkpoint is None:
+            on_rank_0(lambda: record_files(out_dir, config, corpus.tokenizer))
         if dist.get_rank() == 0:
             record_tuning(out_dir, world.device, start.step)
         if (source := debug_source(config)) is not None:

@@ -39,8 +39,9 @@ def describe(trainer: Trainer, out_dir: Path, start: Start) -> str:
     )
     if (tuning := tuning_in_use(world.device)) is not None:
         notes += f"tuning  {printable(str(tuning.path))}\n"
+    source = f"weights {printable(start.weights_from)}\n" if start.weights_from else ""
     return (
-        f"model   {size:,} parameters, {'bf16' if trainer.bf16 else 'fp32'}, {fp8}\n"
+        f"model   {size:,} parameters, {'bf16' if trainer.bf16 else 'fp32'}, {fp8}\n{source}"
         f"layout  TP={tp}{sequence_parallel} x DP={world.dp_size}{fsdp} on {world.device.type}\n"
         f"data    {trainer.corpus.name}: {len(trainer.corpus.tokens):,} tokens, "
         f"{trainer.tokens_per_step:,} a step\n{notes}"
@@ -49,11 +50,12 @@ def describe(trainer: Trainer, out_dir: Path, start: Start) -> str:
 
 
 def warn_of_records(data: DataConfig) -> None:
-    if paths := [path for path in data.path if Path(path).suffix.lower() in _RECORD_SUFFIXES]:
+    paths = [path for path in data.path + data.val_path if Path(path).suffix.lower() in _RECORD_SUFFIXES]
+    if paths and data.text_field is None:
         complain(
-            f"warning: data.path {printable(first_few(paths))} is read as plain text, so the model learns "
-            "the JSON or CSV itself, with its keys, quotes and escapes. To train on one field, save that as "
-            "text."
+            f"warning: {printable(first_few(paths))} is read as plain text, so the model learns "
+            "the JSON or CSV itself, with its keys, quotes and escapes. To train on one field of JSON "
+            "Lines, set data.text_field."
         )
 
 

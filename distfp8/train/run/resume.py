@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 from distfp8 import CheckpointError
 from distfp8.config_files import ConfigError
 from distfp8.debug.output.reader import LOG_NAME
-from distfp8.persistence.manifest import read_manifest
 from distfp8.train.config.arguments import KEYS, build_config, read_settings, settings_of, spelled
 from distfp8.train.config.schema import Config
 from distfp8.train.data.corpus import Corpus
 from distfp8.train.model.optimizer import learning_rate
-from distfp8.train.run.checkpoints import saved_checkpoints, step_folders
 from distfp8.train.run.metrics import METRICS
 from distfp8.train.run.outputs import RESOLVED_CONFIG
+from distfp8.train.saved_runs import HUGGINGFACE, extra_of, saved_checkpoints, step_folders
 
 # These say how a run is laid out and watched. The corpus is compared by its tokens, not by its path.
 _FREE_SECTIONS = ("out_dir", "device", "parallel", "eval", "checkpoint", "log", "debug")
@@ -24,8 +23,10 @@ _FREE_KEYS = (
     "fp8.all_gather",
     "data.path",
     "data.format",
+    "data.text_field",
+    "data.val_path",
+    "train.recompute",
 )
-_SAVED = {"steps_done", "skipped_in_a_row", "config", "corpus"}
 
 
 class Start(NamedTuple):
@@ -34,6 +35,8 @@ class Start(NamedTuple):
     # The steps just before `step` that were skipped.
     skipped: int = 0
     is_new: bool = False
+    # Where `model.init_from` has just taken the weights from.
+    weights_from: str | None = None
 
 
 def unreadable(error: CheckpointError) -> ConfigError:
@@ -43,7 +46,7 @@ def unreadable(error: CheckpointError) -> ConfigError:
 def _another_run(out_dir: Path, difference: str) -> ConfigError:
     return ConfigError(
         f"out_dir {out_dir} holds a run with {difference}; resume with its {RESOLVED_CONFIG}, or choose "
-        "another folder"
+        "another folder, where model.init_from can start from this run"
     )
 
 
@@ -64,17 +67,9 @@ def _check_config(out_dir: Path, saved: Mapping[str, Any], config: Config, done:
             continue
         if key != "train.steps" or not _may_change_steps(earlier, config, done):
             raise _another_run(out_dir, f"{key}={spelled(key, value)}, not {spelled(key, ours[key])}")
-
-
-def _extra_of(checkpoint: Path) -> dict[str, Any]:
-    try:
-        manifest = read_manifest(checkpoint)
-        extra = next(map(manifest.read_whole, manifest.versions("extra")), None)
-        if not isinstance(extra, dict) or not set(extra) >= _SAVED:
-            raise CheckpointError("the trainer did not save it")
-    except (CheckpointError, OSError) as error:
-        raise unreadable(CheckpointError(f"cannot load checkpoint {checkpoint}: {error}")) from None
-    return extra
+    if bool(earlier.data.val_path) != bool(config.data.val_path):
+        # Without one, the end of the corpus is not trained on.
+        raise _another_run(out_dir, f"{'a' if earlier.data.val_path else 'no'} data.val_path")
 
 
 def _stopped_before_first_checkpoint(out_dir: Path, config: Config) -> bool:
@@ -97,12 +92,17 @@ def _stopped_before_first_checkpoint(out_dir: Path, config: Config) -> bool:
 def starting_point(out_dir: Path, config: Config, corpus: Corpus) -> Start:
     """Raises ConfigError if the folder holds a run that this one does not continue. Changes nothing."""
     if checkpoints := saved_checkpoints(out_dir):
-        extra = _extra_of(checkpoints[-1])
+        try:
+            extra = extra_of(checkpoints[-1])
+        except CheckpointError as error:
+            raise unreadable(error) from None
         _check_config(out_dir, extra["config"], config, extra["steps_done"])
         if extra["corpus"] != corpus.fingerprint:
             raise _another_run(out_dir, f"other tokens than data.path gives now ({corpus.name})")
         return Start(checkpoints[-1], extra["steps_done"], extra["skipped_in_a_row"])
     traces = [name for name in (METRICS, LOG_NAME, RESOLVED_CONFIG) if (out_dir / name).exists()]
+    if (config.model.init_from or config.data.tokenizer) and (out_dir / HUGGINGFACE).exists():
+        traces.append(HUGGINGFACE)
     traces += [str(folder.relative_to(out_dir)) for folder in step_folders(out_dir)]
     if traces and not _stopped_before_first_checkpoint(out_dir, config):
         raise ConfigError(

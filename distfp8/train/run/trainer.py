@@ -33,13 +33,19 @@ class Trainer:
         sequence_parallel = config.parallel.sequence_parallel and world.tp_group is not None
         sharding = Sharding(world.tp_group, sequence_parallel, config.parallel.fsdp, config.fp8.all_gather)
         with world.device:
-            self.model = GPT(config.model, config.train.seq_len, sharding, config.fp8.cache_quantized_input)
+            self.model = GPT(
+                config.model,
+                config.train.seq_len,
+                sharding,
+                config.fp8.cache_quantized_input,
+                config.train.recompute,
+            )
         distfp8.set_tp_communication(
             self.model,
             pipelined=config.parallel.pipelined,
             fp8_reduce_scatter=config.parallel.fp8_reduce_scatter,
         )
-        if world.dp_group is not None:
+        if world.dp_group is not None and config.model.init_from is None:
             # One seed gives different numbers on GPUs of different sizes.
             for parameter in self.model.parameters():
                 dist.broadcast(parameter.detach(), group=world.dp_group, group_src=0)
@@ -48,7 +54,7 @@ class Trainer:
             shard_model(self.model, world)
             self.gradients = ShardedGradients(self.model, world)
         else:
-            stages = [*self.model.layers, self.model.lm_head]
+            stages = [*self.model.layers, *([] if config.model.tie_embeddings else [self.model.lm_head])]
             self.gradients = GradientBuffer(self.model, stages, world.tp_group, world.dp_group)
         self.optimizer = build_optimizer(self.model, config.optim)
 
