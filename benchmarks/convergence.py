@@ -51,9 +51,9 @@ def run(out: Path, name: str, seed: int, settings: list[str], rank: int = 0, sto
     """One rank of a run, and its records. The trainer resumes, or finds the run finished."""
     import torch.distributed as dist
 
-    from distfp8.train.resolve import resolve_config
     from distfp8.train.model.world import join_process_group
     from distfp8.train.preflight import preflight
+    from distfp8.train.resolve import resolve_config
     from distfp8.train.run.loop import train
 
     folder = out / "-".join([*name.replace(",", "").replace("=", "").split(), f"seed{seed}"])

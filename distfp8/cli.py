@@ -3,12 +3,15 @@
 import argparse
 import gc
 import signal
+import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from distfp8 import doctor
 from distfp8.debug import report
 from distfp8.debug.report.command import at_least_one
+from distfp8.persistence.serving import FORMATS
 
 
 def _train(options: argparse.Namespace) -> int:
@@ -47,6 +50,35 @@ def _add_train(commands: Any) -> None:
         help="a YAML file, then settings that replace its own",
     )
     parser.set_defaults(run=_train)
+
+
+def _export(options: argparse.Namespace) -> int:
+    from distfp8.config_files import ConfigError
+    from distfp8.train.export import export_run
+
+    try:
+        with warnings.catch_warnings():
+            # The report says the same.
+            warnings.filterwarnings("ignore", "transformers (refuses|silently misreads)")
+            print(export_run(options.source, options.out, options.format))
+    except ConfigError as error:
+        print(f"distfp8 export: {error}", file=sys.stderr)
+        return 2
+    return 0
+
+
+def _add_export(commands: Any) -> None:
+    parser = commands.add_parser(
+        "export",
+        help="write a run's model as a folder for transformers and vLLM",
+        description="Writes the weights of a trainer's checkpoint, with its config and tokenizer.",
+        epilog="example: distfp8 export runs/a exports/a --format compressed-tensors",
+        allow_abbrev=False,
+    )
+    parser.add_argument("source", metavar="RUN", help="a run's folder, or one of its checkpoints")
+    parser.add_argument("out", metavar="OUT", help="a folder that is new or empty")
+    parser.add_argument("--format", choices=FORMATS, default="fine-grained", help="default: %(default)s")
+    parser.set_defaults(run=_export)
 
 
 def _bench(options: argparse.Namespace) -> int:
@@ -117,6 +149,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="distfp8", description="FP8 training for parallel transformers.")
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
     _add_train(commands)
+    _add_export(commands)
     _add_bench_and_tune(commands)
     _add_report(commands)
     _add_doctor(commands)

@@ -2,6 +2,7 @@
 
 import io
 import json
+import shlex
 from contextlib import redirect_stderr, redirect_stdout
 from unittest import mock
 
@@ -30,7 +31,9 @@ class Stop(Exception):
 
 
 def config_of(out_dir, words):
-    return resolve_config([*SMALL.split(), f"out_dir={out_dir}", *words.split()])
+    # A model to start from has its own sizes.
+    small = [word for word in SMALL.split() if not ("init_from" in words and word.startswith("model."))]
+    return resolve_config([*small, f"out_dir={out_dir}", *shlex.split(words)])
 
 
 def run(out_dir, words="", stop_at=None):
