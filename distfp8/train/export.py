@@ -62,7 +62,7 @@ def _save_byte_tokenizer(folder: Path) -> None:
 
 
 def _add_files(run: SavedRun, folder: Path) -> None:
-    if run.files.is_dir():
+    if run.files:
         shutil.copytree(run.files, folder, ignore=shutil.ignore_patterns("config.json"), dirs_exist_ok=True)
     if run.reads_bytes:
         _save_byte_tokenizer(folder)

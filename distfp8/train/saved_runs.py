@@ -43,11 +43,15 @@ class SavedRun(NamedTuple):
     config: Config
 
     @property
-    def files(self) -> Path:
-        """The run's `huggingface` folder, which it has if it needs one."""
-        folder = self.checkpoint.resolve().parents[1] / HUGGINGFACE
-        if (self.config.model.init_from or self.config.data.tokenizer) and not folder.is_dir():
-            raise ConfigError(f"{folder} is missing, which has the tokenizer or config for {self.checkpoint}")
+    def files(self) -> Path | None:
+        """The run's `huggingface` folder. A run with neither a source nor a tokenizer has none."""
+        if not (self.config.model.init_from or self.config.data.tokenizer):
+            return None
+        # `checkpoints` may be a link out of the run's folder, and any other path a link into it.
+        inside = self.checkpoint.parent.name == "checkpoints"
+        folder = (self.checkpoint if inside else self.checkpoint.resolve()).parent.parent / HUGGINGFACE
+        if not (folder / "config.json").is_file():
+            raise ConfigError(f"{self.checkpoint} needs its run's config and tokenizer in {folder}")
         return folder
 
     @property

@@ -1,4 +1,5 @@
 import gzip
+import json
 import resource
 import tracemalloc
 from pathlib import Path
@@ -9,7 +10,7 @@ import pytest
 from distfp8.config_files import ConfigError
 from distfp8.train.config.arguments import parse_config
 from distfp8.train.data import corpus as data
-from distfp8.train.data import text
+from distfp8.train.data import documents, joined, text
 from distfp8.train.data.corpus import Corpus
 from training_runs import run
 
@@ -143,6 +144,54 @@ def test_only_text_to_convert_needs_room_and_a_full_disk_is_named(tmp_path, monk
     assert plain.tokens.tobytes() == BOOK.encode()
 
 
+def test_several_token_files_are_read_as_one(monkeypatch):
+    monkeypatch.setattr(joined, "_OPEN_FILES", 2)
+    parts = np.split(np.arange(1011), [3, 3, 7, 500])
+    for index, (part, dtype) in enumerate(zip(parts, ["u1", "i4", "i8", ">u2", "u8"], strict=True)):
+        np.save(f"{index}.npy", part.astype(dtype))
+    several, one = corpus("data.path=[0.npy, 1.npy, 2.npy, 3.npy, 4.npy]"), corpus()
+    assert several.fingerprint == one.fingerprint
+    for step in range(30):
+        np.testing.assert_array_equal(several.train_batch(step), one.train_batch(step))
+    np.testing.assert_array_equal(several.val_batch(3), one.val_batch(3))
+
+
+def test_with_a_validation_file_the_whole_corpus_trains():
+    np.save("held.npy", np.arange(5000, 5100))
+    tokens = corpus("data.val_path=held.npy")
+    validation = np.concatenate([tokens.val_batch(index) for index in range(4)])
+    assert (tokens.train_size, validation.min(), validation.max()) == (1011, 5000, 5099)
+
+
+@pytest.mark.parametrize(("encoding", "line_end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n\r\n")])
+@pytest.mark.parametrize("escaped", [True, False])
+def test_records_give_their_field_however_they_were_saved(encoding, line_end, escaped):
+    lines = [json.dumps({"id": 1, "body": body}, ensure_ascii=escaped) for body in (BOOK, "", "Fin")]
+    Path("a.jsonl").write_bytes(line_end.join(lines).encode(encoding))
+    tokens = corpus("data.path=[a.jsonl, a.jsonl]", "data.text_field=body").tokens
+    assert tokens.tobytes() == f"{BOOK}\n\nFin\n\n".encode() * 2
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (b'{"text": "cut', "needs a JSON object on each line: Unterminated string"),
+        (b'[{"text": "a"}]', "needs a JSON object on each line, not"),
+        (b'{"Text": "a", "id": 1}', r"has no field 'text'; it has \[Text, id\]"),
+        (b'{"text": null}', "must be a string, not null"),
+        (rb'{"text": "\ud83d"}', "half of a character"),
+        (b'{"text": "caf\xe9"}', "the byte 0xe9 is not UTF-8 text; save the file as UTF-8"),
+        ('{"text": "a"}'.encode("utf-16-le"), "the byte 0x00 is not UTF-8"),
+        (b" " * 99, "the line has 64 characters or more"),
+    ],
+)
+def test_a_bad_record_is_named_by_its_line(line, message, monkeypatch):
+    monkeypatch.setattr(documents, "_LONGEST_LINE", 64)
+    Path("a.jsonl").write_bytes(b'{"text": "fine"}\n\n' + line + b"\n")
+    with pytest.raises(ConfigError, match=f"a.jsonl:3: .*{message}"):
+        corpus("data.path=a.jsonl", "data.text_field=text")
+
+
 def test_builtin_validation_text_repeats_no_training_paragraph():
     tokens = Corpus(parse_config([]))
     training, validation = (
@@ -170,6 +219,12 @@ def test_builtin_validation_text_repeats_no_training_paragraph():
         ("data.path=odd.bin", "set data.format"),
         ("data.path=odd.bin data.format=uint16", "3 bytes, which is not a whole number of uint16"),
         ("data.path=[positions.npy,book.txt]", "text files or token files, but not both"),
+        ("data.val_path=gone.npy", "data.val_path: cannot read gone.npy"),
+        ("data.val_path=empty.txt", "too short: 0 of the 0 tokens in empty.txt are for validation"),
+        ("data.val_path=negative.npy", "token id -100 at position 0 of negative.npy"),
+        ("data.path=[positions.npy,negative.npy]", "token id -100 at position 1011 of 2 files"),
+        ("data.text_field=text", "data.text_field has no effect on the token file positions.npy"),
+        ("data.path=none data.text_field=text", "data.text_field needs a data.path"),
         ("data.path=[empty.txt,gone.txt]", "cannot read gone.txt"),
         ("data.path=gone.npy", "cannot read gone.npy"),
         ("data.path=.", "data.path: . is a folder or a pipe"),

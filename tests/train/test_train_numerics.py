@@ -110,6 +110,21 @@ def check_against_plain_training(words, max_norm):
     assert trainer.validation_loss().item() == pytest.approx(expected, rel=1e-5)
 
 
+def steps_and_passes(words):
+    """Two steps' losses and gradient norms, and how often the first block ran."""
+    small = "model.hidden_size=32 model.ffn_hidden_size=32 train.seq_len=8 train.micro_batch_size=4"
+    trainer, passes = new_trainer(f"{small} train.global_batch_size=12 {words}".split()), []
+    trainer.model.layers[0].register_forward_pre_hook(lambda *_: passes.append(1))
+    return [trainer.step(step, 0.01).tolist() for step in range(2)], len(passes)
+
+
+@pytest.mark.parametrize("words", ["", "parallel.tp=2", "parallel.fsdp=true fp8.all_gather=true"])
+def test_recompute_changes_no_bit(words, ranks):
+    words += " model.tie_embeddings=true model.qkv_bias=true"
+    results, passes = ranks(2).run(steps_and_passes, words)[0]
+    assert ranks(2).run(steps_and_passes, f"{words} train.recompute=true")[0] == (results, 2 * passes)
+
+
 @pytest.mark.parametrize(
     ("size", "words", "max_norm"),
     [

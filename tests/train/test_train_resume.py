@@ -4,7 +4,9 @@ import fcntl
 import os
 import shutil
 from collections import Counter
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 from distfp8.config_files import ConfigError
@@ -39,6 +41,27 @@ def test_a_run_that_stops_and_goes_on_logs_what_an_unbroken_one_does(size, words
     assert Counter(record["step"] for record in log(broken, "stats.jsonl")) == dict.fromkeys(range(6), 10)
     assert checkpoints(broken) == [4, 6]
     assert text_log(broken) == text_log(whole) and not list(broken.rglob("*.1"))
+
+
+def test_a_run_of_the_first_release_goes_on(ranks, tmp_path):
+    """Commit 1f9a86c logged four steps on one rank. Only the checkpoint after two is kept."""
+    folder = shutil.copytree(Path(__file__).with_name("run_of_1f9a86c"), tmp_path / "run")
+    np.save(tmp_path / "ids.npy", np.arange(400) ** 2 % 13)
+    expected = log(folder)
+    words = (
+        "model.vocab_size=16 model.hidden_size=8 model.ffn_hidden_size=8 model.num_heads=2 "
+        f"model.num_kv_heads=1 fp8.amax_history_len=4 train.steps=4 data.path={tmp_path}/ids.npy"
+    )
+    assert "resume  from" in ranks(1).run(run, folder, words)[0]
+    assert log(folder) == [pytest.approx(record, rel=1e-5) for record in expected]
+
+
+def test_a_resume_keeps_to_a_validation_file_or_to_none(ranks, tmp_path):
+    (tmp_path / "held.txt").write_text("Some other words. " * 9)
+    words = f"train.steps=3 data.val_path={tmp_path}/held.txt"
+    ranks(1).run(run, tmp_path / "run", words, 2)
+    assert "holds a run with a data.val_path" in ranks(1).run(run, tmp_path / "run", "train.steps=3")[0]
+    assert "validation loss" in ranks(1).run(run, tmp_path / "run", f"{words} train.recompute=true")[0]
 
 
 def test_a_run_goes_on_in_other_layouts(ranks, tmp_path):

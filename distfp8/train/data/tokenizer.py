@@ -29,7 +29,7 @@ def load_tokenizer(config: Config) -> Any:
         if run is None and os.path.isfile(source):
             return transformers.PreTrainedTokenizerFast(tokenizer_file=source)
         folder = source if run is None else str(run.files)
-        if (run and not run.config.data.tokenizer) or not has_tokenizer(folder):
+        if (run and not run.files) or not has_tokenizer(folder):
             raise ConfigError(f"data.tokenizer: found no tokenizer in {source}")
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     if not tokenizer.is_fast:

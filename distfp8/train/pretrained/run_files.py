@@ -15,14 +15,14 @@ _GENERATION = "generation_config.json"
 
 def config_of_run(run: SavedRun) -> dict[str, Any]:
     """The `config.json` of its model."""
-    base = read_json(str(run.files), "config.json") if run.files.is_dir() else None
+    base = read_json(str(run.files), "config.json") if run.files else None
     return transformers_config(run.config, base or {})
 
 
 def _of_source(source: str) -> tuple[dict[str, Any], Path | None]:
     """Its config, and the file of its settings for generation."""
     if run := find_run(source):
-        return config_of_run(run), run.files / _GENERATION if (run.files / _GENERATION).exists() else None
+        return config_of_run(run), model_file(str(run.files), _GENERATION) if run.files else None
     return stored_config(source), model_file(source, _GENERATION)
 
 
