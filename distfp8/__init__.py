@@ -9,6 +9,7 @@ from distfp8.memory.recompute import checkpoint
 from distfp8.nn.classic import ColumnParallelLinear, RowParallelLinear
 from distfp8.nn.communication import set_tp_communication
 from distfp8.nn.convert import convert, update_scales
+from distfp8.nn.coverage import coverage
 from distfp8.nn.dot_product_attention import DotProductAttention
 from distfp8.nn.grouped_linear import GroupedLinear
 from distfp8.nn.layernorm_linear import LayerNormLinear
@@ -38,6 +39,7 @@ from distfp8.scaling.autocast import (
     is_mxfp8_available,
 )
 from distfp8.scaling.recipe_state import RecipeState
+from distfp8.serving import export_fp8, import_fp8, matching_recipe
 
 if TYPE_CHECKING:
     from distfp8.nn.styles import ColwiseParallel, RowwiseParallel
@@ -74,14 +76,18 @@ __all__ = [
     "checkpoint",
     "clear_weight_caches",
     "convert",
+    "coverage",
     "debug",
     "distributed",
+    "export_fp8",
     "fp8",
     "fp8_autocast",
+    "import_fp8",
     "is_fp8_available",
     "is_fp8_block_scaling_available",
     "is_mxfp8_available",
     "load_checkpoint",
+    "matching_recipe",
     "offload_activations",
     "ops",
     "parallel_cross_entropy",
