@@ -64,4 +64,4 @@ def save_model(folder, name, **options):
 @torch.no_grad()
 def loss_of(model, batch):
     batch = torch.from_numpy(batch)
-    return torch.nn.functional.cross_entropy(model(batch[:, :-1]).logits.mT, batch[:, 1:]).item()
+    return model(batch, labels=batch).loss.item()

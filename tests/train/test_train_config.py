@@ -71,6 +71,11 @@ def test_llama_config_has_llamas_size_and_room_for_activations():
     assert size / config.parallel.tp * 18 < 40e9
 
 
+def test_the_smollm2_config_has_the_scales_of_its_export():
+    config = parse_config([str(ROOT / "configs/train/smollm2.yaml")])
+    assert build_recipe(config.fp8) == Float8RowwiseScaling(use_power_2_scales=False)
+
+
 def test_the_manual_lists_every_key():
     rows = re.findall(r"^\| `([a-z0-9_.]+)` \|", (ROOT / "docs/training.md").read_text(), re.MULTILINE)
     assert set(KEYS) <= set(rows)

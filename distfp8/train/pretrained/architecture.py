@@ -31,8 +31,9 @@ def stored_config(source: str) -> dict[str, Any]:
         raise ConfigError(f"model.init_from: {source} has neither a config.json nor a run's checkpoint")
     kind, classes = str(stored.get("model_type")), stored.get("architectures")
     if kind not in _CLASSES or classes not in (None, [], [_CLASSES[kind]]):
+        name = classes[0] if isinstance(classes, list) and classes else kind
         raise ConfigError(
-            f"model.init_from: {source} has the architecture {classes or kind}, and the trainer takes only "
+            f"model.init_from: {source} has the architecture {name}, and the trainer takes only "
             f"{', '.join(_CLASSES.values())}"
         )
     return stored

@@ -17,7 +17,14 @@ _PLAIN = ("F64", "F32", "F16", "BF16")
 # Both multiply: the fine-grained format's, and compressed-tensors'.
 _SCALES = ("_scale_inv", "_scale")
 # A server's scales for activations and its cache, and a table that older files hold.
-_NOT_WEIGHTS = (".input_scale", ".activation_scale", ".k_scale", ".v_scale", ".rotary_emb.inv_freq")
+_NOT_WEIGHTS = (
+    ".input_scale",
+    ".activation_scale",
+    ".q_scale",
+    ".k_scale",
+    ".v_scale",
+    ".rotary_emb.inv_freq",
+)
 
 
 class _Stored(NamedTuple):
