@@ -71,6 +71,11 @@ def test_llama_config_has_llamas_size_and_room_for_activations():
     assert size / config.parallel.tp * 18 < 40e9
 
 
+def test_the_smollm2_config_has_the_scales_of_its_export():
+    config = parse_config([str(ROOT / "configs/train/smollm2.yaml")])
+    assert build_recipe(config.fp8) == Float8RowwiseScaling(use_power_2_scales=False)
+
+
 def test_the_manual_lists_every_key():
     rows = re.findall(r"^\| `([a-z0-9_.]+)` \|", (ROOT / "docs/training.md").read_text(), re.MULTILINE)
     assert set(KEYS) <= set(rows)
@@ -188,6 +193,11 @@ def test_mistakes_in_a_file_name_their_line(text, message, tmp_path):
         ("model.num_heads=12", "model.hidden_size=128 must be a multiple of model.num_heads=12"),
         ("model.num_kv_heads=3", "model.num_heads=8 must be a multiple of model.num_kv_heads=3"),
         ("model.hidden_size=24", "RoPE needs an even"),
+        ("model.kv_channels=7", "RoPE needs an even model.kv_channels"),
+        ("model.qkv_bias=true model.qk_norm=true", "no architecture of an export has both"),
+        ("data.val_path=a.txt eval.every=0", "data.val_path has no effect with eval.every=0"),
+        ("data.val_path=a.txt data.val_fraction=0.1", "data.val_fraction has no effect"),
+        ("data.text_field=", "data.text_field must be a field's name or none"),
         ("model.vocab_size=64", "token id .* outside the vocabulary"),
         ("data.path=missing.txt", "data.path: cannot read missing.txt: No such file"),
         ("debug.config=missing.yaml", "missing.yaml"),

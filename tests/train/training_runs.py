@@ -2,15 +2,16 @@
 
 import io
 import json
+import shlex
 from contextlib import redirect_stderr, redirect_stdout
 from unittest import mock
 
 import torch.distributed as dist
 
 from distfp8.config_files import ConfigError
-from distfp8.train.config.arguments import parse_config
 from distfp8.train.data.corpus import Corpus
 from distfp8.train.errors import RunFailed
+from distfp8.train.resolve import resolve_config
 from distfp8.train.run.loop import train
 from distfp8.train.run.trainer import Trainer
 
@@ -30,7 +31,9 @@ class Stop(Exception):
 
 
 def config_of(out_dir, words):
-    return parse_config([*SMALL.split(), f"out_dir={out_dir}", *words.split()])
+    # A model to start from has its own sizes.
+    small = [word for word in SMALL.split() if not ("init_from" in words and word.startswith("model."))]
+    return resolve_config([*small, f"out_dir={out_dir}", *shlex.split(words)])
 
 
 def run(out_dir, words="", stop_at=None):
