@@ -4,7 +4,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from distfp8.loops.steps import TrainingSteps, checked_flag
+from distfp8.loops.steps import STATE_VERSION, TrainingSteps, checked_flag, checked_state
 from distfp8.nn.module import clear_weight_caches
 
 __all__ = ["Fp8Callback"]
@@ -21,10 +21,10 @@ class Fp8Callback(Callback):
         self._caches = False
 
     def state_dict(self) -> dict[str, Any]:
-        return {"steps": self._count}
+        return {"version": STATE_VERSION, "steps": self._count}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._count = state_dict["steps"]
+        self._count = checked_state(state_dict, "the checkpoint's Fp8Callback")["steps"]
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._steps = TrainingSteps(pl_module, trainer.world_size)

@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from distfp8 import _compat
-from distfp8.loops.steps import TrainingSteps, checked_flag
+from distfp8.loops.steps import STATE_VERSION, TrainingSteps, checked_flag, checked_state
 
 _FILE = "distfp8_steps.json"
 _attached: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
@@ -62,9 +62,9 @@ class _Hooks:
 
     def save(self, models: Any, weights: Any, folder: str) -> None:
         if self.writes:
-            Path(folder, _FILE).write_text(json.dumps({"steps": self.count}))
+            Path(folder, _FILE).write_text(json.dumps({"version": STATE_VERSION, "steps": self.count}))
 
     def load(self, models: Any, folder: str) -> None:
         if (file := Path(folder, _FILE)).exists():
-            self.count = json.loads(file.read_text())["steps"]
+            self.count = checked_state(json.loads(file.read_bytes()), str(file))["steps"]
             self.steps.resume_at(self.count)

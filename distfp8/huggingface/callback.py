@@ -13,7 +13,7 @@ from transformers import TrainerCallback
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
 
-from distfp8.loops.steps import TrainingSteps, checked_flag
+from distfp8.loops.steps import STATE_VERSION, TrainingSteps, checked_flag, checked_state
 from distfp8.nn.layer_kinds import named_modules
 from distfp8.nn.module import ModuleWithScales
 
@@ -31,7 +31,8 @@ class Fp8Callback(TrainerCallback, ExportableState):
 
     def state(self) -> dict[str, Any]:
         scales = {} if self._steps is None else _encoded_scales(self._steps.model)
-        return {"args": {"cache_weights": self.cache_weights}, "attributes": {}, "scales": scales}
+        for_trainer = {"args": {"cache_weights": self.cache_weights}, "attributes": {}}
+        return for_trainer | {"version": STATE_VERSION, "scales": scales}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: nn.Module, **_: Any) -> None:
         if args.n_gpu > 1:
@@ -58,7 +59,7 @@ class Fp8Callback(TrainerCallback, ExportableState):
         self._steps.cache_weights(False)
         name = type(self).__name__
         if args.load_best_model_at_end and state.best_model_checkpoint is not None:
-            best = json.loads(Path(state.best_model_checkpoint, TRAINER_STATE_NAME).read_text())
+            best = json.loads(Path(state.best_model_checkpoint, TRAINER_STATE_NAME).read_bytes())
             _restore_scales(model, best["stateful_callbacks"].get(name, {}))
         # For `trainer.save_state()`, which does not ask again.
         state.stateful_callbacks[name] = self.state()
@@ -78,7 +79,10 @@ def _encoded_scales(model: nn.Module) -> dict[str, str]:
 
 
 def _restore_scales(model: nn.Module, stored: dict[str, Any]) -> None:
-    modules, scales = _with_scales(model), stored.get("scales", {})
+    if not stored:  # The checkpoint was written without this callback.
+        return
+    modules = _with_scales(model)
+    scales = checked_state(stored, f"the Fp8Callback in {TRAINER_STATE_NAME}")["scales"]
     if unknown := [path for path in scales if path not in modules]:
         warnings.warn(
             f"the checkpoint has scales for {len(unknown)} layers that are not in FP8 now: {unknown[:4]}",

@@ -62,7 +62,7 @@ class _Checkpoint:
         self.name = name
         if (config := self.file("config.json")) is None:
             raise CheckpointError("it has no config.json")
-        quantization = json.loads(config.read_text()).get("quantization_config") or {}
+        quantization = json.loads(config.read_bytes()).get("quantization_config") or {}
         block: Block | None
         if (method := quantization.get("quant_method")) == "fp8":
             format, block = "fine-grained", Block(*quantization.get("weight_block_size") or PER_TENSOR)
@@ -76,7 +76,7 @@ class _Checkpoint:
             )
         self.block, self._suffix = block, FP8_FORMATS[format].scale_suffix
         index = self.file("model.safetensors.index.json")
-        names = sorted(set(json.loads(index.read_text())["weight_map"].values())) if index else None
+        names = sorted(set(json.loads(index.read_bytes())["weight_map"].values())) if index else None
         self._files: dict[str, Path] = {}
         self.fp8_keys: set[str] = set()
         for file_name in names or ["model.safetensors"]:

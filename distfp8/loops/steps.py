@@ -1,5 +1,8 @@
 """What a model in FP8 needs around each optimizer step."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch.distributed as dist
 from torch import nn
 
@@ -9,6 +12,9 @@ from distfp8.linear.state import LinearState, named_linear_states
 from distfp8.loops.pretrained import save_without_scales
 from distfp8.nn.convert import update_scales
 from distfp8.nn.module import clear_weight_caches
+
+# Of what an adapter adds to its tool's checkpoint. See docs/formats.md.
+STATE_VERSION = 1
 
 
 class TrainingSteps:
@@ -57,3 +63,11 @@ def checked_flag(cache_weights: bool) -> bool:
     if not isinstance(cache_weights, bool):
         raise TypeError(f"cache_weights must be True or False, not {cache_weights!r}")
     return cache_weights
+
+
+def checked_state(stored: Mapping[str, Any], place: str) -> Mapping[str, Any]:
+    if stored.get("version") != STATE_VERSION:
+        raise ValueError(
+            f"{place} has version {stored.get('version')!r}, and this distfp8 reads version {STATE_VERSION}"
+        )
+    return stored

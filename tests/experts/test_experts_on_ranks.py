@@ -1,6 +1,7 @@
 """Sharding does not change an expert's numbers: expert, tensor and data parallelism, and checkpoints."""
 
 import functools
+from pathlib import Path
 
 import pytest
 import torch
@@ -159,6 +160,17 @@ def test_a_checkpoint_loads_at_another_expert_parallel_size(ranks, tmp_path, sin
         for own, *found in run(tmp_path / "first", single, ep_size, 1, [2], True):
             for ours, theirs in zip(found, whole[1:], strict=True):
                 oracle.assert_close(ours, theirs[own])
+
+
+def test_a_stored_checkpoint_of_experts_still_loads():
+    """Two EP ranks saved it after one step. Never write it anew: it stands for the files that users have."""
+    layer = distfp8.GroupedLinear(2, 2, 2, bias=False)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=1.0)
+    distfp8.load_checkpoint(Path(__file__).with_name("format_1"), layer, optimizer)
+    # The weights began as 4 and 8. The inputs were 1 and 2, the output's gradient 1 and the rate 0.5.
+    assert [p.unique().item() for p in layer.parameters()] == [3.5, 7]
+    assert [optimizer.state[p]["momentum_buffer"].unique().item() for p in layer.parameters()] == [1, 2]
+    assert layer.fp8_meta["scaling_fwd"].scale.tolist() == [448, 448 / 4, 1, 448 / 2, 448 / 8, 1]
 
 
 def _replicas_with_their_own_scales(path, single, ep_size, loads):

@@ -4,6 +4,8 @@ import contextlib
 import copy
 import json
 import pickle
+from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -343,3 +345,45 @@ def test_the_manuals_samples(tmp_path, monkeypatch, word):
         assert all("lora" in row.name for row in distfp8.coverage(model).left_out)
     else:
         assert model.model.layers[0].mlp.up_proj.fp8_meta["scaling_fwd"].scale[0] != 1
+
+
+# What the adapters stored at version 1, after two steps. The layer had seen an input of 2 and a weight of 4.
+STORED = json.loads(Path(__file__).with_name("adapters_format_1.json").read_text())
+
+
+def resume_trainer(stored, folder):
+    model = distfp8.convert(torch.nn.Sequential(torch.nn.Linear(4, 4)), DELAYED)
+    state = SimpleNamespace(global_step=2, stateful_callbacks={"Fp8Callback": stored})
+    arguments = transformers.TrainingArguments(folder, use_cpu=True, report_to=[])
+    distfp8.huggingface.Fp8Callback().on_train_begin(arguments, state, None, model)
+    return model[0].fp8_meta["scaling_fwd"].scale[:2].tolist()
+
+
+def resume_accelerate(stored, folder):
+    accelerated(batches=[], save=folder)
+    (folder / "distfp8_steps.json").write_text(json.dumps(stored))
+    with logged_steps(folder / "log") as steps:
+        accelerated(batches=X[:2], resume=folder)
+    return steps
+
+
+def resume_lightning(stored, folder):
+    pytest.importorskip("lightning")
+    from distfp8.lightning import Fp8Callback
+
+    (callback := Fp8Callback()).load_state_dict(stored)
+    return callback.state_dict()["steps"]
+
+
+@pytest.mark.parametrize(
+    ("tool", "resume", "expected"),
+    [
+        ("trainer", resume_trainer, [448 / 2, 448 / 4]),
+        ("accelerate", resume_accelerate, [2]),
+        ("lightning", resume_lightning, 2),
+    ],
+)
+def test_version_1_is_read_and_a_later_one_refused(tmp_path, tool, resume, expected):
+    assert resume(STORED[tool], tmp_path / "first") == expected
+    with pytest.raises(ValueError, match="has version 2"):
+        resume(STORED[tool] | {"version": 2}, tmp_path / "later")
