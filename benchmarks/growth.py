@@ -4,7 +4,7 @@ The layers are tiny, so that the host's work shows. Each depth has processes of 
 """
 
 import cProfile
-import pstats
+import gc
 import tempfile
 import time
 import weakref
@@ -98,6 +98,7 @@ def training_step(layout: str, depth: int) -> Callable[[], None]:
 
 
 def _costs(step: Callable[[], None], rounds: int, census: Wire) -> tuple[float, int]:
+    gc.collect()  # Or the finalizers of earlier models might be counted.
     step()
     seconds = []
     for _ in range(rounds):
@@ -108,7 +109,8 @@ def _costs(step: Callable[[], None], rounds: int, census: Wire) -> tuple[float, 
         step()
     with census:
         step()
-    return min(seconds), pstats.Stats(profile).total_calls
+    # pstats keeps only one of the functions that share a name and a line, as all named tuples' do.
+    return min(seconds), sum(entry.callcount for entry in profile.getstats())
 
 
 def costs(layout: str, depth: int, rounds: int) -> Row:
