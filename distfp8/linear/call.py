@@ -9,6 +9,7 @@ from torch.distributed import ProcessGroup
 
 from distfp8.linear.hooks import Watchers
 from distfp8.linear.weights.cache import WeightCache
+from distfp8.linear.weights.precompute import PrecomputedWeight
 from distfp8.linear.weights.wgrad_queue import WgradQueue
 from distfp8.parallel.layout import Layout
 from distfp8.parallel.overlap import Communication
@@ -48,8 +49,11 @@ class Call:
     # Set if wgrad waits for `backward_dw`.
     wgrad_queue: WgradQueue | None = None
     # Both set if the weight's operands are cached.
-    cache: WeightCache | None = None
+    cache: WeightCache | PrecomputedWeight | None = None
     is_first_microbatch: bool | None = None
+    # Only the rowwise copy is kept. Backward makes the other, from those bytes if it `transposes_weight`.
+    keeps_one_copy: bool = False
+    transposes_weight: bool = False
 
     # FSDP2 frees the weight after forward, so backward casts it again and no whole copy is kept.
     recasts_weight: bool = False

@@ -93,7 +93,7 @@ def cast_inputs(call: Call, x: Source, weight: Weight, needs: Needs) -> tuple[Co
         # A later microbatch may need the transposed copy even if this one does not.
         both = (needs.input and not call.recasts_weight) or (call.cache is not None and call.training)
         x_copies, weight_copies = caster.quantize(
-            request, Request("weight", values, uses["weight"], True, both)
+            request, Request("weight", values, uses["weight"], True, both and not call.keeps_one_copy)
         )
         if call.cache is not None and not call.is_replay:
             call.cache.put(weight, uses["weight"], call.training, weight_copies)
@@ -102,6 +102,8 @@ def cast_inputs(call: Call, x: Source, weight: Weight, needs: Needs) -> tuple[Co
         for name, tensor, copies in (("activation", x, x_copies), ("weight", values, weight_copies)):
             if name in watchers and tensor is not None:
                 watchers[name](values_of(tensor), copies)
+    if call.transposes_weight:
+        weight_copies = Copies(weight_copies.rowwise, weight_copies.rowwise)
     return x_copies, weight_copies
 
 
@@ -129,7 +131,20 @@ def cast_again(call: Call, name: str, tensor: Source) -> Operand | None:
     return call.caster(False, call.saved_scales).quantize(request)[0].columnwise
 
 
-def weight_again(call: Call, weight: Weight) -> Operand | None:
+def _transposed(copy: QuantizedMatrix) -> QuantizedMatrix:
+    """Experts must have rows that need no padding."""
+    dense = kernels.transpose(QuantizedMatrix(copy.data, copy.scale_inv, copy.block))
+    return (
+        dense
+        if copy.groups is None
+        else QuantizedMatrix(dense.data, dense.scale_inv, copy.block, copy.groups, 1)
+    )
+
+
+def weight_again(call: Call, weight: Weight, saved: Operand | None) -> Operand | None:
+    """The operand of dgrad, from what forward has `saved` of it."""
+    if saved is not None:
+        return _transposed(saved) if call.transposes_weight and isinstance(saved, QuantizedMatrix) else saved
     if call.source is None:
         return cast_again(call, "weight", _joined(weight))
     supplied = call.source.operand(call, call.caster(False, call.saved_scales), True)

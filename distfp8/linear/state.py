@@ -16,13 +16,14 @@ from distfp8.compile.compiler_state import handle_to
 from distfp8.linear import hooks
 from distfp8.linear.call import Call, WeightSource
 from distfp8.linear.checks import LayerChecks
-from distfp8.linear.weights import main_grad
+from distfp8.linear.weights import main_grad, precompute
 from distfp8.linear.weights.cache import WeightCache
 from distfp8.linear.weights.wgrad_queue import WgradQueue
 from distfp8.memory import autograd_state, replay
 from distfp8.parallel.distributed_tensors import is_dtensor, layout_of_weight
 from distfp8.parallel.layout import Experts, Layout
 from distfp8.parallel.overlap import Communication
+from distfp8.quantization.plan import Cast
 from distfp8.recipe import Recipe
 from distfp8.scaling import dry_runs
 from distfp8.scaling.delayed import stored_scales
@@ -55,6 +56,7 @@ class LinearState:
         self.identity = LayerIdentity(name, in_features, out_features, layout, experts)
         self.scales = LayerScales(self.identity)
         self.weight_cache, self.wgrad_queue = WeightCache(), WgradQueue()
+        self.precomputed = precompute.PrecomputedWeight()
         self.weight_name = weight_name
         self.module: Callable[[], nn.Module | None] = lambda: None
         # What it follows outside `autocast`.
@@ -107,8 +109,13 @@ class LinearState:
         parts = [names for names in getattr(module, "_weight_names", ()) if names[0] == self.weight_name]
         return [getattr(module, name) for name in (parts[0] if parts else [self.weight_name])]
 
-    def forget_weight(self) -> None:
+    def forget_weight(self, until_next_pass: bool = False) -> None:
+        """With `until_next_pass`, the optimizer's copies keep their memory, and are then cast together."""
         self.weight_cache.clear()
+        if not until_next_pass:
+            self.precomputed.clear()
+        elif self.precomputed.owner is not None:
+            self.precomputed.owner.postpone()
         if self.source is not None:
             self.source.clear()
 
@@ -161,6 +168,8 @@ class LinearState:
                 self._begin_microbatch(call, False)
             if _compat.is_under_fsdp(module):
                 self._prepare_for_fsdp(call)
+            elif precompute.Precompute.any_was_built and call.training and module is not None:
+                self._use_precomputed(call, module._parameters.get(self.weight_name))
         if phase.recording:
             call.allow_replay()
             replay.record(phase, self, call)
@@ -242,6 +251,22 @@ class LinearState:
             if call.fuses_wgrad and call.training and self.overwrites_main_grad:
                 main_grad.start_step(self.parameter())
 
+    def _use_precomputed(self, call: Call, weight: Tensor | None) -> None:
+        """Not in a CUDA graph, whose replays would not notice a load."""
+        owner, uses = precompute.owner_of(weight), call.plan.uses["weight"]
+        if owner is None or weight is None or not weight.requires_grad or is_capturing():
+            return
+        if type(uses.rowwise) is not Cast or type(uses.columnwise) is not Cast:
+            return
+        if owner.keeps_one_copy[id(weight)] and "weight" not in (call.watchers or ()):
+            call.transposes_weight = precompute.can_transpose(uses, self.identity)
+            call.keeps_one_copy = call.transposes_weight or precompute.can_measure_in_backward(
+                uses.columnwise
+            )
+        is_first = bool(call.is_first_microbatch)
+        self.precomputed.begin(owner, weight, call.caster(True, None), call.keeps_one_copy, is_first)
+        call.cache, call.is_first_microbatch = self.precomputed, False
+
     def _prepare_for_fsdp(self, call: Call) -> None:
         if call.training and call.fuses_wgrad and not hasattr(self.parameter(), "main_grad"):
             raise RuntimeError(f"{call.name}: FSDP2 cannot reduce the gradients of fuse_wgrad_accumulation")
@@ -272,3 +297,7 @@ def update_converted(states: list[LinearState], group: torch.distributed.Process
             by_scope.setdefault(state.own_scope, []).append(state.scales)
     for scope, layers in by_scope.items():
         scope.update_scales(layers, group)
+    # An optimizer's step that came first has left its cast until the new scales are known.
+    for owner in dict.fromkeys(state.precomputed.owner for state in states):
+        if owner is not None:
+            owner.refresh_unless_waiting()

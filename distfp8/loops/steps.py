@@ -41,8 +41,9 @@ class TrainingSteps:
         clear_weight_caches(self.model)
 
     def end(self) -> None:
+        for _, state in named_linear_states(self.model):
+            state.forget_weight(until_next_pass=True)
         update_scales(self.model, self._group)
-        clear_weight_caches(self.model)
         debug.step()
 
     def resume_at(self, step: int) -> None:

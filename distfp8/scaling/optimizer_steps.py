@@ -8,7 +8,7 @@ import functools
 import weakref
 from typing import Protocol
 
-import torch
+from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from distfp8 import _compat
@@ -18,17 +18,17 @@ from distfp8.scaling.weak_set import SharedWeakSet
 
 
 class Listener(Protocol):
-    def stepped(self, parameters: set[int]) -> None:
+    def stepped(self, optimizer: Optimizer, parameters: set[int]) -> None:
         """`parameters` has the `id` of each that the optimizer holds."""
 
 
 _listeners: SharedWeakSet[Listener] = SharedWeakSet()
 _count = _sharded_count = 0
 # Optimizers whose step is in a CUDA graph. Nothing tells when that is replayed.
-captured: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()
+captured: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 
 
-def _stepped(optimizer: torch.optim.Optimizer, *_: object) -> None:
+def _stepped(optimizer: Optimizer, *_: object) -> None:
     global _count, _sharded_count
     _count += 1
     if is_capturing():
@@ -37,7 +37,7 @@ def _stepped(optimizer: torch.optim.Optimizer, *_: object) -> None:
     if listeners := _listeners.members():
         parameters = {id(p) for group in optimizer.param_groups for p in group["params"]}
         for listener in listeners:
-            listener.stepped(parameters)
+            listener.stepped(optimizer, parameters)
 
 
 @functools.cache

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Sequence
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from distfp8.capture import is_capturing
 from distfp8.quantization.plan import Uses
@@ -18,7 +19,7 @@ _UNSEEN_STEPS = (
 )
 
 
-def _stamp(weight: Sequence[Tensor], uses: Uses) -> tuple[object, ...]:
+def stamp(weight: Sequence[Tensor], uses: Uses) -> tuple[object, ...]:
     # The storage and not its address, which FSDP2 changes at will and differently on each rank.
     parts = [
         (
@@ -40,7 +41,7 @@ class WeightCache:
         # Who filled it last, and the `id` of each part of the weight.
         self._thread, self._parts = 0, set[int]()
 
-    def stepped(self, parameters: set[int]) -> None:
+    def stepped(self, optimizer: Optimizer, parameters: set[int]) -> None:
         """Any optimizer may hold this weight's master copy, but one in another thread has its own model."""
         if threading.get_ident() == self._thread or not self._parts.isdisjoint(parameters):
             self.clear()
@@ -60,10 +61,10 @@ class WeightCache:
                 warnings.warn(_UNSEEN_STEPS, stacklevel=1)
                 return None
             entry = entry or self._entries.get(True)
-        stamp, copies = entry or (None, None)
-        return copies if stamp == _stamp(weight, uses) else None
+        known, copies = entry or (None, None)
+        return copies if known == stamp(weight, uses) else None
 
     def put(self, weight: Sequence[Tensor], uses: Uses, training: bool, copies: Copies) -> None:
         optimizer_steps.tell(self)
         self._thread, self._parts = threading.get_ident(), set(map(id, weight))
-        self._entries[training] = _stamp(weight, uses), copies
+        self._entries[training] = stamp(weight, uses), copies

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from distfp8.scaling import optimizer_steps
 
@@ -44,6 +45,6 @@ class WgradQueue:
             if gradient is not None and part.requires_grad:
                 part.backward(gradient)
 
-    def stepped(self, parameters: set[int]) -> None:
+    def stepped(self, optimizer: Optimizer, parameters: set[int]) -> None:
         if self._waiting and id(self._waiting[0][1][0]) in parameters:
             warnings.warn(_FORGOTTEN, stacklevel=1)

@@ -9,7 +9,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
+from torch.optim import Optimizer
 
+from distfp8._compat import foreach_maximum_
 from distfp8.capture import is_capturing, refuse_capture
 from distfp8.checks.amax_group import check_in_step
 from distfp8.checks.layer_matching import Entry, match_layers
@@ -113,6 +115,8 @@ class LayerScales:
         # Tensors that have a scale from an update, and those that the next update gives one.
         self._scaled: set[str] = set()
         self.recorded: set[str] = set()
+        # That of a weight which the optimizer has cast, until the next update puts it into the history.
+        self.weight_amax: Tensor | None = None
         # Those whose last update may have given them their first, with their columns.
         self._in_doubt: dict[str, tuple[NewestAmax, range]] = {}
         # Those that an update has seen, be it all zeros.
@@ -133,11 +137,15 @@ class LayerScales:
     def scaled(self) -> set[str]:
         return {name for name in SLOT_OF if self.has_scale(name)}
 
-    def stepped(self, parameters: set[int]) -> None:
+    def stepped(self, optimizer: Optimizer, parameters: set[int]) -> None:
         weight = self.weight.parameter()
         if id(weight) in parameters:
             self.weight.take()
         self.steps.count(id(weight) in parameters, weight is None or not weight.requires_grad)
+
+    def record_weight(self, amax: Tensor) -> None:
+        self.weight_amax = amax
+        self.recorded.add("weight")
 
     def row_in(self, table: "ScaleTable") -> Row:
         if table not in self.rows:
@@ -200,6 +208,7 @@ class LayerScales:
             self.announce_move()
             self.home = saved
         self._scaled, self.recorded, self._in_doubt = scaled, set(), {}
+        self.weight_amax = None
         self.weight.note_restore(change)
         optimizer_steps.tell(self)
 
@@ -209,6 +218,7 @@ class LayerScales:
             if row is not None:
                 row.clear()
         self._scaled, self.recorded, self.updated, self._in_doubt = set(), set(), set(), {}
+        self.weight_amax = None
         self.weight.forget()
 
     def note_new_weight(self) -> None:
@@ -252,6 +262,7 @@ class ScaleTable:
         self.updated_by = updated_by
         self.banks = [ScaleBank(recipe, direction, device) for direction in (FORWARD, BACKWARD)]
         self.waiting: tuple[set[LayerScales], set[LayerScales]] = (set(), set())
+        self.forward_updates = 0
         self._rows: list[weakref.ref[Row] | None] = []
         # The rows in the group's message, in order. They stay there even when their layers are gone,
         # because ranks collect garbage at different times.
@@ -318,6 +329,9 @@ class ScaleTable:
         waiting = sorted(self.waiting[direction], key=lambda layer: layer.identity.serial)
         self.waiting[direction].clear()
         bank, indices = self.banks[direction], [layer.row_in(self).indices for layer in waiting]
+        if direction == FORWARD:
+            self.forward_updates += 1
+            self._record_weights([layer for layer in waiting if layer.weight_amax is not None])
         by_tp_group: dict[ProcessGroup, list[int]] = {}
         for layer, own in zip(waiting, indices, strict=True):
             layout = layer.identity.layout
@@ -336,6 +350,13 @@ class ScaleTable:
             indices = list(dict.fromkeys(self._shared + indices))
         self._note_update(direction, waiting)
         bank.update(indices)
+
+    def _record_weights(self, layers: list[LayerScales]) -> None:
+        if layers:
+            newest = [layer.rows[self].scale_and_amax("weight")[1] for layer in layers]
+            foreach_maximum_(newest, [layer.weight_amax for layer in layers])  # type: ignore[misc]
+        for layer in layers:
+            layer.weight_amax = None
 
     def _note_update(self, direction: int, layers: list[LayerScales]) -> None:
         """A tensor of zeros gives no scale, so it must not end a warm start."""
