@@ -5,7 +5,7 @@ INSTALLED := .venv/.installed
 NEWEST_MEGATRON := 0.21.0
 SECOND_MEGATRON := .venv/newest-megatron/megatron_core-$(NEWEST_MEGATRON).dist-info
 
-.PHONY: train quick test lint bench gpu-check
+.PHONY: train quick test lint bench convergence gpu-check
 
 # ARGS takes a config file and key=value overrides: make train ARGS="train.steps=200"
 train: $(INSTALLED)
@@ -29,6 +29,10 @@ lint: $(INSTALLED)
 # The CPU figures of the docs, in runs/bench. ARGS="--only growth communication" runs parts.
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/bench.py $(ARGS)
+
+# The loss under each recipe, in runs/convergence. ARGS="--group optimizer" runs another group.
+convergence: $(INSTALLED)
+	$(BIN)/python benchmarks/convergence.py $(ARGS)
 
 # Installs nothing. The machine's own torch and triton are used if it has them, else those in .venv.
 HAS_TORCH = $(PYTHON) -c "import importlib.util as u, sys; sys.exit(not u.find_spec('torch'))"

@@ -6,7 +6,6 @@ Each part is a script that prints Markdown, and also runs by itself. Timed parts
 import argparse
 import json
 import re
-import shutil
 import sys
 import tempfile
 import time
@@ -27,7 +26,6 @@ PARTS = {
     "debugger": "The debugger",
     "report_cost": "The report",
     "trainer_time": "The trainer",
-    "convergence": "Convergence",
 }
 # These only count, so they share the machine.
 UNTIMED = ("traffic", "saved_bytes", "peak_memory")
@@ -44,16 +42,12 @@ def rows_of(markdown: str) -> list[Row]:
     return [dict(zip(header, map(_value, line), strict=True)) for line in lines]
 
 
-def _run(name: str, scratch: Path, out: Path) -> Row:
+def _run(name: str, scratch: Path) -> Row:
     print(f"Running {name}", flush=True)
     command, output = [sys.executable, str(FOLDER / f"{name}.py")], scratch / f"{name}.md"
-    # In an old folder, it would report the runs of older code.
-    command += ["--out", str(scratch / name)] * (name == "convergence")
     started = time.monotonic()
     settings = {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "0", "DISTFP8_BACKEND": ""}
     problem = processes.run(command, output, PART_SECONDS, scratch / f"{name}.log", **settings)
-    for file in scratch.glob(f"{name}/{name}.*"):
-        shutil.copy(file, out)
     # The machine is described once, at the top.
     text = _TABLE.sub(lambda found: found[0] * (not found[0].startswith("| CPU | cores")), output.read_text())
     return {
@@ -96,9 +90,7 @@ def main() -> int:
     results: Row = {"machine": machine("cpu"), "parts": {}}
     with tempfile.TemporaryDirectory() as folder:
         for turn in filter(None, turns):
-            found = processes.side_by_side(
-                lambda name: _run(name, Path(folder), options.out), turn, len(turn)
-            )
+            found = processes.side_by_side(lambda name: _run(name, Path(folder)), turn, len(turn))
             results["parts"] |= zip(turn, found, strict=True)
             results["seconds"] = round(time.monotonic() - started)
             text = _write(results, Path(folder), options.out)
