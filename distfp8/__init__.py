@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from distfp8 import _pickles, debug, distributed, fp8, ops, recipe
+from distfp8 import _pickles, debug, distributed, fp8, ops, optim, recipe
 from distfp8.loss.cross_entropy import parallel_cross_entropy
 from distfp8.memory.offload import offload_activations
 from distfp8.memory.recompute import checkpoint
@@ -22,6 +22,7 @@ from distfp8.nn.padding import Fp8Padding, Fp8Unpadding
 from distfp8.nn.rotary import RotaryPositionEmbedding
 from distfp8.nn.sequence_parallel import reduce_sequence_parallel_grads
 from distfp8.nn.transformer_layer import TransformerLayer
+from distfp8.optim.clipping import clip_grad_norm_
 from distfp8.persistence import CheckpointError, load_checkpoint, save_checkpoint
 from distfp8.quantization.quantizers import (
     Float8BlockQuantizer,
@@ -75,6 +76,7 @@ __all__ = [
     "autocast",
     "checkpoint",
     "clear_weight_caches",
+    "clip_grad_norm_",
     "convert",
     "coverage",
     "debug",
@@ -90,6 +92,7 @@ __all__ = [
     "matching_recipe",
     "offload_activations",
     "ops",
+    "optim",
     "parallel_cross_entropy",
     "recipe",
     "reduce_sequence_parallel_grads",

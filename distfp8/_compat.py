@@ -41,6 +41,7 @@ assert_async = torch._assert_async
 flash_attention = torch.ops.aten._flash_attention_forward
 foreach_copy_, foreach_mul_ = torch._foreach_copy_, torch._foreach_mul_
 foreach_maximum_, foreach_zero_ = torch._foreach_maximum_, torch._foreach_zero_
+foreach_norm = torch.ops.aten._foreach_norm
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 base_of_view = operator.attrgetter("_base")
 

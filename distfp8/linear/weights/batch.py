@@ -13,7 +13,8 @@ from distfp8.parallel.layout import Experts, Layout
 from distfp8.quantization.plan import Cast, Reach, Uses
 from distfp8.scaling.requests import Copies
 from distfp8_kernels import PER_TENSOR, Block, QuantizedMatrix, aligned
-from distfp8_kernels.multi_cast import CastJob, MultiCast
+from distfp8_kernels.multi_cast import MultiCast
+from distfp8_kernels.multi_cast_jobs import CastJob
 
 _Groups = tuple[ProcessGroup, ...]
 
@@ -34,6 +35,8 @@ class Recast(NamedTuple):
 def fits_batch(weight: Sequence[Tensor], uses: Uses, has_experts: bool) -> bool:
     """A launch takes each part and each expert as a matrix of its own, so no block may lie across two."""
     sides = [side for cast in uses if isinstance(cast, Cast) for side in cast.block if side is not None]
+    if any(1 not in part.stride()[-2:] for part in weight):
+        return False
     if has_experts:
         return all(cast.block.cols is None or cast.block.cols >= 16 for cast in uses)  # type: ignore[union-attr]
     return not any(len(part) % max(16, *sides, 1) for part in weight[:-1])

@@ -27,8 +27,8 @@ _OWNER = "_distfp8_precompute"
 # A layer that has not trained in this many steps loses its copies.
 _IDLE_STEPS = 4
 _ALONE = (
-    "a weight whose parts or experts are not whole blocks is cast by its layer once a step, and not by the "
-    "optimizer"
+    "a weight whose parts are not whole blocks, or that has no contiguous axis, is cast once a step by its "
+    "layer, and not by the optimizer"
 )
 
 
@@ -154,8 +154,7 @@ class Precompute:
         return set, ()
 
     def claim(self, parameters: Iterable[tuple[Tensor, bool]]) -> None:
-        """All that the optimizer now holds, each with whether only its rowwise copy is kept."""
-        self.keeps_one_copy = {}
+        """Each comes with whether only its rowwise copy is kept."""
         for parameter, one_copy in parameters:
             self.keeps_one_copy[id(parameter)] = one_copy
             vars(parameter)[_OWNER] = self

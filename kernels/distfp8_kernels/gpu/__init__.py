@@ -3,9 +3,9 @@
 The casts take producers as well as tensors.
 """
 
-from distfp8_kernels.gpu import cross_entropy, dropout
+from distfp8_kernels.gpu import adamw, cross_entropy, dropout
 from distfp8_kernels.gpu.attention import rotary
-from distfp8_kernels.gpu.casts import partial_exchange
+from distfp8_kernels.gpu.casts import multi_cast, partial_exchange
 from distfp8_kernels.gpu.casts.absolute_max import amax
 from distfp8_kernels.gpu.casts.block_cast import block_amax, cast_blocks
 from distfp8_kernels.gpu.casts.cast_transpose import cast, transpose

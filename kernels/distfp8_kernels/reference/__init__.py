@@ -1,5 +1,6 @@
 """What each kernel computes, in plain PyTorch. CPU ranks run this, and small layers pay for each op."""
 
+from distfp8_kernels.reference import adamw, multi_cast
 from distfp8_kernels.reference.casts import (
     amax,
     block_amax,
