@@ -15,6 +15,7 @@ from distfp8.nn.grouped_linear import GroupedLinear
 from distfp8.nn.layernorm_linear import LayerNormLinear
 from distfp8.nn.layernorm_mlp import LayerNormMLP
 from distfp8.nn.linear import Linear
+from distfp8.nn.model_init import fp8_model_init, quantized_model_init
 from distfp8.nn.module import clear_weight_caches, reset_scales
 from distfp8.nn.multihead_attention import MultiheadAttention
 from distfp8.nn.norms import LayerNorm, RMSNorm
@@ -84,6 +85,7 @@ __all__ = [
     "export_fp8",
     "fp8",
     "fp8_autocast",
+    "fp8_model_init",
     "import_fp8",
     "is_fp8_available",
     "is_fp8_block_scaling_available",
@@ -94,6 +96,7 @@ __all__ = [
     "ops",
     "optim",
     "parallel_cross_entropy",
+    "quantized_model_init",
     "recipe",
     "reduce_sequence_parallel_grads",
     "reset_scales",

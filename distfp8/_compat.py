@@ -121,6 +121,8 @@ def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
 
 # The names under which torch.compile and activation checkpointing keep the module that they wrap.
 WRAPPED_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module")
+# The attribute that makes an instance of a tensor subclass an `nn.Parameter`.
+IS_PARAMETER = "_is_param"
 buffers = operator.attrgetter("_buffers")
 
 

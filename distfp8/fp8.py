@@ -1,5 +1,6 @@
 """The names that scripts import from `transformer_engine.pytorch.fp8`."""
 
+from distfp8.nn.model_init import fp8_model_init, quantized_model_init
 from distfp8.recipe import DelayedScaling, Format, Recipe
 from distfp8.scaling.autocast import (
     fp8_autocast,
@@ -19,7 +20,9 @@ __all__ = [
     "check_mxfp8_support",
     "check_nvfp4_support",
     "fp8_autocast",
+    "fp8_model_init",
     "get_default_fp8_recipe",
+    "quantized_model_init",
 ]
 
 

@@ -297,6 +297,15 @@ def test_a_wrapper_sees_operators_and_does_not_spread_its_class():
     assert type(result) is torch.Tensor and result.dtype == torch.int8 and result.tolist() == [-7, -7]
 
 
+def test_is_parameter():
+    wrapper = _compat.new_wrapper(
+        type("Blank", (_compat.WrapperTensor,), {"__torch_dispatch__": print}), (2,)
+    )
+    assert not isinstance(wrapper, torch.nn.Parameter)
+    setattr(wrapper, _compat.IS_PARAMETER, True)
+    assert isinstance(wrapper, torch.nn.Parameter)
+
+
 def test_written_by():
     assert _compat.written_by(aten.add.Tensor, ("a", "b"), {}) == []
     assert _compat.written_by(aten.view.default, ("a", [1]), {}) == []

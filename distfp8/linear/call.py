@@ -1,5 +1,6 @@
 """The decisions of one forward pass of one layer."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -10,6 +11,7 @@ from torch.distributed import ProcessGroup
 from distfp8.linear.hooks import Watchers
 from distfp8.linear.weights.cache import WeightCache
 from distfp8.linear.weights.precompute import PrecomputedWeight
+from distfp8.linear.weights.stored import StoredOperands
 from distfp8.linear.weights.wgrad_queue import WgradQueue
 from distfp8.parallel.layout import Layout
 from distfp8.parallel.overlap import Communication
@@ -55,8 +57,12 @@ class Call:
     keeps_one_copy: bool = False
     transposes_weight: bool = False
 
-    # FSDP2 frees the weight after forward, so backward casts it again and no whole copy is kept.
+    # Set if the weight exists only in FP8.
+    stored: StoredOperands | None = None
+    # Backward casts the weight again, so that no copy is kept: under FSDP2, and if the weight is frozen.
     recasts_weight: bool = False
+    # The Parameters of a frozen weight, with the versions that forward saw.
+    frozen: Sequence[tuple[Tensor, int]] = ()
     fp8_all_gather: bool = False
     # Set if the weight is a placeholder, with the scales under which it was supplied.
     source: "WeightSource | None" = None

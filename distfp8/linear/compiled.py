@@ -69,10 +69,14 @@ def _real_weight(
     if in_backward and (call.fuses_wgrad or call.wgrad_queue is not None):
         # The graph may hand in an alias of the Parameter, without its `grad` and `main_grad`.
         return state.parameters()
-    if state.source is not None and parts[0].dim() == 1:
+    if parts[0].dim() != 1:
+        return parts
+    if state.source is not None:
         # Of a placeholder, an operator gets only the handle.
         return [state.source.placeholder(parts[0].dtype)]
-    return parts
+    # Of a weight that exists only in FP8, it gets nothing.
+    weight: list[Any] = state.parameters()
+    return [part.mT if part.is_transposed else part for part in weight]
 
 
 def _with_real_weights(

@@ -13,6 +13,7 @@ from distfp8.linear.chain import Chain, ChainTensors
 from distfp8.linear.state import LinearState
 from distfp8.linear.steps import Activation, LinearStep, Norm
 from distfp8.quantization.plan import Cast, Plan
+from distfp8.quantization.weight import Float8Weight
 from distfp8.scaling.delayed.state import LayerScales
 from distfp8.scaling.scope import this_thread
 
@@ -38,6 +39,11 @@ def exported_call(state: LinearState, dtype: torch.dtype) -> Call:
     name = state.identity.name
     if state.identity.layout.group is not None or state.source is not None:
         raise RuntimeError(f"{name} is sharded, which an exported program cannot be. Export a whole copy.")
+    if isinstance(state.scales.weight.parameter(), Float8Weight):
+        raise RuntimeError(
+            f"{name} has a weight that exists only in FP8, which an exported program cannot hold. Load its "
+            "state_dict into an ordinary layer, and export that."
+        )
     if state.identity.experts is not None:
         raise RuntimeError(f"{name} has experts, whose token counts an exported program cannot follow")
     if hooks.installed is not None and state.is_watched:

@@ -8,7 +8,10 @@ from torch import Tensor, nn
 
 import distfp8_kernels as kernels
 from distfp8.linear.call import Call, WeightSource
-from distfp8.quantization.plan import Cast, Slot
+from distfp8.linear.weights.stored import StoredOperands, changed_in_place
+from distfp8.quantization.plan import Cast, Slot, Uses
+from distfp8.quantization.stored import transposed
+from distfp8.quantization.weight import Float8Weight
 from distfp8.scaling.caster import Caster
 from distfp8.scaling.delayed.updates import await_gradient
 from distfp8.scaling.requests import Copies, Request, transpose, values_of
@@ -77,6 +80,22 @@ def _weight_values(call: Call, weight: Weight) -> Tensor:
     return call.source.whole()
 
 
+def _stored_copies(
+    stored: StoredOperands, caster: Caster, uses: Uses, for_dgrad: bool, is_watched: bool
+) -> Copies:
+    """A slot that is not the stored one gets the decoded values. Backward makes what it can by itself."""
+    rowwise = stored.rowwise() if stored.fits(uses.rowwise, False) else None
+    columnwise, casts_columnwise = None, False
+    if for_dgrad and uses.columnwise is not None:
+        fits = stored.fits(uses.columnwise, True)
+        columnwise = stored.columnwise() if fits and is_watched else None
+        casts_columnwise = columnwise is None and (is_watched or not fits)
+    if rowwise is not None and not casts_columnwise:
+        return Copies(rowwise, columnwise)
+    (made,) = caster.quantize(Request("weight", stored.decoded(), uses, rowwise is None, casts_columnwise))
+    return Copies(rowwise or made.rowwise, columnwise or made.columnwise)
+
+
 def cast_inputs(call: Call, x: Source, weight: Weight, needs: Needs) -> tuple[Copies, Copies]:
     """The operands of the activation and of the weight."""
     caster, uses = call.caster(call.training and not call.is_replay, call.saved_scales), call.plan.uses
@@ -84,8 +103,14 @@ def cast_inputs(call: Call, x: Source, weight: Weight, needs: Needs) -> tuple[Co
     request = Request("activation", x, uses["activation"], True, needs.weight)
     if call.fp8_all_gather or type(weight[0]) is not nn.Parameter:
         call.source = _source_of(call, weight)
+        if type(weight[0]) is Float8Weight:
+            call.stored = StoredOperands(weight, call.scales.identity, call.groups is not None)
     weight_copies = _weight_at_hand(call, caster, weight) if call.cache or call.source else None
-    if weight_copies is not None:
+    if call.stored is not None:
+        values = call.stored.decoded() if watchers and "weight" in watchers else None
+        (x_copies,) = caster.quantize(request)
+        weight_copies = _stored_copies(call.stored, caster, uses["weight"], needs.input, values is not None)
+    elif weight_copies is not None:
         values = _weight_values(call, weight) if watchers and "weight" in watchers else None
         (x_copies,) = caster.quantize(request)
     else:
@@ -131,20 +156,16 @@ def cast_again(call: Call, name: str, tensor: Source) -> Operand | None:
     return call.caster(False, call.saved_scales).quantize(request)[0].columnwise
 
 
-def _transposed(copy: QuantizedMatrix) -> QuantizedMatrix:
-    """Experts must have rows that need no padding."""
-    dense = kernels.transpose(QuantizedMatrix(copy.data, copy.scale_inv, copy.block))
-    return (
-        dense
-        if copy.groups is None
-        else QuantizedMatrix(dense.data, dense.scale_inv, copy.block, copy.groups, 1)
-    )
-
-
 def weight_again(call: Call, weight: Weight, saved: Operand | None) -> Operand | None:
     """The operand of dgrad, from what forward has `saved` of it."""
     if saved is not None:
-        return _transposed(saved) if call.transposes_weight and isinstance(saved, QuantizedMatrix) else saved
+        return transposed(saved) if call.transposes_weight and isinstance(saved, QuantizedMatrix) else saved
+    if (stored := call.stored) is not None:
+        stored.check_unchanged()
+        copy = stored.columnwise() if stored.fits(call.plan.uses["weight"].columnwise, True) else None
+        return copy or cast_again(call, "weight", stored.decoded())
+    if any(part._version != version for part, version in call.frozen):
+        raise changed_in_place(call.name)
     if call.source is None:
         return cast_again(call, "weight", _joined(weight))
     supplied = call.source.operand(call, call.caster(False, call.saved_scales), True)

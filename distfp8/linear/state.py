@@ -16,7 +16,7 @@ from distfp8.compile.compiler_state import handle_to
 from distfp8.linear import hooks
 from distfp8.linear.call import Call, WeightSource
 from distfp8.linear.checks import LayerChecks
-from distfp8.linear.weights import main_grad, precompute
+from distfp8.linear.weights import main_grad, precompute, stored
 from distfp8.linear.weights.cache import WeightCache
 from distfp8.linear.weights.wgrad_queue import WgradQueue
 from distfp8.memory import autograd_state, replay
@@ -24,6 +24,7 @@ from distfp8.parallel.distributed_tensors import is_dtensor, layout_of_weight
 from distfp8.parallel.layout import Experts, Layout
 from distfp8.parallel.overlap import Communication
 from distfp8.quantization.plan import Cast
+from distfp8.quantization.weight import Float8Weight
 from distfp8.recipe import Recipe
 from distfp8.scaling import dry_runs
 from distfp8.scaling.delayed import stored_scales
@@ -138,7 +139,8 @@ class LinearState:
         this_thread.layers_run += 1
         phase, module = autograd_state.current_phase(grad_enabled), self.module()
         block = block or this_thread.scope
-        scope, layout = block.for_layer(self.own_scope), self._layout(module)
+        weight = None if module is None else module._parameters.get(self.weight_name)
+        scope, layout = block.for_layer(self.own_scope), self._layout(weight)
         call = Call(
             scope.plan(self.identity), self.scales, layout, self.communication, dtype, layout.runs(shape)
         )
@@ -151,6 +153,8 @@ class LinearState:
         elif dry_runs.is_dry_run() or (device == _META and self.scales.are_real()):
             self._leave_no_trace(call, scope, shape, device)
         else:
+            if type(weight) is Float8Weight:
+                stored.check_recipe(weight, scope.recipe, call.plan, self.identity)
             if block.group or scope.group or layout.group or fuse_wgrad or delay_wgrad:
                 self.checks.run(self, call, block, scope, shape, device)
             if scope.recipe is not None and (call.training or self.recipe is None):
@@ -162,14 +166,21 @@ class LinearState:
                 call.plan, call.watchers = hooks.installed(
                     self.identity, call.plan, call.training, shape, call.groups
                 )
+            is_frozen = weight is not None and not weight.requires_grad and self._is_frozen()
             if is_first_microbatch is not None:
                 self._begin_microbatch(call, is_first_microbatch)
-            elif self.caches_weight and call.training:
+            elif self.caches_weight and call.training and (self.fp8_all_gather or not is_frozen):
                 self._begin_microbatch(call, False)
-            if _compat.is_under_fsdp(module):
+            if type(weight) is Float8Weight:
+                call.cache = None
+                if call.watchers is not None:
+                    stored.check_debugger(call.plan, call.watchers, scope.plan(self.identity), self.identity)
+            elif _compat.is_under_fsdp(module):
                 self._prepare_for_fsdp(call)
+            elif is_frozen:
+                self._keep_no_copy(call)
             elif precompute.Precompute.any_was_built and call.training and module is not None:
-                self._use_precomputed(call, module._parameters.get(self.weight_name))
+                self._use_precomputed(call, weight)
         if phase.recording:
             call.allow_replay()
             replay.record(phase, self, call)
@@ -193,9 +204,8 @@ class LinearState:
             return Groups.unchecked(torch.full((experts,), rows // experts, device=device), rows)
         return groups
 
-    def _layout(self, module: nn.Module | None) -> Layout:
+    def _layout(self, weight: Tensor | None) -> Layout:
         """A weight that `parallelize_module` has made a DTensor tells its own."""
-        weight = None if module is None else module._parameters.get(self.weight_name)
         if type(weight) is not nn.Parameter and is_dtensor(weight):
             if self.identity.experts is not None:
                 raise ValueError(
@@ -250,6 +260,18 @@ class LinearState:
             self.weight_cache.discard(call.training)
             if call.fuses_wgrad and call.training and self.overwrites_main_grad:
                 main_grad.start_step(self.parameter())
+
+    def _is_frozen(self) -> bool:
+        return not any(part.requires_grad for part in self.parameters())
+
+    def _keep_no_copy(self, call: Call) -> None:
+        """Of a frozen weight. It has no gradient or optimizer state, beside which a copy would be small."""
+        if not call.training or call.cache is not None or not call.can_cast_again("weight"):
+            return
+        parts = self.parameters()
+        if not any(part.is_inference() for part in parts):
+            call.recasts_weight, call.saved_scales = True, {}
+            call.frozen = [(part, part._version) for part in parts]
 
     def _use_precomputed(self, call: Call, weight: Tensor | None) -> None:
         """Not in a CUDA graph, whose replays would not notice a load."""

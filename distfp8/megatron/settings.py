@@ -10,6 +10,7 @@ from typing import Any
 from megatron.core import parallel_state
 
 from distfp8 import recipe
+from distfp8.nn import model_init
 from distfp8.parallel.layout import checked_group
 from distfp8.scaling.scope import SelfUpdatingScope
 
@@ -42,6 +43,11 @@ _scopes: "weakref.WeakValueDictionary[object, SelfUpdatingScope]" = weakref.Weak
 
 
 def check_supported(config: Any) -> None:
+    if model_init.current() is not None:
+        raise ValueError(
+            "Megatron's layers cannot be built inside quantized_model_init: as with config.fp8_param, its "
+            "DDP and its optimizers know only Transformer Engine's FP8 weights"
+        )
     options = _UNSUPPORTED | (_UNSUPPORTED_IN_FP8 if getattr(config, "fp8", None) else {})
     for option, harmless in options.items():
         if (value := getattr(config, option, harmless[0])) not in harmless:

@@ -1,9 +1,10 @@
 """FP8 for a model that was built from `nn.Linear`, and from the layers of Hugging Face's transformers."""
 
+import sys
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import torch
 from torch import nn
@@ -11,11 +12,13 @@ from torch.distributed import ProcessGroup
 
 from distfp8 import _compat
 from distfp8.linear.state import LinearState, update_converted
+from distfp8.nn import frozen
 from distfp8.nn.converted import OWN_FORWARD, ConvertedLinear, converted_class, weight_obstacle
 from distfp8.nn.coverage import note_left_out, unreached_weights
 from distfp8.nn.layer_kinds import is_conv1d, is_hugging_face_experts, is_layer, named_modules, thin_layers
 from distfp8.nn.module import Fp8Module
 from distfp8.parallel.layout import Layout, checked_group
+from distfp8.quantization.weight import Float8Weight
 from distfp8.recipe import Float8CurrentScaling, Recipe
 from distfp8.scaling.scope import ConvertedScope
 
@@ -62,19 +65,24 @@ def convert(
     filter_fn: Filter | None = None,
     fp8_all_gather: bool = False,
     skip_thin: bool | None = None,
+    frozen_weights: Literal["fp8"] | None = None,
 ) -> M:
     """Makes every linear layer for which `filter_fn(module, path)` holds run in FP8, with no `autocast`.
 
     So do Hugging Face's `Conv1D` layers, and its experts if the filter holds for both of their projections.
     Modules and Parameters stay the same objects. The default recipe is current scaling; one with delayed
     scales needs `update_scales` once a step. `skip_thin` leaves out adapters and other layers that are too
-    thin to gain; by default they are converted, with a warning.
+    thin to gain; by default they are converted, with a warning. With `frozen_weights="fp8"`, the weights of
+    converted layers that need no gradient exist only in FP8 afterwards.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"convert takes an nn.Module, not {type(model).__name__}")
     if not isinstance(skip_thin, bool | None):
         raise TypeError(f"skip_thin must be True, False or None, not {skip_thin!r}")
-    scope = ConvertedScope(Float8CurrentScaling() if recipe is None else recipe)
+    if frozen_weights not in (None, "fp8"):
+        raise ValueError(f"frozen_weights must be 'fp8' or None, not {frozen_weights!r}")
+    recipe = Float8CurrentScaling() if recipe is None else recipe
+    scope = ConvertedScope(recipe)
     layers = {path: module for path, module in named_modules(model) if is_layer(module)}
     thin, reasons = thin_layers(model), {}
     for path, module in layers.items():
@@ -83,6 +91,7 @@ def convert(
     chosen = {path: module for path, module in layers.items() if reasons[path] is None}
     if fp8_all_gather:
         _check_gather(chosen)
+    frozen.check(chosen, recipe, frozen_weights)
     _warn_of_left_out(model, layers, reasons)
     if skip_thin is None and (paths := [path for path, module in chosen.items() if module in thin]):
         warnings.warn(
@@ -95,9 +104,27 @@ def convert(
     for path, module in layers.items():
         note_left_out(module, reasons[path])
     _leave_fast_paths(model)
+    if frozen_weights is not None:
+        _freeze_in_fp8(model, converted, recipe)
     if fp8_all_gather:
         _gather_in_fp8(model, converted)
     return model
+
+
+def _freeze_in_fp8(model: nn.Module, layers: dict[str, Fp8Module], recipe: Recipe) -> None:
+    outcomes = frozen.keep_in_fp8(model, layers, recipe)
+    if not outcomes:
+        warnings.warn(
+            "frozen_weights found no frozen weight in a converted layer: call requires_grad_(False) first",
+            stacklevel=3,
+        )
+    for reason, paths in outcomes.items():
+        if reason is not None:
+            warnings.warn(f"frozen_weights leaves out {_listed(paths)}, because {reason}", stacklevel=3)
+    if None in outcomes and "transformers" in sys.modules:
+        from distfp8.huggingface.frozen import save_decoded
+
+        save_decoded(model)
 
 
 def _check_gather(chosen: dict[str, nn.Module]) -> None:
@@ -184,6 +211,8 @@ def _gather_in_fp8(model: nn.Module, layers: dict[str, Fp8Module]) -> None:
     tied, experts, transposed = [], [], []
     for path, layer in layers.items():
         for state in layer._linear_states:
+            if isinstance(state.parameter(), Float8Weight):
+                continue  # It has no other form to be gathered in.
             if state.identity.experts is not None:
                 experts.append(path)
             elif is_conv1d(layer):

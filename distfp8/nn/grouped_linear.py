@@ -88,6 +88,7 @@ class GroupedLinear(TensorParallelModule):
         self._linear_state.weight_name = self._weight_names[0][0]
         self._own(self._linear_state)
         self.reset_parameters()
+        self._follow_model_init()
 
     def _add_parameters(self, kind: str, is_single: bool, shape: list[int] | None, options: Any) -> list[str]:
         names = [kind] if is_single else self._names_by_expert(kind)

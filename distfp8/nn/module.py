@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from distfp8.linear.fsdp import shard
 from distfp8.linear.state import LinearState, named_linear_states
+from distfp8.nn import fp8_weights
+from distfp8.quantization.weight import Float8Weight
 from distfp8.scaling.delayed import stored_scales
 from distfp8.scaling.delayed.joint_view import joint_slots
 from distfp8.scaling.identity import next_default_name
@@ -114,10 +116,24 @@ class Fp8Module(ModuleWithScales):
                 f"{self.name}: fp8_all_gather is for FSDP2, which cannot reduce the gradients of "
                 "fuse_wgrad_accumulation"
             )
+        if fp8_weights.of_module(self):
+            raise ValueError(
+                f"{self.name}: fp8_all_gather needs a high-precision weight, and this one is in FP8"
+            )
 
     def _reason_for_high_precision(self) -> str | None:
         """Why its forward pass, with the weights that it has now, would not follow its recipe."""
         return None
+
+    def _split_axis(self, state: LinearState) -> int | None:
+        """Along which tensor-parallel ranks split the weight, even if their group comes later."""
+        return None
+
+    def _claim_fp8_weights(self) -> None:
+        for state in self._linear_states if fp8_weights.of_module(self) else ():
+            for part in state.parameters():
+                if isinstance(part, Float8Weight):
+                    part.stored.layer = state.identity
 
     def _is_named(self) -> bool:
         return self._linear_state.identity.given_name is not None
@@ -144,6 +160,7 @@ class Fp8Module(ModuleWithScales):
             state.forget_weight()
             if state.fp8_all_gather:
                 _wrap_weight(state)
+        self._claim_fp8_weights()
         self._tag_parameters()
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -154,11 +171,20 @@ class Fp8Module(ModuleWithScales):
                 destination[key] = shard.unwrapped(state.parameter())
 
     def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
+        if local_metadata.get("assign_to_params_buffers"):
+            for name, weight in fp8_weights.of_module(self).items():
+                if prefix + name in state_dict:
+                    state_dict[prefix + name] = fp8_weights.assigned(weight, state_dict[prefix + name])
         # A high-precision checkpoint has no scales, and loads strictly all the same.
         has_scales = stored_scales.holds_scales(state_dict.setdefault(prefix + "_extra_state", None))
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *args, **kwargs)
         for state in self._linear_states:
             if not has_scales and prefix + state.weight_name in state_dict:
                 state.scales.note_new_weight()
@@ -168,7 +194,13 @@ class Fp8Module(ModuleWithScales):
         with contextlib.ExitStack() as stack:
             for state in self._linear_states:
                 stack.enter_context(state.scales.weight.same_values(state.scales.is_split))
-            super()._apply(fn, recurse)
+            # torch would decode these, or drop their attributes.
+            moved = {name: fp8_weights.moved(each, fn) for name, each in fp8_weights.of_module(self).items()}
+            self._parameters.update(dict.fromkeys(moved))
+            try:
+                super()._apply(fn, recurse)
+            finally:
+                self._parameters.update(moved)
         self._weights_changed()
         return self
 
@@ -177,6 +209,7 @@ class Fp8Module(ModuleWithScales):
         self._own(*self._linear_states)
         if not self._is_named():
             self._rename(None, self.name)
+        self._claim_fp8_weights()
         self._tag_parameters()
 
 

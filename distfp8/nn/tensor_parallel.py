@@ -13,6 +13,7 @@ from torch.distributed import ProcessGroup
 from distfp8 import _compat
 from distfp8.linear.state import LinearState
 from distfp8.linear.steps import LinearStep
+from distfp8.nn import fp8_weights, model_init
 from distfp8.nn.module import Fp8Module
 from distfp8.nn.tagged import parallel_tags
 from distfp8.parallel.distributed_tensors import is_dtensor, spread_like
@@ -137,8 +138,30 @@ class TensorParallelModule(Fp8Module):
                     prefix + "bias", nn.Parameter(weight.new_empty(shape[0])) if bias else None
                 )
         self.reset_parameters()
+        self._follow_model_init()
         for state in self._linear_states if fp8_all_gather else ():
             self._gather_in_fp8(state)
+
+    def _follow_model_init(self) -> None:
+        """Inside `quantized_model_init`, replaces the weights that have just been drawn."""
+        if (settings := model_init.current()) is None:
+            return
+        for state, names in zip(self._linear_states, self._weight_names, strict=True):
+            if fp8_weights.weight_slots(state, settings.recipe) == (None, None):
+                continue  # The recipe keeps this weight in high precision.
+            if reason := fp8_weights.obstacle(state, settings.recipe):
+                raise ValueError(f"{self.name}: quantized_model_init cannot apply, because {reason}")
+            options = self._split_axis(state), settings.preserve, torch.is_grad_enabled()
+            for name in names:
+                setattr(
+                    self,
+                    name,
+                    fp8_weights.fp8_parameter(getattr(self, name), state, settings.recipe, *options),
+                )
+
+    def _split_axis(self, state: LinearState) -> int | None:
+        mode = self._gemms[self._linear_states.index(state)].mode
+        return None if mode is None or self.tp_size == 1 else PARTITION_DIM[mode]
 
     def _shard_shape(self, gemm: GemmShape, prefix: str) -> list[int]:
         shape, dim = [gemm.parts[prefix], gemm.in_features], PARTITION_DIM[gemm.mode]

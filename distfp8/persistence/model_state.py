@@ -7,11 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from distfp8.persistence.errors import CheckpointError, first_few
+from distfp8.persistence.fp8_weights import StagedWeight, byte_items
 from distfp8.persistence.inventory import Inventory, LocalTensor
 from distfp8.persistence.items import Item
 from distfp8.persistence.reading import Source
 from distfp8.persistence.scales import merged
 from distfp8.persistence.values import bytes_of, dtype_name
+from distfp8.quantization.weight import Float8Weight
 from distfp8.scaling.delayed import stored_scales
 from distfp8.scaling.identity import LayerIdentity
 
@@ -30,6 +32,9 @@ def _record_names(name: str, identity: LayerIdentity) -> list[str]:
 def model_items(inventory: Inventory) -> dict[str, Item]:
     items = {MODEL + name: Item.of_tensor(h.local, h.placement) for name, h in inventory.tensors.items()}
     items |= {MODEL + name: Item.of_value(inventory.state[k], name) for name, k in inventory.values.items()}
+    for name, held in inventory.tensors.items():
+        if isinstance(held.local, Float8Weight):
+            items |= byte_items(name, held.local)
     for name, state in _scales(inventory).items():
         names = _record_names(name, inventory.linear_states[name].identity)
         items |= {
@@ -81,8 +86,15 @@ class StagedModel:
 
     def __init__(self, source: Source, inventory: Inventory) -> None:
         self.inventory = inventory
+        self._staged = {name: _request(source, name, held) for name, held in inventory.tensors.items()}
         # Pairs of a tensor of the model and the host tensor to fill it from.
-        self.copies = [(held.local, _request(source, name, held)) for name, held in inventory.tensors.items()]
+        self.copies: list[tuple[Tensor, Tensor]] = []
+        self._fp8_weights: list[StagedWeight] = []
+        for name, held in inventory.tensors.items():
+            if isinstance(held.local, Float8Weight):
+                self._fp8_weights.append(StagedWeight(source, name, held, self._staged[name]))
+            else:
+                self.copies.append((held.local, self._staged[name]))
         self._values = {key: source.value(MODEL + name, True) for name, key in inventory.values.items()}
         self._scales = {name: _saved_scales(source, name, inventory) for name in inventory.linear_states}
         self._previous_values = {key: copy.deepcopy(inventory.state[key]) for key in self._values}
@@ -91,7 +103,8 @@ class StagedModel:
     def check_ties(self) -> None:
         """After the fetch. The last of two different weights would win silently."""
         first: dict[Tensor, tuple[str, Tensor]] = {}
-        for (name, held), (_, staged) in zip(self.inventory.tensors.items(), self.copies, strict=True):
+        for name, held in self.inventory.tensors.items():
+            staged = self._staged.pop(name)
             other, theirs = first.setdefault(held.owner, (name, staged))
             if other != name and bytes_of(staged) != bytes_of(theirs):
                 raise CheckpointError(f"its {other} and {name} differ, but the model ties them")
@@ -108,7 +121,11 @@ class StagedModel:
 
     def install(self) -> None:
         """After `copies` are made."""
+        for weight in self._fp8_weights:
+            weight.install()
         self._load(self._values, self._scales)
 
     def undo(self) -> None:
+        for weight in reversed(self._fp8_weights):
+            weight.undo()
         self._load(self._previous_values, self._previous_scales)

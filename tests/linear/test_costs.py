@@ -72,7 +72,7 @@ def test_saves_one_byte_an_element(device, recipe, frozen):
     x = operands(device=device)[0]
     with saved_tensors() as saved, distfp8.autocast(recipe=recipe):
         layer(x)
-    expected = [layer.weight.numel(), 4] if frozen else [x.numel(), 4, layer.weight.numel(), 4]
+    expected = [] if frozen else [x.numel(), 4, layer.weight.numel(), 4]
     assert [tensor.untyped_storage().nbytes() for tensor in saved] == expected
 
 

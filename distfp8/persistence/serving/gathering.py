@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from distfp8.persistence.errors import CheckpointError, gather, sharing_errors, world
 from distfp8.persistence.inventory import Inventory, LocalTensor
 from distfp8.persistence.placement import Placement, block
+from distfp8.quantization.weight import Float8Weight
 
 T = TypeVar("T")
 
@@ -85,6 +86,10 @@ class WholeTensors:
         on_gpu = dist.is_initialized() and "nccl" in dist.get_backend_config()
         self._device = torch.device("cuda" if on_gpu else "cpu")
 
+    def _values(self, name: str) -> Tensor:
+        local = self._held[name].local
+        return local.clone() if isinstance(local, Float8Weight) else local
+
     def fetch(self, name: str) -> Tensor | None:
         """None on the other ranks. It may be the model's own memory."""
         with sharing_errors():
@@ -92,11 +97,11 @@ class WholeTensors:
         senders = _senders(name, {rank: part for rank, part in enumerate(gather(ours)) if part is not None})
         rank = world()[0]
         if list(senders) == [0]:
-            return self._held[name].local if rank == 0 else None
+            return self._values(name) if rank == 0 else None
         # All that can fail on one rank alone comes before the first message.
         with sharing_errors():
             if rank in senders:
-                local = self._held[name].local.to(self._device).contiguous()
+                local = self._values(name).to(self._device).contiguous()
             if rank == 0:
                 whole = torch.empty_like(self.blanks[name], device=self._device)
                 inbox = whole.new_empty(max((math.prod(p.local_shape) for p in senders.values()), default=0))

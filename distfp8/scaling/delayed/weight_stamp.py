@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from distfp8._compat import FakeTensor, is_under_fsdp
 from distfp8.parallel.distributed_tensors import plain_local
+from distfp8.quantization.weight import Float8Weight
 from distfp8.scaling import optimizer_steps
 
 
@@ -98,7 +99,7 @@ class WeightStamp:
         weight, before, self._stamp = self._weight(), self._stamp, None
         if weight is not None:
             self._stamp = _stamp(weight)
-            if before is None or before[0] != self._stamp[0]:
+            if (before is None or before[0] != self._stamp[0]) and type(weight) is not Float8Weight:
                 self._real = _WeakTensor(weight)
         if self._restored_at is not None:
             self._restored_at, self._extremes = optimizer_steps.count(), _extremes(weight)
