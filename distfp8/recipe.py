@@ -98,6 +98,11 @@ class Recipe:
 
     def _plan_with(self, activation: Cast, weight: Cast, gradient: Cast, fast_accum: Sequence[bool]) -> Plan:
         history = self if "delayed" in (activation.source, weight.source, gradient.source) else None
+        if getattr(self, "stochastic_wgrad", False):
+            # Their columnwise copies are wgrad's operands.
+            activation, gradient = (
+                cast._replace(rule=cast.rule._replace(stochastic=True)) for cast in (activation, gradient)
+            )
         return fp8_plan(activation, weight, self._for_gradient(gradient), fast_accum, history)
 
     def _for_gradient(self, cast: Cast) -> Cast:
@@ -198,12 +203,13 @@ class DelayedScaling(Recipe):
     _: KW_ONLY
     warm_start: bool = False
     use_power_2_scales: bool = False
+    stochastic_wgrad: bool = False
     backward_override: None = _te_only(None)
     interval: int = _te_only(1)
     override_linear_precision: tuple[bool, bool, bool] = _te_only((False, False, False))
 
     def __post_init__(self) -> None:
-        self._check_common("reduce_amax", "warm_start", "use_power_2_scales")
+        self._check_common("reduce_amax", "warm_start", "use_power_2_scales", "stochastic_wgrad")
         _check_history(self)
         compute = self.scaling_factor_compute_algo
         self._require("scaling_factor_compute_algo", compute is None or callable(compute), "a function")
@@ -226,10 +232,11 @@ class Float8CurrentScaling(Recipe):
     fp8_mha: bool = False
     _: KW_ONLY
     reduce_amax: bool = True
+    stochastic_wgrad: bool = False
     backward_override: None = _te_only(None)
 
     def __post_init__(self) -> None:
-        self._check_common("reduce_amax", "use_power_2_scales")
+        self._check_common("reduce_amax", "use_power_2_scales", "stochastic_wgrad")
         self._check_gemms()
 
     def plan(self, layer_name: str = "") -> Plan:
@@ -255,9 +262,10 @@ class MixedScaling(Recipe):
     amax_history_len: int = 1024
     amax_compute_algo: Literal["max", "most_recent"] | Callable[[Tensor], Tensor] = "max"
     warm_start: bool = False
+    stochastic_wgrad: bool = False
 
     def __post_init__(self) -> None:
-        self._check_common("reduce_amax", "warm_start", "use_power_2_scales")
+        self._check_common("reduce_amax", "warm_start", "use_power_2_scales", "stochastic_wgrad")
         _check_history(self)
         for tensor in ("activation", "weight", "gradient"):
             source = getattr(self, tensor)
@@ -290,9 +298,15 @@ class Float8RowwiseScaling(Recipe):
     fp8_format: Format = Format.E4M3
     use_power_2_scales: bool = True
     reduce_amax: bool = True
+    stochastic_wgrad: bool = False
 
     def __post_init__(self) -> None:
-        self._check_common("high_precision_wgrad", "use_power_2_scales", "reduce_amax")
+        self._check_common("high_precision_wgrad", "use_power_2_scales", "reduce_amax", "stochastic_wgrad")
+        self._require(
+            "stochastic_wgrad",
+            not (self.stochastic_wgrad and self.high_precision_wgrad),
+            "False, because high_precision_wgrad leaves nothing to round",
+        )
 
     def plan(self, layer_name: str = "") -> Plan:
         rule = ScaleRule(power_of_two=self.use_power_2_scales)
@@ -317,10 +331,12 @@ class Float8BlockScaling(Recipe):
     fp8_gemm_wgrad: MMParams = MMParams()
     fp8_dpa: bool = False
     fp8_mha: bool = False
+    _: KW_ONLY
+    stochastic_wgrad: bool = False
     backward_override: None = _te_only(None)
 
     def __post_init__(self) -> None:
-        self._check_common("use_f32_scales")
+        self._check_common("use_f32_scales", "stochastic_wgrad")
         self._check_gemms()
         for field in ("fp8_gemm_fprop", "fp8_gemm_dgrad", "fp8_gemm_wgrad"):
             self._require(field, getattr(self, field).use_split_accumulator, "a split accumulator")
@@ -352,10 +368,11 @@ class MXFP8BlockScaling(Recipe):
     fp8_mha: bool = False
     _: KW_ONLY
     enable_2d_quantization: bool = False
+    stochastic_wgrad: bool = False
     backward_override: None = _te_only(None)
 
     def __post_init__(self) -> None:
-        self._check_common("enable_2d_quantization")
+        self._check_common("enable_2d_quantization", "stochastic_wgrad")
         self._require("margin", self.margin == 0, "0, because MXFP8 has no margin")
 
     def plan(self, layer_name: str = "") -> Plan:

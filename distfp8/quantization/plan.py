@@ -45,7 +45,7 @@ class Cast(NamedTuple):
     @property
     def is_symmetric(self) -> bool:
         """Whether the columnwise copy is the transpose of the rowwise one."""
-        return self.block.rows == self.block.cols
+        return self.block.rows == self.block.cols and not self.rule.stochastic
 
     @property
     def may_span_tp(self) -> bool:

@@ -139,7 +139,13 @@ class Quantizer:
                 record_amax=record_amax,
                 record_scale=record_scale,
             )
-        if columnwise and not transposed and block.rows == block.cols:
+        if columnwise and not transposed and self.rule.stochastic and block == PER_TENSOR:
+            # The kernel rounds only a transposed copy in that way.
+            first, second = self.cast(matrix, rowwise, True, True, amax, scale, record_amax, record_scale)
+            assert second is not None
+            data = kernels.transpose(second).data[: matrix.shape[0], : matrix.shape[1]]
+            return first, QuantizedMatrix(data.contiguous(), second.scale_inv)
+        if columnwise and not transposed and block.rows == block.cols and not self.rule.stochastic:
             copy = self.cast(
                 matrix,
                 True,

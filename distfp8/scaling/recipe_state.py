@@ -25,6 +25,8 @@ class RecipeState:
             raise TypeError(
                 f"RecipeState takes a built-in recipe. Ask a {type(recipe).__name__} for its quantizer(role)."
             )
+        if getattr(recipe, "stochastic_wgrad", False):
+            raise ValueError("RecipeState cannot have stochastic_wgrad: only a layer rounds in that way")
         uses = recipe.plan().uses
         # Slots in turn: activation, weight, output; or gradient, dgrad.
         names = ("activation", "weight", "activation") if mode == "forward" else ("gradient",)

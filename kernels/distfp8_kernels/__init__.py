@@ -108,7 +108,7 @@ def cast(
     The result is round_to_nearest_even(saturate(fp32(x) * scale)), and NaN where `x` is not finite.
     Give `scale`, or the `amax` parts that `rule` makes a scale from, or neither to have `x` measured in a
     read of its own. The amax, given or found, is folded into `record_amax` by maximum, and the scale that
-    was used is written to `record_scale`.
+    was used is written to `record_scale`. With `rule.stochastic` the second copy is rounded stochastically.
     """
     x = readable(x)
     if scale is not None and amax is not None:

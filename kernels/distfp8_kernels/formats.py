@@ -48,13 +48,14 @@ class ScaleRule(NamedTuple):
     """scale = fp8_max / max(amax, epsilon) / 2**margin, optionally rounded down to a power of two.
 
     With `e8m0` it is MXFP8's rule instead: scale_inv = 2**ceil(log2(amax * (1 / fp8_max))), at least
-    2**-127, and stored in one byte.
+    2**-127, and stored in one byte. With `stochastic`, a cast rounds its columnwise copy stochastically.
     """
 
     margin: float = 0.0
     epsilon: float = 0.0
     power_of_two: bool = False
     e8m0: bool = False
+    stochastic: bool = False
 
 
 PLAIN_RULE, MX_RULE = ScaleRule(), ScaleRule(e8m0=True)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from distfp8_kernels.formats import FP8_MAX, FP32_MAX, PER_ROW, Block, ScaleRule, aligned
 from distfp8_kernels.matrix import QuantizedMatrix
+from distfp8_kernels.reference.stochastic_rounding import round_stochastically
 
 _EXPONENT_BITS = 0x7F800000
 # These go with tensors on any device.
@@ -73,6 +74,11 @@ def _to_fp8(x: Tensor, scale: Tensor, dtype: torch.dtype, fits: bool) -> Tensor:
     return scaled.to(dtype=dtype).contiguous()
 
 
+def _to_fp8_stochastically(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    scaled = _in_fp32(x).nan_to_num(math.nan, math.nan, math.nan).mul_(scale)
+    return round_stochastically(scaled, dtype).to(dtype=dtype).contiguous()
+
+
 def amax(x: Tensor, out: Tensor) -> None:
     out.copy_(_finite_amax(x))
 
@@ -96,6 +102,9 @@ def cast(
         record_amax.clamp_min_(_finite_amax(x) if amax is None else amax)
     if record_scale is not None:
         record_scale.copy_(scale)
+    if rule.stochastic and columnwise:
+        first = _to_fp8(x, scale, dtype, fits) if rowwise else None
+        return first, transpose(_to_fp8_stochastically(x, scale, dtype)), scale.reciprocal()
     data = _to_fp8(x, scale, dtype, fits)
     return data if rowwise else None, transpose(data) if columnwise else None, scale.reciprocal()
 
@@ -130,13 +139,20 @@ def per_element(scales: Tensor, like: Tensor, block: Block) -> Tensor:
 
 
 def cast_in_blocks(
-    x: Tensor, dtype: torch.dtype, block: Block, rule: ScaleRule, amax: Tensor | None
+    x: Tensor,
+    dtype: torch.dtype,
+    block: Block,
+    rule: ScaleRule,
+    amax: Tensor | None,
+    stochastic: bool = False,
 ) -> QuantizedMatrix:
     fits = amax is None and rule.margin >= 0
     amax = _amax_of_blocks(_finite_sizes(x), block) if amax is None else amax
     scale = scale_from_amax(amax, FP8_MAX[dtype], rule)
     scale_inv = scale_inv_from_amax(amax, FP8_MAX[dtype], rule) if rule.e8m0 else scale.reciprocal()
-    return QuantizedMatrix(_to_fp8(x, per_element(scale, x, block), dtype, fits), scale_inv, block)
+    scale = per_element(scale, x, block)
+    data = _to_fp8_stochastically(x, scale, dtype) if stochastic else _to_fp8(x, scale, dtype, fits)
+    return QuantizedMatrix(data, scale_inv, block)
 
 
 def cast_blocks(
@@ -153,8 +169,10 @@ def cast_blocks(
     first = cast_in_blocks(x, dtype, block, rule, row_amax) if rowwise else None
     if not columnwise:
         return first, None
-    shared = first if block == block.transposed() else None
-    second = shared or cast_in_blocks(x, dtype, block.transposed(), rule, column_amax)
+    second = first if block == block.transposed() else None
+    if second is None or rule.stochastic:
+        amax = column_amax if second is None else row_amax
+        second = cast_in_blocks(x, dtype, block.transposed(), rule, amax, rule.stochastic)
     if transposed:
         second = QuantizedMatrix(transpose(second.data), second.scale_inv.t(), block)
     return first, second

@@ -12,6 +12,7 @@ from distfp8_kernels.formats import PER_ROW, Block, ScaleRule, aligned
 from distfp8_kernels.gpu.blocks import WHOLE, addressable, cell_amax, cells, extents
 from distfp8_kernels.gpu.casts.block_quantize import tile_scales
 from distfp8_kernels.gpu.casts.conversion import conversion, to_fp8
+from distfp8_kernels.gpu.casts.stochastic_rounding import to_fp8_stochastically
 from distfp8_kernels.gpu.casts.transposes import loads_runs, store_transposed
 from distfp8_kernels.gpu.producers.sources import (
     Reading,
@@ -133,7 +134,10 @@ def _block_cast_kernel(
                     x, top, left, rows, cols, second_amax_ptr, second_scale_ptr, second_stride,
                     BLOCK_ROWS != 1 if TRANSPOSED else BLOCK_COLS == 1, BLOCK_COLS, BLOCK_ROWS, CAST,
                 )  # fmt: skip
-                second = to_fp8(x, second_scale, CAST)
+                if CAST.stochastic:
+                    second = to_fp8_stochastically(x, second_scale, top, left, CAST)
+                else:
+                    second = to_fp8(x, second_scale, CAST)
                 if TRANSPOSED:
                     store_transposed(second_ptr, second, top, left, padded_rows, cols, padded_rows, IN_WORDS)
                 else:
@@ -290,7 +294,7 @@ def cast_blocks(
     shared = rowwise and block.rows == block.cols
     if columnwise and transposed:
         second = empty_copy(x, cols, padded_rows, dtype, block, rule)
-    elif columnwise and not shared:
+    elif columnwise and (rule.stochastic or not shared):
         second = empty_copy(x, rows, cols, dtype, block.transposed(), rule)
     job = "row and column cast" if None in block else "block cast"
     args, shares, form = source or reading_blocks(x, block, columnwise, job)

@@ -12,6 +12,7 @@ from distfp8_kernels.formats import AMAX_PARTS, ScaleRule, aligned
 from distfp8_kernels.gpu.casts import absolute_max
 from distfp8_kernels.gpu.casts.absolute_max import PARTS
 from distfp8_kernels.gpu.casts.conversion import conversion, scale_from_amax, to_fp8
+from distfp8_kernels.gpu.casts.stochastic_rounding import to_fp8_stochastically
 from distfp8_kernels.gpu.casts.transposes import loads_runs, store_transposed
 from distfp8_kernels.gpu.producers.sources import reading, source_tiles, tile_for
 from distfp8_kernels.gpu.runtime.launcher import Constants, ceil_div, constants, launch
@@ -60,6 +61,8 @@ def _cast_kernel(
             if data_ptr is not None:
                 store_window(data_ptr, data, top, left, rows, cols)
             if transposed_ptr is not None:
+                if CAST.stochastic:
+                    data = to_fp8_stochastically(x, scale, top, left, CAST)
                 store_transposed(transposed_ptr, data, top, left, padded_rows, cols, padded_rows, IN_WORDS)
             if record_amax_ptr is not None and amax_ptr is None:
                 amax = tl.maximum(amax, largest_finite(x, None))

@@ -23,14 +23,15 @@ class Conversion(NamedTuple):
     power_of_two: bool
     dtype: Any = None
     via_fp16: bool = False
+    # Whether the columnwise copy is rounded stochastically.
+    stochastic: bool = False
 
 
 def conversion(dtype: torch.dtype, rule: ScaleRule, platform: Platform) -> Conversion:
     # Before sm_90, Triton may convert fp32 to FP8 through fp16, which rounds twice.
     via_fp16 = bool(platform.capability) and platform.capability < (9, 0)
-    return Conversion(
-        FP8_MAX[dtype], 2.0**rule.margin, rule.epsilon, rule.power_of_two, TRITON_DTYPES[dtype], via_fp16
-    )
+    scaling = FP8_MAX[dtype], 2.0**rule.margin, rule.epsilon, rule.power_of_two
+    return Conversion(*scaling, TRITON_DTYPES[dtype], via_fp16, rule.stochastic)
 
 
 @triton.jit

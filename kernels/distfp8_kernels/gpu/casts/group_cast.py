@@ -15,6 +15,7 @@ from distfp8_kernels.gpu.casts import block_cast
 from distfp8_kernels.gpu.casts.block_cast import destination, kept_value, reading_blocks, store_amax
 from distfp8_kernels.gpu.casts.block_quantize import tile_scales
 from distfp8_kernels.gpu.casts.conversion import conversion, scale_from_amax, to_fp8
+from distfp8_kernels.gpu.casts.stochastic_rounding import to_fp8_stochastically
 from distfp8_kernels.gpu.casts.transposes import loads_runs, store_transposed
 from distfp8_kernels.gpu.group_table import find_group, first_block, row_tiles, span
 from distfp8_kernels.gpu.producers.sources import share_corner, tiles_at
@@ -218,7 +219,10 @@ def _group_cast_kernel(
                     BLOCK_ROWS != 1, BLOCK_COLS, BLOCK_ROWS, CAST,
                 )  # fmt: skip
             begin, stop = span(table, group, ALIGNMENT)
-            second = to_fp8(x, scale, CAST)
+            if CAST.stochastic:
+                second = to_fp8_stochastically(x, scale, top, left, CAST)
+            else:
+                second = to_fp8(x, scale, CAST)
             store_transposed(second_ptr, second, begin + top, left, stop, cols, padded_rows, IN_WORDS)
 
 
