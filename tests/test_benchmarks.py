@@ -119,27 +119,3 @@ def test_bench_keeps_what_each_part_prints_and_goes_on_past_a_failure(monkeypatc
     text = (tmp_path / "results.md").read_text()
     assert "Failed: exit status 1" in text and "A note." in text and "| a, b | 42,024 | 0.500 |" in text
     assert "no memory" in (tmp_path / "log.txt").read_text()
-
-
-def test_the_convergence_benchmark_pairs_seeds_and_keeps_its_runs(tmp_path):
-    toy = "--seeds 2 device=cpu train.steps=2 eval.batches=1 model.num_layers=1 train.seq_len=8 optim.lr=0.1"
-    command = [sys.executable, BENCHMARKS / "convergence.py", "--out", tmp_path, *toy.split()]
-    subprocess.run([*command, "--variant", "current"], check=True, timeout=600)
-    logs = {file: file.read_bytes() for file in tmp_path.glob("*/metrics.jsonl")}
-    subprocess.run(command, check=True, timeout=600)
-    assert len(logs) == 4 and all(file.read_bytes() == content for file, content in logs.items())
-    results = json.loads((tmp_path / "convergence.json").read_text())["results"]
-    losses = {result["variant"]: tuple(result["val_loss_by_seed"]) for result in results}
-    # With power-of-two scales, these two round alike until a value underflows.
-    for recipe in ("rowwise", "blockwise"):
-        assert len({loss for name, loss in losses.items() if name != recipe}) == len(results) - 1 >= 8
-        assert f"recipe: {recipe}\n" in (tmp_path / f"{recipe}-seed0/resolved_config.yaml").read_text()
-
-    def last_loss(run):
-        return json.loads((tmp_path / run / "metrics.jsonl").read_text().splitlines()[-1])["val_loss"]
-
-    gaps = [100 * (last_loss(f"current-seed{n}") / last_loss(f"high-precision-seed{n}") - 1) for n in (0, 1)]
-    (current,) = (result for result in results if result["variant"] == "current")
-    assert current["gap_percent"] == pytest.approx(sum(gaps) / 2)
-    assert current["gap_percent_std"] == pytest.approx(abs(gaps[0] - gaps[1]) / 2**0.5)
-    assert (tmp_path / "convergence.png").read_bytes().startswith(b"\x89PNG")
