@@ -158,6 +158,10 @@ set_group_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d.
 ddp_parameters = operator.attrgetter("_module_parameters")
 # A DTensor's attribute. Unlike `to_local()`, it is the tensor itself, and can be replaced.
 LOCAL_TENSOR = "_local_tensor"
+# The methods in which FSDP2 cuts a parameter, and fills up a short shard.
+FSDP_SHARDING = ("_init_sharded_param", "reset_sharded_param")
+# The function in which it moves a parameter to its device first.
+FSDP_MOVING = "_move_states_to_device"
 # What a `PipelineStage` without `input_args` runs its module in, in different releases of torch.
 PIPELINE_SHAPE_INFERENCE = ("_shape_inference", "_forward_metadata_inference")
 

@@ -297,6 +297,13 @@ def test_a_wrapper_sees_operators_and_does_not_spread_its_class():
     assert type(result) is torch.Tensor and result.dtype == torch.int8 and result.tolist() == [-7, -7]
 
 
+def test_fsdp_sharding():
+    from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+
+    for name in _compat.FSDP_SHARDING:
+        assert ".new_zeros(" in inspect.getsource(getattr(FSDPParam, name))
+
+
 def test_is_parameter():
     wrapper = _compat.new_wrapper(
         type("Blank", (_compat.WrapperTensor,), {"__torch_dispatch__": print}), (2,)

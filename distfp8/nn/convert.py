@@ -212,7 +212,7 @@ def _gather_in_fp8(model: nn.Module, layers: dict[str, Fp8Module]) -> None:
     for path, layer in layers.items():
         for state in layer._linear_states:
             if isinstance(state.parameter(), Float8Weight):
-                continue  # It has no other form to be gathered in.
+                continue  # FSDP2 gathers its bytes anyway.
             if state.identity.experts is not None:
                 experts.append(path)
             elif is_conv1d(layer):

@@ -100,7 +100,7 @@ def transposed(copy: QuantizedMatrix) -> QuantizedMatrix:
     return QuantizedMatrix(dense.data, dense.scale_inv, copy.block, groups, 1)
 
 
-def _parts_of(copies: Copies) -> list[Tensor]:
+def parts_of(copies: Copies) -> list[Tensor]:
     parts: list[Tensor] = []
     for copy in filter(None, copies):
         # Inductor refuses E8M0.
@@ -132,6 +132,8 @@ class StoredWeight:
         self.was_rounded = False
         # All ranks have written since they last shared the scales, and this one has changed its values.
         self.must_share = self.is_unshared = False
+        # FSDP2 has moved it to its device, which makes every tensor subclass need a gradient.
+        self.stays_frozen = False
         # Changes by anyone but the optimizer, and all changes.
         self.writes = self.version = 0
 
@@ -140,7 +142,7 @@ class StoredWeight:
         cls, form: Form, values: Tensor, preserve: bool | None, for_training: bool, requires_grad: bool
     ) -> "StoredWeight":
         both = for_training and requires_grad and not form.is_symmetric
-        self = cls(form, values.dtype, _parts_of(form.cast(values, both)))
+        self = cls(form, values.dtype, parts_of(form.cast(values, both)))
         self.preserve, self.for_training, self.requires_grad = preserve, for_training, requires_grad
         self._keep(values)
         return self
@@ -148,6 +150,10 @@ class StoredWeight:
     @property
     def device(self) -> torch.device:
         return self.parts[0].device
+
+    @property
+    def has_values(self) -> bool:
+        return not self.parts[0].is_meta
 
     @property
     def spans_ranks(self) -> bool:
@@ -207,7 +213,7 @@ class StoredWeight:
             self.host_values = values.to("cpu", copy=True, memory_format=torch.contiguous_format)
 
     def _fill(self, copies: Copies) -> None:
-        for ours, theirs in zip(self.parts, _parts_of(copies), strict=False):
+        for ours, theirs in zip(self.parts, parts_of(copies), strict=False):
             ours.copy_(theirs)
         self.version += 1
 
@@ -235,9 +241,9 @@ class StoredWeight:
 
     def moved(self, device: torch.device, dtype: torch.dtype) -> "StoredWeight":
         """A copy. One that comes from the meta device holds zeros."""
-        if self.device.type == "meta":
+        if not self.has_values:
             zeros = torch.zeros(self.form.shape, dtype=dtype, device=device)
-            parts = _parts_of(self.form.cast(zeros, self.copies.columnwise is not None))
+            parts = parts_of(self.form.cast(zeros, self.copies.columnwise is not None))
         else:
             # With the strides that the GEMMs want.
             parts = [

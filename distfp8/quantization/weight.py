@@ -12,10 +12,13 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from distfp8 import _compat
+from distfp8.parallel.distributed_tensors import plain_local
 from distfp8.parallel.layout import Layout
 from distfp8.quantization.plan import Uses
+from distfp8.quantization.sharded_weight import Float8Shard
 from distfp8.quantization.stored import Copies, Form, StoredWeight
 from distfp8.quantization.tensor import Dequantize
+from distfp8.quantization.weight_writes import OVERWRITES, WOULD_ROUND, refuse_merge
 
 aten = torch.ops.aten
 _PARTS = ("_rowwise_data", "_rowwise_scale_inv", "_columnwise_data", "_columnwise_scale_inv")
@@ -24,21 +27,14 @@ _BLANKS = {
     *(aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like, aten.rand_like, aten.randn_like),
     *(aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty_strided),
 }
-# These replace every value, so it does not matter that the old ones were rounded.
-_OVERWRITES = {aten.copy_, aten.fill_, aten.zero_, aten.normal_, aten.uniform_}
+# What FSDP2 does to a whole weight.
+_SHARDING = {aten.split.Tensor, aten.new_zeros.default}
 _ALONE = Layout(None, False, None)
 
-_WOULD_ROUND = (
-    "{} cannot change a weight that exists only in FP8, because small changes would be rounded away. Train "
-    "it with distfp8.optim.AdamW, or give it whole new values with copy_. Merge an adapter into the "
-    "high-precision model."
+_NO_DTENSOR = (
+    "a weight that exists only in FP8 cannot become a DTensor. Use the tensor parallelism of distfp8's own "
+    "layers, or keep it in high precision."
 )
-_SHARDED = {
-    "fully_shard": "FSDP2 cannot shard a weight that exists only in FP8. Keep it in high precision, and pass "
-    "fp8_all_gather=True.",
-    "distribute_tensor": "a weight that exists only in FP8 cannot become a DTensor. Use the tensor "
-    "parallelism of distfp8's own layers, or keep it in high precision.",
-}
 _ROUNDED_MASTER = (
     "the master of an FP8 weight starts from its rounded values, because the weight was frozen or built "
     "under torch.no_grad(). Load its high-precision values while it is trainable."
@@ -145,7 +141,7 @@ class Float8Weight(_compat.WrapperTensor):
     @data.setter
     def data(self, other: Tensor) -> None:
         if not isinstance(other, Float8Weight):
-            raise RuntimeError(_WOULD_ROUND.format("an assignment to .data"))
+            raise RuntimeError(WOULD_ROUND.format("an assignment to .data"))
         Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
         self.stored, self.is_transposed = other.stored, other.is_transposed
 
@@ -156,7 +152,7 @@ class Float8Weight(_compat.WrapperTensor):
         """safetensors asks for it when it finds no address."""
         raise RuntimeError(
             "a weight that exists only in FP8 has no plain memory to save. Use torch.save, save_pretrained "
-            "or distfp8.save_checkpoint, or save its dequantize()."
+            "or distfp8.save_checkpoint, or pass safe_serialization=False."
         )
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -202,19 +198,33 @@ class Float8Weight(_compat.WrapperTensor):
             )
         if written := [each for each in _compat.written_by(func, args, kwargs) if isinstance(each, cls)]:
             return _run_in_place(func, args, kwargs, written)
-        if (
-            args
-            and isinstance(args[0], cls)
-            and (result := args[0]._without_values(func, args, kwargs)) is not None
-        ):
+        weight = args[0] if args and isinstance(args[0], cls) else None
+        if weight is not None and func in _SHARDING and _compat.running_frames(*_compat.FSDP_SHARDING):
+            return func(weight._as_shard(), *args[1:], **kwargs)
+        if weight is not None and (result := weight._without_values(func, args, kwargs)) is not None:
             return result
-        for frame in _compat.running_frames(*_SHARDED):
-            raise RuntimeError(_SHARDED[frame.f_code.co_name])
+        if _compat.running_frames("distribute_tensor"):
+            raise RuntimeError(_NO_DTENSOR)
         return _on_values(func, args, kwargs)
+
+    def _as_shard(self) -> Float8Shard:
+        if self.stored.stays_frozen:
+            self.requires_grad = False
+        if self.requires_grad or self.stored.form.split_axis is not None:
+            raise RuntimeError(
+                "FSDP2 cannot shard a weight that exists only in FP8, unless it is frozen and whole. Keep it "
+                "in high precision, and pass fp8_all_gather=True."
+            )
+        return Float8Shard.of_whole(self.stored, Float8Weight)
 
     def _without_values(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         """The result of an operation that has no need to decode."""
         if func in (aten.detach.default, aten.alias.default):
+            return self._alias(self.is_transposed)
+        if func is aten.as_strided.default and (tuple(args[1]), tuple(args[2])) == (
+            self.shape,
+            self.stride(),
+        ):
             return self._alias(self.is_transposed)
         if func is aten.t.default or (
             func is aten.transpose.int and {dim % self.ndim - self.ndim for dim in args[1:]} == {-1, -2}
@@ -222,7 +232,9 @@ class Float8Weight(_compat.WrapperTensor):
             return self._alias(not self.is_transposed)
         if func is aten._to_copy.default and kwargs.get("dtype") in (None, self.dtype):
             device = torch.device(kwargs.get("device") or self.device)
-            return Float8Weight(self.stored.moved(device, self.dtype), self.is_transposed)
+            moved = self.stored.moved(device, self.dtype)
+            moved.stays_frozen = not self.requires_grad and bool(_compat.running_frames(_compat.FSDP_MOVING))
+            return Float8Weight(moved, self.is_transposed)
         if func.overloadpacket in _BLANKS:
             like = self._rowwise_data.new_empty((), dtype=self.dtype).expand(self.shape)
             return func(like, *args[1:], **kwargs)
@@ -271,13 +283,6 @@ class _ViewOfValues(_compat.WrapperTensor):
         return _on_values(func, args, kwargs or {})
 
 
-def refuse_merge() -> None:
-    """PEFT may add its update to a clone and copy that back, which no operator tells from a load."""
-    for frame in _compat.running_frames("merge", "unmerge"):
-        if frame.f_globals.get("__name__", "").startswith("peft."):
-            raise RuntimeError(_WOULD_ROUND.format("PEFT's merge"))
-
-
 def _on_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     kinds = Float8Weight, _ViewOfValues
     plain_args, plain_kwargs = _compat.tree_map_only(kinds, lambda each: each._values(), (args, kwargs))
@@ -293,8 +298,8 @@ def _run_in_place(func: Any, args: Any, kwargs: dict[str, Any], written: list[Fl
     if func is aten.copy_.default:
         args[0]._write(args[1])
         return args[0]
-    if func.overloadpacket not in _OVERWRITES and not all(w.stored.is_kept or w.is_meta for w in written):
-        raise RuntimeError(_WOULD_ROUND.format(func))
+    if func.overloadpacket not in OVERWRITES and not all(w.stored.is_kept or w.is_meta for w in written):
+        raise RuntimeError(WOULD_ROUND.format(func))
     values = {id(weight): weight._values() for weight in written}
     plain_args, plain_kwargs = _compat.tree_map_only(
         Float8Weight,
@@ -324,10 +329,13 @@ def restored_weight(state: dict[str, Any], attributes: dict[str, Any], requires_
 torch.serialization.add_safe_globals([restored_weight])
 
 
-def _trained_by(optimizer: Optimizer) -> Iterator[Float8Weight]:
+def _trained_by(optimizer: Optimizer) -> Iterator[Any]:
     for group in optimizer.param_groups:
         for weight in group["params"]:
-            if isinstance(weight, Float8Weight) and (weight.requires_grad or weight.grad is not None):
+            is_in_fp8 = type(weight) is not nn.Parameter and isinstance(
+                plain_local(weight), Float8Weight | Float8Shard
+            )
+            if is_in_fp8 and (weight.requires_grad or weight.grad is not None):
                 yield weight
 
 
@@ -339,10 +347,10 @@ def _before_step(optimizer: Optimizer, *_: object) -> None:
                 "only in FP8, because its updates would be rounded away. Use distfp8.optim.AdamW, or freeze "
                 "the weight."
             )
-        if weight.is_transposed:
+        if not isinstance(weight, Float8Weight) or weight.is_transposed:
             raise RuntimeError(
-                "a weight that is stored transposed, as a Conv1D's is, cannot be trained once it exists only "
-                "in FP8. Freeze it again, or convert a new model without frozen_weights."
+                "a weight that exists only in FP8 cannot be trained if FSDP2 shards it, or if it is stored "
+                "transposed, as a Conv1D's is. Freeze it, or convert a new model without frozen_weights."
             )
 
 

@@ -1,6 +1,7 @@
 """Frozen weights: at one byte each with `frozen_weights`, and with no copy for backward without it."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -129,6 +130,20 @@ def test_lora_trains_as_on_high_precision_weights_and_saves(tmp_path):
     model.save_pretrained(tmp_path)
     loaded = distfp8.convert(peft.PeftModel.from_pretrained(_llama(), tmp_path), skip_thin=True)
     assert_same([loaded(input_ids=TOKENS).logits], [model(input_ids=TOKENS).logits])
+
+
+def test_lora_keeps_what_bf16_keeps(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    from frozen_weights import kept_for_backward
+
+    plain = _lora(_llama().bfloat16())
+    ordinary, in_fp8 = (
+        kept_for_backward(distfp8.convert(copy.deepcopy(plain), skip_thin=True, frozen_weights=kind), TOKENS)
+        for kind in (None, "fp8")
+    )
+    assert in_fp8 == kept_for_backward(plain, TOKENS) > 0
+    # Two scales for each of the eight layers.
+    assert ordinary == in_fp8 + 8 * 2 * 4
 
 
 MOE = {"intermediate_size": 48, "num_local_experts": 4, "num_experts_per_tok": 2, "num_key_value_heads": 2}

@@ -438,6 +438,8 @@ def refusals():
     ]:
         with pytest.raises(ValueError, match=f"config.{option}"):
             build(recipe="delayed", **SMALL, **{option: value})
+    with pytest.raises(ValueError, match="inside quantized_model_init"), distfp8.quantized_model_init():
+        build(recipe="delayed", **SMALL)
     with pytest.raises(ValueError, match=r"config\.fp8_quantizer_factory"):
         build(recipe="custom", fp8_quantizer_factory="a.b", **SMALL)
     config = example.make_config(1, 1, False, "none")

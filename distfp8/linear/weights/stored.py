@@ -56,7 +56,7 @@ class StoredOperands:
         self._parts: list[StoredWeight] = [part.stored for part in weight]
         self._name, self._casts, group = layer.name, self._parts[0].form.casts, layer.layout.group
         for part in self._parts:
-            if part.must_share and group is not None and not dry_runs.has_fake_tensors():
+            if part.must_share and group is not None and part.has_values and not dry_runs.has_fake_tensors():
                 part.share_scales(group)
         self._versions = [part.version for part in self._parts]
         first = self._parts[0]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from distfp8.persistence.errors import CheckpointError, gather, sharing_errors, world
 from distfp8.persistence.inventory import Inventory, LocalTensor
 from distfp8.persistence.placement import Placement, block
+from distfp8.quantization.sharded_weight import Float8Shard
 from distfp8.quantization.weight import Float8Weight
 
 T = TypeVar("T")
@@ -88,7 +89,7 @@ class WholeTensors:
 
     def _values(self, name: str) -> Tensor:
         local = self._held[name].local
-        return local.clone() if isinstance(local, Float8Weight) else local
+        return local.clone() if isinstance(local, Float8Weight | Float8Shard) else local
 
     def fetch(self, name: str) -> Tensor | None:
         """None on the other ranks. It may be the model's own memory."""
