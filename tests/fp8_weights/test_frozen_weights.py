@@ -142,8 +142,8 @@ def test_lora_keeps_what_bf16_keeps(monkeypatch):
         for kind in (None, "fp8")
     )
     assert in_fp8 == kept_for_backward(plain, TOKENS) > 0
-    # Two scales for each of the eight layers.
-    assert ordinary == in_fp8 + 8 * 2 * 4
+    # Two scales for each of the five layers whose input needs a gradient.
+    assert ordinary == in_fp8 + 5 * 2 * 4
 
 
 MOE = {"intermediate_size": 48, "num_local_experts": 4, "num_experts_per_tok": 2, "num_key_value_heads": 2}

@@ -106,17 +106,12 @@ def test_every_layer_equals_an_ordinary_one(name, recipe):
     assert_same(run(layer, x, recipe, *args), run(ordinary, x, recipe, *args))
 
 
-@pytest.mark.parametrize("recipe", [CURRENT, BLOCKWISE], ids=lambda r: type(r).__name__)
-def test_the_kernels_take_copies_that_backward_transposes(device, recipe):
-    builders = [
-        (lambda: distfp8.Linear(32, 40, device=device), ()),
-        (lambda: distfp8.GroupedLinear(2, 32, 40, device=device), ([3, 5],)),
-        (lambda: distfp8.GroupedLinear(2, 32, 128, single_grouped_weight=True, device=device), ([3, 5],)),
-    ]
-    x = uneven(8, 32).to(device)
-    for build, args in builders:
-        layer, ordinary = pair(build, recipe)
-        assert_same(run(layer, x, recipe, *args), run(ordinary, x, recipe, *args))
+@pytest.mark.parametrize(("recipe", "rows", "stacked"), [(CURRENT, 24, False), (BLOCKWISE, 128, True)])
+def test_the_kernels_take_experts_that_backward_transposes(device, recipe, rows, stacked):
+    options = {"single_grouped_weight": stacked, "bias": False, "device": device}
+    layer, ordinary = pair(lambda: distfp8.GroupedLinear(2, 16, rows, **options), recipe)
+    x = uneven(8, 16).to(device)
+    assert_same(run(layer, x, recipe, [3, 5]), run(ordinary, x, recipe, [3, 5]))
 
 
 @pytest.mark.parametrize(
