@@ -139,7 +139,7 @@ class AdamW(Optimizer):
     ) -> Update:
         state = self.state[parameter]
         if not states.fits(state, parameter, group):
-            state = self.state[parameter] = states.loaded(states.saved(state, None), parameter, group)
+            state = self.state[parameter] = states.loaded(states.saved(state), parameter, group)
         first, second = (states.moment(state, name) for name in states.MOMENTS)
         if "master" in state:
             master = plain_local(state["master"])
@@ -159,9 +159,9 @@ class AdamW(Optimizer):
             _compat.foreach_zero_(main_grads)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._state_dict(None)
+        return self._state_dict(on_host=False)
 
-    def _state_dict(self, on_host: bool | None) -> dict[str, Any]:
+    def _state_dict(self, on_host: bool) -> dict[str, Any]:
         packed = super().state_dict()
         return packed | {"state": {key: states.saved(each, on_host) for key, each in packed["state"].items()}}
 

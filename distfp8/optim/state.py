@@ -57,10 +57,11 @@ def _like(parameter: Tensor, dtype: torch.dtype, values: Tensor | None = None) -
     return result
 
 
-def saved(state: State, on_host: bool | None) -> State:
+def saved(state: State, on_host: bool = False) -> State:
     """FP8 moments become bf16, which holds them exactly, and which any tool can split anew.
 
-    They are on the host, so that saving needs no more of the device. By default not so a DTensor.
+    They go to the host, so that saving needs no more of the device. A DTensor does so only if `on_host`,
+    because torch's tools expect it beside the others.
     """
     result = dict(state)
     for name in MOMENTS:

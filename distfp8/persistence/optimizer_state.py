@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from distfp8.optim import AdamW
 from distfp8.persistence.errors import CheckpointError, first_few
 from distfp8.persistence.inventory import Inventory, LocalTensor
 from distfp8.persistence.items import Item
@@ -19,6 +20,11 @@ from distfp8.persistence.values import JSON
 SETTINGS, STATE = "optimizer/settings", "optimizer/state/"
 # They choose a kernel, which is a matter of the machine and not of the run.
 _NOT_SAVED = ("params", "param_names", "foreach", "fused", "capturable")
+
+
+def _unwrapped(optimizer: Optimizer) -> Optimizer:
+    """Accelerate's wrapper is an optimizer too."""
+    return getattr(optimizer, "optimizer", optimizer)
 
 
 def _group_names(optimizer: Optimizer, inventory: Inventory) -> list[list[str]]:
@@ -55,7 +61,8 @@ def _item(name: str, value: Any, held: LocalTensor) -> Item:
 
 
 def optimizer_items(optimizer: Optimizer, inventory: Inventory) -> dict[str, Item]:
-    names, packed = _group_names(optimizer, inventory), dict(optimizer.state_dict())
+    names, inner = _group_names(optimizer, inventory), _unwrapped(optimizer)
+    packed = dict(inner._state_dict(on_host=True) if isinstance(inner, AdamW) else optimizer.state_dict())
     state, groups, items = dict(packed.pop("state")), [], {}
     for group, members in zip(packed.pop("param_groups"), names, strict=True):
         groups.append(
@@ -158,6 +165,8 @@ class StagedOptimizer:
                 if isinstance(held, Tensor) and torch.as_tensor(group[key]).numel() == held.numel():
                     self._overwritten.append((held, held.clone()))
                     group[key] = held.copy_(torch.as_tensor(group[key], dtype=held.dtype).view(held.shape))
+        if isinstance(_unwrapped(self.optimizer), AdamW):
+            return  # It stores the state as its own settings say.
         parameters = (parameter for group in self.optimizer.param_groups for parameter in group["params"])
         for member, parameter in zip(members, parameters, strict=True):
             for key, saved in self.state.get(member, {}).items():

@@ -33,7 +33,9 @@ def _stepped(optimizer: Optimizer, *_: object) -> None:
     _count += 1
     if is_capturing():
         captured.add(optimizer)
-    _sharded_count += any(is_dtensor(p) for group in optimizer.param_groups for p in group["params"])
+    # Ours shows in the versions, and has cast the shards already.
+    if not getattr(optimizer, "writes_fp8_weights", False):
+        _sharded_count += any(is_dtensor(p) for group in optimizer.param_groups for p in group["params"])
     if listeners := _listeners.members():
         parameters = {id(p) for group in optimizer.param_groups for p in group["params"]}
         for listener in listeners:

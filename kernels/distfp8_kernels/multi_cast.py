@@ -1,28 +1,33 @@
-"""Casts of many matrices in one launch, into FP8 copies that exist already."""
+"""The amax or the cast of many matrices on one device, into memory that exists already.
 
+Each function makes its jobs ready once, and returns what runs them. Like jobs share a launch.
+"""
+
+import functools
 from collections.abc import Callable, Sequence
 
 from distfp8_kernels.backend import backend_for
-from distfp8_kernels.multi_cast_jobs import CastJob, check_job
+from distfp8_kernels.multi_cast_jobs import AmaxJob, CastJob
 
 
-class MultiCast:
-    """Jobs on one device, made ready once for any number of runs. Like jobs share a launch."""
+def _run(launches: list[Callable[[], None]], jobs: object) -> None:
+    """It holds the `jobs`, because the kernels know their tensors only by address."""
+    for launch in launches:
+        launch()
 
-    def __init__(self, jobs: Sequence[CastJob]) -> None:
-        for job in jobs:
-            check_job(job)
-        # The kernels know the tensors only by their addresses.
-        self._jobs = jobs = [job for job in jobs if job.x.numel()]
-        self._measure: list[Callable[[], None]] = []
-        self._cast: list[Callable[[], None]] = []
-        if jobs:
-            self._measure, self._cast = backend_for(jobs[0].x).multi_cast.launches(jobs)
 
-    def measure(self) -> None:
-        for launch in self._measure:
-            launch()
+def _ready(name: str, jobs: Sequence[AmaxJob | CastJob]) -> Callable[[], None]:
+    for job in jobs:
+        job.check()
+    jobs = [job for job in jobs if job.x.numel()]
+    return functools.partial(
+        _run, getattr(backend_for(jobs[0].x).multi_cast, name)(jobs) if jobs else [], jobs
+    )
 
-    def cast(self) -> None:
-        for launch in self._cast:
-            launch()
+
+def multi_amax(jobs: Sequence[AmaxJob]) -> Callable[[], None]:
+    return _ready("amax_launches", jobs)
+
+
+def multi_cast(jobs: Sequence[CastJob]) -> Callable[[], None]:
+    return _ready("cast_launches", jobs)

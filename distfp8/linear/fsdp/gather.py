@@ -17,9 +17,11 @@ from distfp8.checks.compare import check_same, ranks_by_value
 from distfp8.compile.compiler_state import handle_to
 from distfp8.linear.call import Call
 from distfp8.linear.fsdp import writes
+from distfp8.linear.fsdp.batch import ShardCasts
 from distfp8.linear.fsdp.measurement import Copy, Measurement
 from distfp8.linear.fsdp.payload import Payload, Shard
 from distfp8.linear.fsdp.placeholder import GatheredWeight
+from distfp8.linear.fsdp.precomputed import PrecomputedShard
 from distfp8.linear.fsdp.scaling import WeightScaling
 from distfp8.linear.state import LinearState
 from distfp8.memory import autograd_state
@@ -63,6 +65,7 @@ class WeightGather:
         # Since a first microbatch: its scales, and the shard's bytes under them.
         self._cached: Measurement | None = None
         self._payloads: dict[tuple[Copy, ...], Payload] = {}
+        self._precomputed = PrecomputedShard(state, group, self._casts, self._note_casts, self._forget_casts)
         # FSDP2's outputs. Their number is fixed by the first gather.
         self._buffers: list[Tensor | None] = []
         # The gather at hand.
@@ -73,9 +76,24 @@ class WeightGather:
         self._plain: Tensor | None = None
         self._reason = ""
 
-    def clear(self) -> None:
-        self._loads += 1
-        self._payloads = {}
+    def clear(self, until_next_pass: bool = False) -> None:
+        if until_next_pass and self._precomputed.owner is not None:
+            self._precomputed.owner.postpone()
+        else:
+            self._loads += 1
+            self._precomputed.clear()
+
+    def _casts(self) -> ShardCasts | None:
+        if self._cached is None or not self._payloads or self._is_offloaded():
+            return None
+        shard = Shard(plain_local(self._sharded).detach(), self.shape, self.group.rank(), self.group.size())
+        return ShardCasts(shard, self._dtype, self._scaling.layout, self._cached, [*self._payloads.values()])
+
+    def _note_casts(self) -> None:
+        self._last_stamp = self._stamp()
+
+    def _forget_casts(self) -> None:
+        self._cached, self._payloads = None, {}
 
     def _is_offloaded(self) -> bool:
         return plain_local(self._sharded).device != self._device
@@ -93,8 +111,10 @@ class WeightGather:
 
     def send(self, values: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:
         self._sharded, self._dtype, self._device = self.state.parameter(), dtype, values.device
+        self._precomputed.before_gather(self._sharded)
         if (stamp := self._stamp()) != self._last_stamp:
-            self._last_stamp, self._cached, self._payloads = stamp, None, {}
+            self._last_stamp = stamp
+            self._precomputed.clear()
             self.state.weight_cache.clear()
         backward = autograd_state.in_backward()
         scope = this_thread.scope.for_layer(self.state.own_scope)
@@ -115,7 +135,10 @@ class WeightGather:
         if self._measurement is None:
             shard = self._shard(values)
             return self._fitted(shard.padded(shard.values), None, room_for_scales=self._reason == _NOT_FP8)
-        cached = self._payloads if self._measurement is self._cached else {}
+        is_kept = self._measurement is self._cached and not (
+            copies[0].columnwise and self._precomputed.has_one_copy
+        )
+        cached = self._payloads if is_kept else {}
         payload = cached.get(copies) or Payload(self._shard(values), copies, self._measurement)
         self._payload = cached[copies] = payload
         return self._fitted(payload.data, payload.scales, room_for_scales=False)
@@ -144,7 +167,7 @@ class WeightGather:
         )
         if self._cached is not None and uses == self._forward[0]:
             return self._cached
-        self._cached, self._payloads = None, {}
+        self._precomputed.clear()
         return self._scaling.current(shared, values, self._is_offloaded())
 
     def _fitted(self, data: Tensor, scales: Tensor | None, room_for_scales: bool) -> tuple[Tensor, ...]:
@@ -223,10 +246,11 @@ class WeightGather:
         if not is_original:
             fits, will_recur = measurement is call.supplied_under, call.supplied_under is not None
         else:
-            reused = call.is_first_microbatch is False and measurement is self._cached
+            is_first = self._precomputed.is_first_microbatch(call)
+            reused = is_first is False and measurement is self._cached
             fits, will_recur = reused or measurement.epoch is call.epoch, measurement is not self._cached
-            if not fits and call.is_first_microbatch and call.training:
-                self._cached, self._payloads = None, {}
+            if not fits and is_first and call.training:
+                self._precomputed.clear()
         if not fits and will_recur:
             self._note_miss(call, _NEW_SCALE)
         return fits
@@ -238,12 +262,14 @@ class WeightGather:
         call.supplied_under = measurement
         if copy in measurement.scale and call.saved_scales is not None:
             call.saved_scales["weight", copy.cast] = measurement.scale[copy]
-        reused = call.is_first_microbatch is False and measurement is self._cached
-        if copy.cast.source == "delayed" and not reused:
+        is_first = self._precomputed.is_first_microbatch(call)
+        if copy.cast.source == "delayed" and not (is_first is False and measurement is self._cached):
             caster.record("weight", measurement.amax[copy])
-        if call.is_first_microbatch is not None and call.training and measurement is not self._cached:
-            self._cached = measurement
-            self._payloads = {} if payload is None else {tuple(self._matrices): payload}
+        if is_first is not None and call.training:
+            if measurement is not self._cached:
+                self._cached = measurement
+                self._payloads = {} if payload is None else {tuple(self._matrices): payload}
+            self._precomputed.note_training(measurement.amax[copy] if copy.cast.source == "delayed" else None)
 
     def _note_miss(self, call: Call, miss: Copy | str) -> None:
         misses = self._misses.setdefault(self._prediction, [])

@@ -11,7 +11,8 @@ from torch.distributed import ProcessGroup
 
 from distfp8.parallel.collectives import all_reduce_max
 from distfp8.parallel.group_state import group_state
-from distfp8.quantization.plan import Cast
+from distfp8.parallel.layout import Layout
+from distfp8.quantization.plan import Cast, Reach
 
 # A weight that was not gathered in this many rounds leaves the message.
 _IDLE_ROUNDS = 4
@@ -26,6 +27,11 @@ class Copy(NamedTuple):
     @classmethod
     def of(cls, cast: Cast, columnwise: bool) -> "Copy":
         return cls(cast, columnwise and not cast.is_symmetric)
+
+    def spans_tp(self, layout: Layout) -> bool:
+        return self.cast.reach >= Reach.TP and self.cast.reduces(
+            self.columnwise, layout.split_axes.get("weight")
+        )
 
 
 @dataclass(eq=False)
@@ -122,7 +128,9 @@ class AmaxBucket:
         parts.sort(key=lambda part: not part[0])
         if parts:
             flat = torch.cat([values.reshape(-1) for _, values, _, _ in parts])
-            self._all_reduce(flat, sum(values.numel() for spans, values, _, _ in parts if spans))
+            group, spanning = self._group(), sum(values.numel() for spans, values, _, _ in parts if spans)
+            assert group is not None
+            reduce_amax(flat, spanning, group, self.tp_group)
             reduced = flat.split([values.numel() for _, values, _, _ in parts])
             for (_, values, measurement, copy), result in zip(parts, reduced, strict=True):
                 if measurement is not None and copy is not None:
@@ -131,19 +139,20 @@ class AmaxBucket:
             if member is not None and measured is not None:
                 member.accept(measured[0])
 
-    def _all_reduce(self, flat: Tensor, spanning: int) -> None:
-        group, tp_group = self._group(), self.tp_group if spanning else None
-        assert group is not None
-        if (
-            tp_group is not None
-            and spanning == len(flat)
-            and group.size() * tp_group.size() == dist.get_world_size()
-        ):
-            assert dist.group.WORLD is not None
-            group, tp_group = dist.group.WORLD, None
-        all_reduce_max(flat, group)
-        if tp_group is not None:
-            all_reduce_max(flat[:spanning], tp_group)
+
+def reduce_amax(flat: Tensor, spanning: int, group: ProcessGroup, tp_group: ProcessGroup | None) -> None:
+    """The first `spanning` values are also reduced over the TP ranks."""
+    tp_group = tp_group if spanning else None
+    if (
+        tp_group is not None
+        and spanning == len(flat)
+        and group.size() * tp_group.size() == dist.get_world_size()
+    ):
+        assert dist.group.WORLD is not None
+        group, tp_group = dist.group.WORLD, None
+    all_reduce_max(flat, group)
+    if tp_group is not None:
+        all_reduce_max(flat[:spanning], tp_group)
 
 
 def bucket_for(group: ProcessGroup, tp_group: ProcessGroup | None, device: torch.device) -> AmaxBucket:

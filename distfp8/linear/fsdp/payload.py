@@ -42,6 +42,18 @@ class Shard(NamedTuple):
         values = F.pad(self.values, (0, 0, lead, 0)) if lead else self.values
         return values, lead, slice(start, start + block.grid(*values.shape)[0])
 
+    def runs(self, block: Block) -> list[tuple[slice, slice]]:
+        """Rows that start a block or lie in one, each with their rows in the whole weight's grid."""
+        first, count = self.rank * self.height, len(self.values)
+        if block.rows is None:
+            return [(slice(0, count), slice(None))] if count else []
+        head = min(-first % block.rows, count)
+        return [
+            (slice(start, end), slice((first + start) // block.rows, -(-(first + end) // block.rows)))
+            for start, end in ((0, head), (head, count))
+            if start < end
+        ]
+
     def amax(self, copy: Copy) -> Tensor:
         """Its maximum over the ranks is the whole weight's."""
         cast, columnwise = copy
@@ -103,6 +115,20 @@ class Payload:
         self._travelling = [c for c in copies if c.cast.block != PER_TENSOR and c not in measurement.amax]
         flat = [self._scales[copy][0].reshape(-1).view(torch.uint8) for copy in self._travelling]
         self.scales = torch.cat(flat) if flat else None
+
+    def destinations(self, rows: int, shared: dict[Copy, Tensor]) -> dict[Copy, QuantizedMatrix]:
+        """Where a new cast of our `rows` goes. Scales that do not travel become the `shared` ones."""
+        data, start, matrices = self.data.view(torch.uint8)[:rows], 0, {}
+        for position, (copy, (scale_inv, block)) in enumerate(self._scales.items()):
+            if self.scales is not None and copy in self._travelling:
+                ours = self.scales[start : start + scale_inv.nbytes]
+                scale_inv, start = ours.view(scale_inv.dtype).view(scale_inv.shape), start + scale_inv.nbytes
+            else:
+                scale_inv = shared.get(copy, scale_inv)
+            self._scales[copy] = scale_inv, block
+            columns = data.narrow(1, position * self._shape[1], self._shape[1])
+            matrices[copy] = QuantizedMatrix(columns.view(copy.cast.dtype), scale_inv, block)
+        return matrices
 
     def operands(self, outputs: tuple[Tensor, ...]) -> dict[Copy, QuantizedMatrix]:
         """Views of FSDP2's buffers, laid out like the weight."""

@@ -9,7 +9,7 @@ from distfp8.capture import refuse_capture
 from distfp8.linear.fsdp.measurement import Copy, Measured, Measurement, Piece, bucket_for, sizes_of
 from distfp8.linear.fsdp.payload import Shard
 from distfp8.linear.state import LinearState
-from distfp8.quantization.plan import Cast, Reach
+from distfp8.quantization.plan import Cast
 from distfp8.scaling import optimizer_steps
 from distfp8.scaling.scope import this_thread
 from distfp8_kernels import AMAX_PARTS, FP8_MAX, reference
@@ -60,13 +60,12 @@ class WeightScaling:
         return measured if sizes == sizes_of(measured) else None
 
     def _measure(self, shard: Shard) -> Measured:
-        axis, pieces = self.layout.split_axes.get("weight"), []
+        pieces = []
         for copy in self._copies:
             values = shard.amax(copy)
             if copy.cast.source == "delayed":
                 values = torch.cat([values, self._delayed_scale(copy.cast, values)])
-            spans_tp = copy.cast.reach >= Reach.TP and copy.cast.reduces(copy.columnwise, axis)
-            pieces.append(Piece(copy, values, spans_tp))
+            pieces.append(Piece(copy, values, copy.spans_tp(self.layout)))
         return Measurement(self._stamp(), self._epoch()), pieces
 
     def _delayed_scale(self, cast: Cast, like: torch.Tensor) -> torch.Tensor:

@@ -13,7 +13,7 @@ from distfp8.parallel.layout import Experts, Layout
 from distfp8.quantization.plan import Cast, Reach, Uses
 from distfp8.scaling.requests import Copies
 from distfp8_kernels import PER_TENSOR, Block, QuantizedMatrix, aligned
-from distfp8_kernels.multi_cast import MultiCast
+from distfp8_kernels.multi_cast import multi_amax, multi_cast
 from distfp8_kernels.multi_cast_jobs import CastJob
 
 _Groups = tuple[ProcessGroup, ...]
@@ -67,18 +67,18 @@ class WeightBatch:
             None if recast.scale is None else pair[0].view(-1)  # type: ignore[union-attr]
             for recast, pair in zip(recasts, grids, strict=True)
         ]
-        self._casts = MultiCast(
-            [job for recast, pair in zip(recasts, grids, strict=True) for job in _jobs(recast, *pair)]  # type: ignore[arg-type]
-        )
+        jobs = [job for recast, pair in zip(recasts, grids, strict=True) for job in _jobs(recast, *pair)]  # type: ignore[arg-type]
+        self._measure = multi_amax([job.measurement for job in jobs if job.has_amax and job.scale is None])
+        self._cast = multi_cast(jobs)
 
     def run(self) -> None:
         if len(self._amax):
             self._amax.zero_()
-        self._casts.measure()
+        self._measure()
         for groups, message in self._messages.items():
             for group in groups:
                 all_reduce_max(message, group)
-        self._casts.cast()
+        self._cast()
 
     def _reserve_both(self, recast: Recast) -> tuple[_Amax | None, _Amax | None]:
         first = self._reserve(recast, False)

@@ -5,8 +5,9 @@ each step writes into those copies. Either way they have the bytes of a first mi
 """
 
 import threading
-from collections.abc import Iterable, Sequence
-from typing import Any
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -37,23 +38,60 @@ def owner_of(weight: Tensor | None) -> "Precompute | None":
     return owner if owner and id(weight) in owner.keeps_one_copy else None
 
 
-def _scales_version(row: Row | None) -> object:
-    return row and row.table and (row, row.table.forward_updates)
+def scales_version(row: Row | None) -> object:
+    """The same for as long as the delayed forward scales in `row` are."""
+    return row and (row, row.forward_updates)
+
+
+class Member(Protocol):
+    """One layer's FP8 copies, or those of its shard under FSDP2."""
+
+    # The `id` of the Parameter, and the steps since the layer last trained.
+    parameter: int
+    idle_steps: int
+
+    def clear(self) -> None:
+        """Frees the copies, and leaves its owner."""
+
+    def row(self) -> Row | None:
+        """Where its scale is, if that is delayed."""
+
+    def memory(self) -> object:
+        """Changes if a batch would have to be made anew for any other reason than a moved scale."""
+
+    def batch_key(self) -> Hashable | None:
+        """Equal for members that go into one batch. None if a batch cannot make what the layer would."""
+
+    @classmethod
+    def batch(cls, members: Sequence[Self]) -> Callable[[], None]: ...
+
+
+def _awaits_update_scales(row: Row | None) -> bool:
+    table = None if row is None else row.table
+    return table is not None and table.updated_by == "update_scales" and bool(table.waiting[FORWARD])
+
+
+def weight_scale(row: Row | None) -> Tensor | None:
+    return None if row is None else row.scale_and_amax("weight")[0]
 
 
 class PrecomputedWeight:
     """One layer's. While it trains, this takes the place of its `WeightCache`."""
 
     def __init__(self) -> None:
-        self.owner: Precompute | None = None
+        # Weak, so that a discarded model's copies do not wait for the garbage collector.
+        self._owner: Callable[[], Precompute | None] = lambda: None
         self.recast: Recast | None = None
         self._stamp: object = None
         self._caster: Caster | None = None
-        # The `id` of the Parameter, and the steps since the layer last trained.
         self.parameter, self.idle_steps = 0, 0
         self._has_one_copy = False
         # From a step's cast until its first use: under delayed scaling, which scales it read and its amax.
         self._unused: tuple[object, Tensor | None] | None = None
+
+    @property
+    def owner(self) -> "Precompute | None":
+        return self._owner()
 
     def clear(self) -> None:
         self.recast = self._stamp = self._unused = None
@@ -69,10 +107,10 @@ class PrecomputedWeight:
         if self._unused is None:
             fits = not is_first
         else:
-            fits = self._unused[1] is None or self._unused[0] == _scales_version(caster.row)
+            fits = self._unused[1] is None or self._unused[0] == scales_version(caster.row)
         if not fits or owner is not self.owner or one_copy != self._has_one_copy:
             self.clear()
-        self.owner, self.parameter, self.idle_steps = owner, id(weight), 0
+        self._owner, self.parameter, self.idle_steps = weakref.ref(owner), id(weight), 0
         self._caster, self._has_one_copy = caster, one_copy
 
     def get(self, weight: Sequence[Tensor], uses: Uses, training: bool) -> Copies | None:
@@ -100,32 +138,40 @@ class PrecomputedWeight:
         casts = () if self.recast is None else self.recast.uses
         return next((cast for cast in casts if isinstance(cast, Cast) and cast.source == "delayed"), None)
 
-    def _row(self) -> Row | None:
+    def row(self) -> Row | None:
         return None if self._caster is None or self._delayed_cast() is None else self._caster.scales.home
 
-    def awaits_update_scales(self) -> bool:
-        table = row.table if (row := self._row()) else None
-        return table is not None and table.updated_by == "update_scales" and bool(table.waiting[FORWARD])
+    def memory(self) -> object:
+        return None  # It leaves its owner before it gets other copies.
 
-    def can_join(self) -> bool:
-        """Whether a batch can make what the layer would."""
+    def batch_key(self) -> Hashable | None:
         assert self.recast is not None and self._caster is not None
         (weight, uses, *_), scales, delayed = self.recast, self._caster.scales, self._delayed_cast()
         if not fits_batch(weight, uses, scales.identity.experts is not None):
             scales.identity.notify(_ALONE)
-            return False
-        if delayed is None:
-            return True
-        return uses.rowwise == uses.columnwise and (not delayed.warm_start or scales.has_scale("weight"))
+            return None
+        if delayed and (
+            uses.rowwise != uses.columnwise or (delayed.warm_start and not scales.has_scale("weight"))
+        ):
+            return None
+        return weight[0].device
 
-    def scale(self) -> Tensor | None:
-        return row.scale_and_amax("weight")[0] if (row := self._row()) else None
+    @classmethod
+    def batch(cls, members: Sequence[Self]) -> Callable[[], None]:
+        batch = WeightBatch([m.recast._replace(scale=weight_scale(m.row())) for m in members if m.recast])
 
-    def note_cast(self, amax: Tensor | None) -> None:
+        def run() -> None:
+            batch.run()
+            for member, amax in zip(members, batch.recorded, strict=True):
+                member._note_cast(amax)
+
+        return run
+
+    def _note_cast(self, amax: Tensor | None) -> None:
         assert self.recast is not None
         weight, uses, copies, *_ = self.recast
         before, self._stamp = self._stamp, stamp(weight, uses)
-        self._unused = _scales_version(self._row()), amax
+        self._unused = scales_version(self.row()), amax
         if before != self._stamp:
             # As with `nn.Linear`, a graph from before the change must not run backward.
             torch.autograd.graph.increment_version([copy.data for copy in copies if copy is not None])
@@ -144,9 +190,9 @@ class Precompute:
         # Set once anything else has followed a step. The next forward pass then starts the cast.
         self._waits = False
         self._thread = threading.get_ident()
-        self._layers: dict[PrecomputedWeight, None] = {}
-        self._batches: list[tuple[WeightBatch, list[PrecomputedWeight]]] | None = None
-        self._scale_addresses: list[int] = []
+        self._layers: dict[Member, None] = {}
+        self._batches: list[Callable[[], None]] | None = None
+        self._memory: list[object] = []
         optimizer_steps.tell(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -159,10 +205,11 @@ class Precompute:
             self.keeps_one_copy[id(parameter)] = one_copy
             vars(parameter)[_OWNER] = self
 
-    def add(self, layer: PrecomputedWeight) -> None:
-        self._layers[layer], self._batches = None, None
+    def add(self, layer: Member) -> None:
+        if layer not in self._layers:
+            self._layers[layer], self._batches = None, None
 
-    def remove(self, layer: PrecomputedWeight) -> None:
+    def remove(self, layer: Member) -> None:
         if layer in self._layers:
             del self._layers[layer]
             self._batches = None
@@ -177,7 +224,11 @@ class Precompute:
         self.refresh_unless_waiting()
 
     def refresh_unless_waiting(self) -> None:
-        if self.is_outdated and not self._waits and not any(x.awaits_update_scales() for x in self._layers):
+        if (
+            self.is_outdated
+            and not self._waits
+            and not any(_awaits_update_scales(x.row()) for x in self._layers)
+        ):
             self.refresh()
 
     def postpone(self) -> None:
@@ -200,23 +251,24 @@ class Precompute:
     def refresh(self) -> None:
         """Collective, if a weight's scales span ranks."""
         self.is_outdated = False
-        addresses = [scale.data_ptr() for layer in self._layers if (scale := layer.scale()) is not None]
-        if self._batches is None or addresses != self._scale_addresses:
-            self._batches, self._scale_addresses = self._new_batches(), addresses
-        for batch, layers in self._batches:
-            batch.run()
-            for layer, amax in zip(layers, batch.recorded, strict=True):
-                layer.note_cast(amax)
+        if self._batches is None or self._memory != self._memory_now():
+            self._batches, self._memory = self._new_batches(), self._memory_now()
+        for batch in self._batches:
+            batch()
 
-    def _new_batches(self) -> list[tuple[WeightBatch, list[PrecomputedWeight]]]:
-        by_device: dict[torch.device, dict[PrecomputedWeight, Recast]] = {}
+    def _memory_now(self) -> list[object]:
+        scales = [weight_scale(layer.row()) for layer in self._layers]
+        addresses = [scale.data_ptr() for scale in scales if scale is not None]
+        return [addresses, *(layer.memory() for layer in self._layers)]
+
+    def _new_batches(self) -> list[Callable[[], None]]:
+        members: dict[tuple[type[Member], Hashable], list[Member]] = {}
         for layer in list(self._layers):
-            if layer.recast is not None and layer.can_join():
-                recasts = by_device.setdefault(layer.recast.weight[0].device, {})
-                recasts[layer] = layer.recast._replace(scale=layer.scale())
-            else:
+            if (key := layer.batch_key()) is None:
                 layer.clear()
-        return [(WeightBatch(list(recasts.values())), list(recasts)) for recasts in by_device.values()]
+            else:
+                members.setdefault((type(layer), key), []).append(layer)
+        return [kind.batch(alike) for (kind, _), alike in members.items()]
 
 
 def can_transpose(uses: Uses, layer: LayerIdentity) -> bool:

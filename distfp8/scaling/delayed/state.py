@@ -58,6 +58,8 @@ class Row:
         self, slots: list[Slots], table: "ScaleTable | None" = None, indices: range = range(0)
     ) -> None:
         self.slots, self.table, self.indices = slots, table, indices
+        # Those that may have changed its scales.
+        self.forward_updates = 0
 
     @classmethod
     def detached(
@@ -262,7 +264,6 @@ class ScaleTable:
         self.updated_by = updated_by
         self.banks = [ScaleBank(recipe, direction, device) for direction in (FORWARD, BACKWARD)]
         self.waiting: tuple[set[LayerScales], set[LayerScales]] = (set(), set())
-        self.forward_updates = 0
         self._rows: list[weakref.ref[Row] | None] = []
         # The rows in the group's message, in order. They stay there even when their layers are gone,
         # because ranks collect garbage at different times.
@@ -330,7 +331,6 @@ class ScaleTable:
         self.waiting[direction].clear()
         bank, indices = self.banks[direction], [layer.row_in(self).indices for layer in waiting]
         if direction == FORWARD:
-            self.forward_updates += 1
             self._record_weights([layer for layer in waiting if layer.weight_amax is not None])
         by_tp_group: dict[ProcessGroup, list[int]] = {}
         for layer, own in zip(waiting, indices, strict=True):
@@ -348,8 +348,15 @@ class ScaleTable:
             check_in_step(PASSES[direction], group, self.device)
             bank.reduce(self._messages[direction], group)
             indices = list(dict.fromkeys(self._shared + indices))
+        if direction == FORWARD:
+            self._count_forward_update(indices)
         self._note_update(direction, waiting)
         bank.update(indices)
+
+    def _count_forward_update(self, indices: list[range]) -> None:
+        for own in indices:
+            if (held := self._rows[own.start]) and (row := held()):
+                row.forward_updates += 1
 
     def _record_weights(self, layers: list[LayerScales]) -> None:
         if layers:

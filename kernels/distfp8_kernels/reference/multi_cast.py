@@ -5,20 +5,21 @@ from collections.abc import Callable, Sequence
 
 from distfp8_kernels.formats import PER_TENSOR
 from distfp8_kernels.matrix import QuantizedMatrix
-from distfp8_kernels.multi_cast_jobs import CastJob
+from distfp8_kernels.multi_cast_jobs import AmaxJob, CastJob
 from distfp8_kernels.reference import casts
 
 
-def _measure(job: CastJob) -> None:
-    grids = job.row_amax, job.column_amax
-    found = casts.block_amax(job.x, job.first_copy.block, grids[0] is not None, grids[1] is not None)
+def _measure(job: AmaxJob) -> None:
+    x, grids = job.x.to(job.dtype or job.x.dtype), (job.row_amax, job.column_amax)
+    found = casts.block_amax(x, job.block, grids[0] is not None, grids[1] is not None)
     for grid, amax in zip(grids, found, strict=True):
         if grid is not None and amax is not None:
             grid.clamp_min_(amax)
 
 
 def _cast(job: CastJob) -> None:
-    x, rule, rowwise, columnwise, row_amax, column_amax, scale = job
+    x, rule, rowwise, columnwise, row_amax, column_amax, scale, rounded_to = job
+    x = x.to(rounded_to or x.dtype)
     dtype, block, wanted = job.first_copy.dtype, job.first_copy.block, (bool(rowwise), bool(columnwise))
     if block == PER_TENSOR:
         amax = row_amax if rowwise else column_amax
@@ -33,9 +34,9 @@ def _cast(job: CastJob) -> None:
             copy.copy_(new)
 
 
-def launches(jobs: Sequence[CastJob]) -> tuple[list[Callable[[], None]], list[Callable[[], None]]]:
-    """Those that measure, and those that cast."""
-    return (
-        [functools.partial(_measure, job) for job in jobs if job.is_measured],
-        [functools.partial(_cast, job) for job in jobs],
-    )
+def amax_launches(jobs: Sequence[AmaxJob]) -> list[Callable[[], None]]:
+    return [functools.partial(_measure, job) for job in jobs]
+
+
+def cast_launches(jobs: Sequence[CastJob]) -> list[Callable[[], None]]:
+    return [functools.partial(_cast, job) for job in jobs]

@@ -14,35 +14,37 @@ from distfp8_kernels.gpu.casts.block_cast import store_amax
 from distfp8_kernels.gpu.casts.conversion import conversion, e8m0_scales, inverse, scale_from_amax, to_fp8
 from distfp8_kernels.gpu.casts.transposes import store_transposed
 from distfp8_kernels.gpu.runtime.dtypes import TRITON_DTYPES
-from distfp8_kernels.gpu.runtime.launcher import ceil_div, constants, launch
+from distfp8_kernels.gpu.runtime.launcher import Constants, ceil_div, constants, launch
 from distfp8_kernels.gpu.tensor_table import address, find_row, length_at, pointer_at, upload
-from distfp8_kernels.gpu.tiles import load_window, tile_corner, window
+from distfp8_kernels.gpu.tiles import load_window, rounded, tile_corner, window
 from distfp8_kernels.matrix import QuantizedMatrix
-from distfp8_kernels.multi_cast_jobs import CastJob
+from distfp8_kernels.multi_cast_jobs import AmaxJob, CastJob
 
 # A row of the table: the matrix, and then each copy.
 X, ROWS, COLS, X_STRIDE, SCALE = map(tl.constexpr, range(1, 6))
 ROWWISE, COLUMNWISE, WIDTH = map(tl.constexpr, (6, 12, 18))
 # A copy's fields. Its scales' strides are those of their grid over the matrix.
 DATA, STRIDE, AMAX, SCALE_INV, SCALE_ROW_STRIDE, SCALE_COL_STRIDE = map(tl.constexpr, range(6))
+WARPS = 8
 
 
 class Kind(NamedTuple):
     """What the jobs of a launch have in common."""
 
     dtype: Any
+    rounded_to: Any
     # Whether the columns of the matrix are contiguous, and not its rows.
     is_transposed: bool
     aligned: bool
     block_rows: int
     block_cols: int
-    e8m0: bool
     rowwise: bool
     columnwise: bool
-    has_amax: bool
-    has_scale: bool
     tile_rows: int
     tile_cols: int
+    e8m0: bool = False
+    has_amax: bool = True
+    has_scale: bool = False
 
 
 @triton.jit
@@ -58,7 +60,10 @@ def _tile(table_ptr: tl.tensor, count: tl.tensor, KIND: tl.constexpr) -> tl.tupl
         x = load_window(x_ptr, top, left, rows, cols, 1, stride, KIND.tile_rows, KIND.tile_cols)
     else:
         x = load_window(x_ptr, top, left, rows, cols, stride, 1, KIND.tile_rows, KIND.tile_cols)
-    return row_ptr, x.to(tl.float32), (top, left, rows, cols)
+    x = x.to(tl.float32)
+    if KIND.rounded_to != KIND.dtype:
+        x = rounded(x, KIND.rounded_to)
+    return row_ptr, x, (top, left, rows, cols)
 
 
 @triton.jit
@@ -80,7 +85,7 @@ def _multi_amax_kernel(
     row_ptr, x, place = _tile(table_ptr, count, KIND)
     if KIND.rowwise:
         _raise_amax(row_ptr + ROWWISE, x, place, KIND.block_rows, KIND.block_cols)
-    if KIND.columnwise and not (KIND.rowwise and KIND.block_rows == KIND.block_cols):
+    if KIND.columnwise:
         _raise_amax(row_ptr + COLUMNWISE, x, place, KIND.block_cols, KIND.block_rows)
 
 
@@ -176,51 +181,57 @@ def _multi_cast_kernel(
 
 def _fields(copy: QuantizedMatrix | None, amax: torch.Tensor | None, is_transposed: bool) -> list[int]:
     if copy is None:
-        return [0] * 6
+        return [0, 0, address(amax), 0, 0, 0]
     strides = copy.scale_inv.stride() if copy.scale_inv.dim() == 2 else (0, 0)
     addresses = address(copy.data), copy.data.stride(0), address(amax), address(copy.scale_inv)
     return [*addresses, *(reversed(strides) if is_transposed else strides)]
 
 
-def _row_and_kind(job: CastJob) -> tuple[list[int], Kind]:
-    x, block = job.x, job.first_copy.block
+def _row_and_kind(
+    job: AmaxJob | CastJob, copies: Sequence[QuantizedMatrix | None], scale: torch.Tensor | None
+) -> tuple[list[int], Kind]:
+    x, block = job.x, job.block
     is_transposed = x.stride(1) != 1 and x.shape[1] > 1
-    matrix = [address(x), *x.shape, x.stride(is_transposed)]
-    first, second = _fields(job.rowwise, job.row_amax, False), _fields(job.columnwise, job.column_amax, True)
+    matrix = [address(x), *x.shape, x.stride(int(is_transposed))]
+    first, second = _fields(copies[0], job.row_amax, False), _fields(copies[1], job.column_amax, True)
+    rowwise = copies[0] is not None or job.row_amax is not None
+    columnwise = copies[1] is not None or job.column_amax is not None
     aligned = not any(value % 16 for value in (*matrix, *first[:2]))
     # A tile holds whole blocks. Without wide accesses it takes more registers.
-    height = max(block.rows or 1, block.cols or 1) if job.columnwise else block.rows or 1
-    width = max(block.rows or 1, block.cols or 1) if job.columnwise else block.cols or 1
-    kind = Kind(
-        TRITON_DTYPES[x.dtype],
-        is_transposed,
-        aligned,
-        *extents(block),
-        job.rule.e8m0,
-        job.rowwise is not None,
-        job.columnwise is not None,
-        job.row_amax is not None or job.column_amax is not None,
-        job.scale is not None,
-        max(height, 64 if aligned else 32),
-        max(width, 128 if aligned else 64),
-    )
-    return [*matrix, address(job.scale), *first, *second], kind
+    height, width = block.rows or 1, block.cols or 1
+    if columnwise:
+        height = width = max(height, width)
+    tile = max(height, 64 if aligned else 32), max(width, 128 if aligned else 64)
+    dtypes = TRITON_DTYPES[x.dtype], TRITON_DTYPES[job.dtype or x.dtype]
+    kind = Kind(*dtypes, is_transposed, aligned, *extents(block), rowwise, columnwise, *tile)
+    return [*matrix, address(scale), *first, *second], kind
 
 
-def launches(jobs: Sequence[CastJob]) -> tuple[list[Callable[[], None]], list[Callable[[], None]]]:
-    """Those that measure, and those that cast."""
-    device, measure, cast = jobs[0].x.device, list[Any](), list[Any]()
-    tables: dict[tuple[Kind, Any], list[list[int]]] = {}
-    for job in jobs:
-        row, kind = _row_and_kind(job)
-        rounding = conversion(job.first_copy.dtype, job.rule, devices.platform(device))
-        tables.setdefault((kind, rounding), []).append(row)
-    for (kind, rounding), rows in tables.items():
+def _launches(
+    kernel: Any, tables: dict[Constants, list[list[int]]], device: torch.device
+) -> list[Callable[[], None]]:
+    launches: list[Callable[[], None]] = []
+    for fixed, rows in tables.items():
+        kind = fixed.values["KIND"]
         tiles = [ceil_div(row[1], kind.tile_rows) * ceil_div(row[2], kind.tile_cols) for row in rows]
         arguments = upload(rows, tiles, device), len(rows)
-        if kind.has_amax and not kind.has_scale:
-            fixed = constants(KIND=kind, num_warps=8)
-            measure.append(functools.partial(launch, _multi_amax_kernel, sum(tiles), arguments, fixed))
-        fixed = constants(KIND=kind, CAST=rounding, num_warps=8)
-        cast.append(functools.partial(launch, _multi_cast_kernel, sum(tiles), arguments, fixed))
-    return measure, cast
+        launches.append(functools.partial(launch, kernel, sum(tiles), arguments, fixed))
+    return launches
+
+
+def amax_launches(jobs: Sequence[AmaxJob]) -> list[Callable[[], None]]:
+    tables: dict[Constants, list[list[int]]] = {}
+    for job in jobs:
+        row, kind = _row_and_kind(job, (None, None), None)
+        tables.setdefault(constants(KIND=kind, num_warps=WARPS), []).append(row)
+    return _launches(_multi_amax_kernel, tables, jobs[0].x.device)
+
+
+def cast_launches(jobs: Sequence[CastJob]) -> list[Callable[[], None]]:
+    device, tables = jobs[0].x.device, dict[Constants, list[list[int]]]()
+    for job in jobs:
+        row, kind = _row_and_kind(job, (job.rowwise, job.columnwise), job.scale)
+        kind = kind._replace(e8m0=job.rule.e8m0, has_amax=job.has_amax, has_scale=job.scale is not None)
+        cast = conversion(job.first_copy.dtype, job.rule, devices.platform(device))
+        tables.setdefault(constants(KIND=kind, CAST=cast, num_warps=WARPS), []).append(row)
+    return _launches(_multi_cast_kernel, tables, device)
