@@ -61,7 +61,7 @@ def _by_kind(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
     return list(kinds.values())
 
 
-def _share(gradients: list[Tensor], order: float, device: torch.device) -> Tensor:
+def local_share(gradients: list[Tensor], order: float, device: torch.device) -> Tensor:
     """The norm to the power of `order`, which adds up over ranks. Or the maximum, with inf for NaN."""
     norms = [torch.zeros(1, dtype=torch.float32, device=device)]
     for alike in _by_kind(gradients):
@@ -75,7 +75,7 @@ def _total_norm(
     gradients: dict[_Split, list[Tensor]], order: float, device: torch.device, pp_group: ProcessGroup | None
 ) -> Tensor:
     reduce = all_reduce_max if order == math.inf else all_reduce
-    shares = {split: _share(each, order, device) for split, each in gradients.items()}
+    shares = {split: local_share(each, order, device) for split, each in gradients.items()}
     for group in dict.fromkeys(group for split in shares for group in split):
         splits = [split for split in shares if group in split]
         message = torch.stack([shares[split] for split in splits])

@@ -107,6 +107,16 @@ def _check_needed_keys(config: Config) -> None:
         raise ConfigError("data.val_fraction has no effect with a data.val_path; leave it out")
 
 
+def _check_precision(config: Config) -> None:
+    if config.train.params_dtype == "bf16" and config.train.dtype == "fp32":
+        raise ConfigError("train.params_dtype=bf16 needs train.dtype=bf16 or auto")
+    if config.train.params_dtype == "fp32" and not config.optim.master_weights:
+        raise ConfigError("optim.master_weights=false needs train.params_dtype=bf16: fp32 is its own master")
+    casts = config.fp8.all_gather if config.parallel.fsdp else config.fp8.recipe != "none"
+    if config.optim.fp8_weights != "both" and not casts:
+        raise ConfigError("optim.fp8_weights needs an fp8.recipe, and with parallel.fsdp also fp8.all_gather")
+
+
 def _check_source(config: Config) -> None:
     """Downloads the weights, so that no rank waits for that inside a collective."""
     if (source := config.model.init_from) and not resumed_run(config) and not find_run(source):
@@ -127,6 +137,7 @@ def preflight(config: Config, ranks: int, local_ranks: int) -> Corpus:
     _check_tuning(config, local_ranks)
     build_recipe(config.fp8)
     _check_needed_keys(config)
+    _check_precision(config)
     _check_restarts(config)
     if (source := debug_source(config)) is not None:
         load_config(source)

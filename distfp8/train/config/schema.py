@@ -87,6 +87,7 @@ class TrainConfig:
     global_batch_size: Size = 16
     micro_batch_size: Size = 8
     dtype: Literal["auto", "bf16", "fp32"] = "auto"
+    params_dtype: Literal["fp32", "bf16"] = "fp32"
     recompute: bool = False
     seed: Count = 0
 
@@ -102,6 +103,9 @@ class OptimConfig:
     weight_decay: NonNegative = 0.1
     max_grad_norm: NonNegative = 1.0
     max_skipped_steps: Count = 10
+    master_weights: bool = True
+    moments: Literal["fp32", "bf16", "fp8"] = "fp32"
+    fp8_weights: Literal["both", "rowwise"] = "both"
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor, nn
 
 import distfp8
-from distfp8 import _compat
 from distfp8.train.model.gpt import GPT
 from distfp8.train.model.gradients import counts_in_norm, squared_norm
 from distfp8.train.model.world import World
@@ -50,7 +49,3 @@ class ShardedGradients:
     @torch.no_grad()
     def squared_norm(self) -> Tensor:
         return squared_norm(_local_gradients(self._counted), _local_gradients(self._copies))
-
-    @torch.no_grad()
-    def scale(self, factor: Tensor) -> None:
-        _compat.foreach_mul_(_local_gradients(self._parameters), factor)

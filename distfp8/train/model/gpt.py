@@ -123,6 +123,11 @@ class GPT(nn.Module):
             self.lm_head.fuse_wgrad_accumulation = False
         self.register_buffer("rope", angles, persistent=False)
 
+    def round_parameters(self) -> None:
+        """To bf16, which would be too coarse for RoPE's angles."""
+        angles = self.rope
+        self.bfloat16().rope = angles
+
     def forward(self, ids: Tensor, targets: Tensor, is_first_microbatch: bool | None = None) -> Tensor:
         """The loss of each token. `ids`, `targets` and the result are `[sequence, batch]` on every rank."""
         kind = ids.device.type

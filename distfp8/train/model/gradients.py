@@ -1,15 +1,14 @@
-"""One flat fp32 buffer for all gradients: accumulated in place, and reduced during backward."""
+"""One flat buffer for all gradients: accumulated in place, and reduced during backward."""
 
 import functools
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
-from torch.nn.utils import get_total_norm
 
 import distfp8
 from distfp8.linear.state import named_linear_states
+from distfp8.optim.clipping import local_share
 from distfp8.parallel.collectives import InFlight, all_reduce
 
 # In elements. Vectorized kernels need each view to start on a 16-byte boundary, and GEMMs like more.
@@ -27,8 +26,8 @@ def counts_in_norm(parameter: Tensor, tp_group: ProcessGroup | None) -> bool:
 
 def squared_norm(counted: list[Tensor], copies: list[Tensor]) -> Tensor:
     """This rank's share. Its `copies` of what another rank counts add nothing, unless they are not finite."""
-    shares = [get_total_norm(tensors).square() * n for tensors, n in ((counted, 1), (copies, 0)) if tensors]
-    return torch.stack(shares).sum()
+    device = (counted or copies)[0].device
+    return (local_share(counted, 2, device) + 0 * local_share(copies, 2, device)).float()
 
 
 class GradientBuffer:
@@ -96,6 +95,3 @@ class GradientBuffer:
     def squared_norm(self) -> Tensor:
         """Sums to the whole model's over all ranks."""
         return squared_norm(self._counted, self._copies)
-
-    def scale(self, factor: Tensor) -> None:
-        self.flat.mul_(factor)

@@ -1,31 +1,28 @@
 """AdamW and its learning-rate schedule."""
 
 import math
-from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
+from distfp8.optim import AdamW
 from distfp8.train.config.schema import OptimConfig
 
 
-class AdamW(torch.optim.AdamW):
-    """Hands the kernel FSDP2's local shards. Given DTensors, torch 2.11 leaks host memory in every step."""
-
-    def _init_group(self, group: dict[str, Any], *operands: list[Tensor]) -> Any:  # type: ignore[override]
-        has_complex = super()._init_group(group, *operands)
-        for tensors in operands:
-            tensors[:] = [tensor.to_local() if hasattr(tensor, "to_local") else tensor for tensor in tensors]
-        return has_complex
-
-
-def build_optimizer(model: nn.Module, optim: OptimConfig) -> torch.optim.AdamW:
+def build_optimizer(model: nn.Module, optim: OptimConfig) -> AdamW:
     """Matrices decay; norm weights do not."""
     groups = [
         {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": optim.weight_decay},
         {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
     ]
-    return AdamW(groups, lr=optim.lr, betas=(optim.beta1, optim.beta2), eps=optim.eps, fused=True)
+    return AdamW(
+        groups,
+        optim.lr,
+        (optim.beta1, optim.beta2),
+        optim.eps,
+        master_weights=optim.master_weights,
+        moments=optim.moments,
+        fp8_weights=optim.fp8_weights,
+    )
 
 
 def learning_rate(optim: OptimConfig, step: int, steps: int) -> float:

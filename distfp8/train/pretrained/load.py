@@ -35,9 +35,8 @@ def _check_tied_head(weights: StoredWeights, inventory: Inventory) -> None:
     held = inventory.tensors["embedding.weight"]
     head = Parts([Rows("lm_head.weight", 0, held.placement.shape[0])])
     for box in held.placement.boxes():
-        if not torch.equal(
-            _read_box(weights, head, box), block(held.local, box.local_offsets, box.sizes).cpu()
-        ):
+        ours = block(held.local, box.local_offsets, box.sizes).cpu()
+        if not torch.equal(_read_box(weights, head, box).to(ours.dtype), ours):
             raise CheckpointError(
                 "its config ties the embedding and the head, but its files have two weights"
             )

@@ -22,8 +22,8 @@ class Trainer:
     def __init__(self, config: Config, world: World, corpus: Corpus) -> None:
         self.config, self.world, self.corpus = config, world, corpus
         self.tokens_per_step = config.train.global_batch_size * config.train.seq_len
-        dtype = config.train.dtype
-        self.bf16 = world.device.type == "cuda" if dtype == "auto" else dtype == "bf16"
+        dtype, has_bf16_params = config.train.dtype, config.train.params_dtype == "bf16"
+        self.bf16 = has_bf16_params or (world.device.type == "cuda" if dtype == "auto" else dtype == "bf16")
         self.recipe = build_recipe(config.fp8)
         # Delayed scaling reduces all layers in one collective. Current scaling would pay one for each.
         shared_scales = isinstance(self.recipe, DelayedScaling) and dist.get_world_size() > 1
@@ -40,6 +40,8 @@ class Trainer:
                 config.fp8.cache_quantized_input,
                 config.train.recompute,
             )
+        if has_bf16_params:
+            self.model.round_parameters()
         distfp8.set_tp_communication(
             self.model,
             pipelined=config.parallel.pipelined,
@@ -97,10 +99,11 @@ class Trainer:
         results = self._totals(losses, self.gradients.squared_norm())
         norm = results[1].sqrt_()
         if max_norm := self.config.optim.max_grad_norm:
-            self.gradients.scale(torch.clamp(max_norm / (norm + 1e-6), max=1.0))
+            # The step divides the gradients by it, which saves a pass over them.
+            vars(self.optimizer)["grad_scale"] = torch.clamp((norm + 1e-6) / max_norm, min=1.0)
         for group in self.optimizer.param_groups:
             group["lr"] = lr
-        # As under GradScaler, the fused kernel reads this on the device, and then changes nothing.
+        # As under GradScaler, the kernel reads this on the device, and then changes nothing.
         vars(self.optimizer)["found_inf"] = results.isfinite().all().logical_not().float()
         self.optimizer.step()
         return results
