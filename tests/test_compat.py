@@ -165,6 +165,11 @@ def test_foreach():
     _compat.foreach_copy_(targets, [torch.ones(1), torch.full((2,), 2.0)])
     _compat.foreach_mul_(targets, 3.0)
     assert torch.cat(targets).tolist() == [3, 6, 6]
+    _compat.foreach_maximum_(targets, [torch.full((1,), 4.0), torch.tensor([0.0, 8.0])])
+    norms = _compat.foreach_norm([each.bfloat16() for each in targets], 2.0, dtype=torch.float32)
+    assert [(norm.item(), norm.dtype) for norm in norms] == [(4, torch.float32), (10, torch.float32)]
+    _compat.foreach_zero_(targets)
+    assert not torch.cat(targets).any()
 
 
 def test_trees():

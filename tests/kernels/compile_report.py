@@ -2,7 +2,7 @@
 
 The real launchers run on CPU tensors, so Triton specializes the arguments as it would on a device.
 Every variant is compiled for the H100, and for other GPUs one or two of each kernel.
-Usage: python compile_report.py 90
+Usage: python compile_report.py 90 [the start of the launches' names]
 """
 
 import json
@@ -34,6 +34,8 @@ from distfp8_kernels.gpu.gemms.grouped_matmul import grouped_matmul, plain_matmu
 from distfp8_kernels.gpu.gemms.matmul import matmul
 from distfp8_kernels.gpu.gemms.operands import decoded, swizzled_scales
 from distfp8_kernels.gpu.producers.sources import ensure_statistics
+from distfp8_kernels.multi_cast_jobs import CastJob
+from distfp8_kernels.optimizer_formats import Moment, Settings, Update
 from distfp8_kernels.rotary import Packing
 
 E4M3, E5M2, BF16 = torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16
@@ -48,6 +50,7 @@ BLOCKS = {
 # The launches whose machine code is read. Disassembling takes time.
 COUNTED = (
     "fp8 gemm",
+    "adamw aligned, fp8",
     "block cast 128x128",
     "activation gradient cast 1x128 aligned",
     "norm cast aligned, RMSNorm",
@@ -142,6 +145,26 @@ def grouped_gemm(kind, a="1x128", b="128x128", experts=EXPERTS, cols=512):
     return grouped_matmul, arguments[kind]
 
 
+def adamw(dtype, remainder, moments, offset=0):
+    def flat(dtype):
+        return torch.empty(4096 + offset, dtype=dtype)[offset:]
+
+    moment = Moment(flat(moments), flat(moments) if moments == torch.uint8 else None)
+    rest, settings = flat(torch.int16) if remainder else None, Settings(1, 0.9, 0.9, 1, 0, False)
+    return gpu.adamw.step, ([Update(flat(dtype), rest, flat(dtype), moment, moment, ONE, settings)], ONE, ONE)
+
+
+def of_many(name, x=ALIGNED, measures=False, **options):
+    """Per-tensor scales are delayed ones, unless it `measures`."""
+    block, rule = BLOCKS.get(name, (kernels.PER_TENSOR, ScaleRule()))
+    copies = operand(name, x.shape), operand(name, (x.shape[1], kernels.aligned(len(x))))
+    amax = reference.block_amax(x, block, True, True) if None in block else (None, None)
+    job = CastJob(x, rule, *copies, *amax, ONE if name == "tensor" and not measures else None, **options)
+    if measures:
+        return gpu.multi_cast.amax_launches([job.measurement])[0], ()
+    return gpu.multi_cast.cast_launches([job])[0], ()
+
+
 def everywhere():
     """Each kernel, and each instruction that differs between GPUs."""
     bf16, bias = empty(256), torch.empty(256)
@@ -181,6 +204,9 @@ def everywhere():
     yield "sums of groups", gpu.group_column_sums, (ALIGNED, GROUPS, BF16)
     yield "fp8 gemm of groups fprop aligned", *grouped_gemm("fprop")
     yield "fp8 gemm of groups wgrad aligned", *grouped_gemm("wgrad")
+    yield "adamw aligned, fp8 moments", *adamw(BF16, True, torch.uint8)
+    yield "many amax aligned", *of_many("tensor", measures=True)
+    yield "many casts aligned", *of_many("tensor")
 
 
 def on_hopper():
@@ -227,6 +253,13 @@ def on_hopper():
     yield "fp8 gemm of groups wgrad tensor aligned", *grouped_gemm("wgrad", "tensor", "tensor")
     transposed = ALIGNED.t(), ALIGNED.t(), GROUPS, "wgrad", None, empty(512, rows=4 * 512)
     yield "bf16 gemm of groups wgrad aligned", plain_matmul, transposed
+    yield "adamw aligned", *adamw(torch.float32, False, torch.float32)
+    yield "adamw aligned, leanest", *adamw(BF16, False, torch.uint8)
+    yield "adamw at any address", *adamw(BF16, True, BF16, offset=1)
+    for name in ("row", "128x128", "1x32"):
+        yield f"many casts {name} aligned", *of_many(name)
+    yield "many casts 128x128 ragged", *of_many("128x128", RAGGED)
+    yield "many casts aligned, transposed fp32", *of_many("row", empty(512, torch.float32).t(), dtype=BF16)
 
 
 def launches(arch):
@@ -306,7 +339,11 @@ def main(arch):
         mock.patch.object(gpu.producers.norm_gradients, "add_up_into"),
     ):
         for name, launcher, args in launches(arch):
+            if not name.startswith(sys.argv[2] if len(sys.argv) > 2 else ""):
+                continue
             launcher(*args)
+            if name == "adamw aligned, fp8 moments":
+                report["adamw's count"] = describe(compiled[-2])
             report[name] = describe(compiled.pop(), arch == 90 and name.startswith(COUNTED))
     print(json.dumps(report))
 

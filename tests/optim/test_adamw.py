@@ -315,6 +315,7 @@ def test_launches_do_not_grow_with_parameters_or_groups(triton_backend, count):
     held = parameters(BF16, shapes=[(16, 16)] * count)
     optimizer = AdamW([{"params": [each], "lr": 1 / (1 + at)} for at, each in enumerate(held)], moments="fp8")
     give_gradients(held, 0)
+    optimizer.grad_scale, optimizer.found_inf = torch.tensor(2.0), torch.tensor(0.0)
     for _ in range(2):
         with launches() as trace:
             optimizer.step()

@@ -100,8 +100,10 @@ def check_against_plain_training(words, max_norm):
         optimizer.step()
         assert 0.5 < norm < 100, "max_norm=0.5 must clip, and 100 must not"
         assert trainer.step(step, 0.01).tolist() == pytest.approx([loss.item(), norm], rel=1e-5)
+        # The trainer leaves the clipping to its optimizer, which the weights below show.
+        factor = min((max_norm or math.inf) / (norm + 1e-6), 1)
         for name, grad in whole(trainer, lambda p: p.grad).items():
-            assert distance(grad, weights[name].grad) < 1e-5, (step, name)
+            assert distance(grad * factor, weights[name].grad) < 1e-5, (step, name)
     with torch.no_grad():
         for name, weight in whole(trainer, lambda p: p).items():
             assert distance(weight, weights[name]) < 1e-5, name
@@ -291,7 +293,8 @@ def operators_of_a_step(words):
 
     trainer, seen = new_trainer(words), []
     trainer.step(0, 1e-3)
-    with Recorder():
+    # The reference reads its step on the host. tests/optim shows that the kernels' step reads nothing.
+    with Recorder(), mock.patch("distfp8_kernels.reference.adamw.step"):
         trainer.step(1, 1e-3)
     # The gradient reductions, with the number of GEMMs that had run before each.
     gemms, reductions, flat = 0, [], trainer.gradients.flat

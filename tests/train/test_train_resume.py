@@ -12,7 +12,10 @@ import pytest
 from distfp8.config_files import ConfigError
 from distfp8.train.data.corpus import Corpus
 from distfp8.train.preflight import preflight
+from distfp8.persistence.manifest import read_manifest
 from training_runs import EVERY_STEP, checkpoints, config_of, files, log, run, text_log
+
+LEANEST = "train.params_dtype=bf16 optim.master_weights=false optim.moments=fp8 optim.fp8_weights=rowwise"
 
 
 @pytest.mark.parametrize(
@@ -20,6 +23,7 @@ from training_runs import EVERY_STEP, checkpoints, config_of, files, log, run, t
     [
         (2, "parallel.tp=2"),
         (2, "parallel.fsdp=true fp8.all_gather=true"),
+        (2, f"parallel.fsdp=true fp8.all_gather=true {LEANEST}"),
     ],
 )
 def test_a_run_that_stops_and_goes_on_logs_what_an_unbroken_one_does(size, words, ranks, tmp_path):
@@ -202,3 +206,16 @@ def test_only_a_failed_last_save_ends_the_run_and_the_checkpoints_stay(stopped, 
     assert "step_000005: it is a file, not a folder (on rank 0); training goes on" in printed[0]
     assert all(text.endswith("step_000006: it is a file, not a folder (on rank 0)\n") for text in printed)
     assert files(stopped / "checkpoints") == before and len(log(stopped)) == 6
+
+
+def test_a_run_on_bf16_parameters_follows_one_on_fp32_and_may_change_its_moments(ranks, tmp_path):
+    common = "train.dtype=bf16 parallel.tp=2 model.tie_embeddings=true"
+    ranks(2).run(run, tmp_path / "fp32", common)
+    ranks(2).run(run, tmp_path / "bf16", f"{common} train.params_dtype=bf16", 3)
+    ranks(4).run(run, tmp_path / "bf16", f"{common} train.params_dtype=bf16 optim.moments=fp8")
+    losses = [[record["loss"] for record in log(tmp_path / name)] for name in ("fp32", "bf16")]
+    assert losses[1] == pytest.approx(losses[0], rel=2e-3) and losses[0][-1] < 0.97 * losses[0][0]
+    stored = read_manifest(tmp_path / "bf16/checkpoints/step_000006").entries
+    dtypes = {name.rpartition("/")[2]: entry.dtype for name, entry in stored.items() if "/norm.weight" in name}
+    assert dtypes.pop("step") == "float32" and dtypes.pop("remainder") == "int16"
+    assert dtypes == dict.fromkeys(("norm.weight", "exp_avg", "exp_avg_sq"), "bfloat16")

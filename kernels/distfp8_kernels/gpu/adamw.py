@@ -31,10 +31,11 @@ SIZE, WEIGHT, REMAINDER, HALF, GRADIENT, FIRST, FIRST_EXPONENTS, SECOND, SECOND_
 LR, BETA1, BETA2, EPS, DECAY, SIGN, WIDTH = map(tl.constexpr, range(11, 18))
 # What `_count_kernel` works out for each row, in fp32.
 FACTORS = tl.constexpr(16)
-BLOCK, TILE_BLOCKS, WARPS = tl.constexpr(MOMENT_BLOCK), tl.constexpr(64), 4
+# Each thread has 8 neighbours. With 16, bytes and bf16 get different layouts, and meet in shared memory.
+BLOCK, TILE_BLOCKS, WARPS = tl.constexpr(MOMENT_BLOCK), tl.constexpr(32), 4
 TILE = tl.constexpr(BLOCK.value * TILE_BLOCKS.value)
 # Several tiles pay for a program's search of the table.
-CHUNK, ROWS = tl.constexpr(8 * TILE.value), tl.constexpr(128)
+CHUNK, ROWS = tl.constexpr(16 * TILE.value), tl.constexpr(128)
 
 
 class Formats(NamedTuple):
@@ -117,7 +118,7 @@ def _load_moment(moment: tl.tuple, places: tl.tuple, IS_FIRST: tl.constexpr) -> 
     index, size, block, blocks = places
     values = _load(moment[0], index, size)
     if values.dtype == tl.uint8:
-        return decode_moment(values, _load(moment[1], block, blocks), IS_FIRST)
+        return decode_moment(values, _load(moment[1], block, blocks)[:, None], IS_FIRST)
     else:
         return values.to(tl.float32)
 
@@ -155,8 +156,8 @@ def _update_tile(
 ) -> None:
     """The elements from `start` on, of which `size` are left."""
     ALIGNED: tl.constexpr = FORMATS.aligned
-    block = tl.arange(0, BLOCKS)[:, None]
-    index = block * BLOCK + tl.arange(0, BLOCK)[None, :]
+    block = tl.arange(0, BLOCKS)
+    index = block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
     places = index, size, block, blocks
     first_at = (
         pointer_at(row_ptr + FIRST, FORMATS.moments, ALIGNED) + start,

@@ -53,9 +53,9 @@ def encode_moment(
     x: tl.tensor, random: tl.tensor, is_positive: tl.tensor, IS_FIRST: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     rounded = (_magnitudes(x) + (random << (FP8_DROPS - 16))) >> FP8_DROPS
-    largest = tl.max(rounded, axis=1, keep_dims=True) >> 3
+    largest = tl.max(rounded, axis=1) >> 3
     exponents = tl.maximum(largest - (FIRST_TOP if IS_FIRST else SECOND_TOP), 0)
-    codes = rounded - (exponents << 3)
+    codes = rounded - (exponents << 3)[:, None]
     if IS_FIRST:
         codes = tl.where(codes > 0, codes | tl.where(x < 0, 0x80, 0), 0)
     else:
