@@ -13,7 +13,9 @@ from distfp8.capture import refuse_capture
 from distfp8.linear.weights.precompute import Precompute
 from distfp8.optim import state as states
 from distfp8.optim.gradients import local_gradient, main_grad_of
+from distfp8.optim.masters import Masters, check_castable
 from distfp8.parallel.distributed_tensors import plain_local
+from distfp8.quantization.weight import Float8Weight
 from distfp8_kernels import HIGH_PRECISION_DTYPES
 from distfp8_kernels.adamw import adamw
 from distfp8_kernels.optimizer_formats import Settings, Update
@@ -58,14 +60,15 @@ class AdamW(Optimizer):
         moments: str = "fp32",
         fp8_weights: str = "both",
     ) -> None:
-        self._precompute = Precompute()
+        self._precompute, self._masters = Precompute(), Masters()
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "maximize": maximize}
         storage = {"master_weights": master_weights, "moments": moments, "fp8_weights": fp8_weights}
         super().__init__(params, defaults | storage | {"state_version": STATE_VERSION})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._precompute = vars(self).get("_precompute") or Precompute()
+        if not hasattr(self, "_precompute"):  # `load_state_dict` calls this too.
+            self._precompute, self._masters = Precompute(), Masters()
         self._claim_weights()
 
     def add_param_group(self, param_group: Group) -> None:
@@ -89,7 +92,9 @@ class AdamW(Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         with torch.no_grad():
+            self._masters.follow_writes(self.state)
             self._update()
+            self._masters.cast(self.state)
         self._claim_weights()
         self._precompute.step()
         return loss
@@ -104,7 +109,7 @@ class AdamW(Optimizer):
                     continue
                 self._check(parameter, gradient, group)
                 local = plain_local(parameter)
-                weight = local.contiguous()
+                weight = local if isinstance(local, Float8Weight) else local.contiguous()
                 update = self._update_of(parameter, weight, gradient.contiguous(), group, settings)
                 by_device.setdefault(local.device, []).append(update)
                 written += [parameter] if local is parameter else [parameter, local]
@@ -122,7 +127,9 @@ class AdamW(Optimizer):
             raise TypeError(
                 f"parameters and gradients must be fp32, bf16 or fp16, not {local.dtype} and {gradient.dtype}"
             )
-        if type(local) not in (Tensor, torch.nn.Parameter) and local.numel() and not local.data_ptr():
+        if isinstance(parameter, Float8Weight):
+            check_castable(parameter)
+        elif type(local) not in (Tensor, torch.nn.Parameter) and local.numel() and not local.data_ptr():
             raise TypeError(f"a {type(local).__name__} has no memory that this optimizer could write")
         if gradient.shape != local.shape or gradient.device != local.device:
             raise ValueError(
@@ -140,12 +147,12 @@ class AdamW(Optimizer):
         state = self.state[parameter]
         if not states.fits(state, parameter, group):
             state = self.state[parameter] = states.loaded(states.saved(state), parameter, group)
+            self._masters.accept({parameter: state})
         first, second = (states.moment(state, name) for name in states.MOMENTS)
-        if "master" in state:
-            master = plain_local(state["master"])
-            return Update(master, None, gradient, first, second, state["step"], settings, weight)
         remainder = plain_local(state["remainder"]) if "remainder" in state else None
-        return Update(weight, remainder, gradient, first, second, state["step"], settings)
+        half = weight if "master" in state and not isinstance(weight, Float8Weight) else None
+        master = plain_local(state.get("master", weight))
+        return Update(master, remainder, gradient, first, second, state["step"], settings, half)
 
     def _flag(self, name: str, device: torch.device) -> Tensor | None:
         value = getattr(self, name, None)
@@ -162,6 +169,8 @@ class AdamW(Optimizer):
         return self._state_dict(on_host=False)
 
     def _state_dict(self, on_host: bool) -> dict[str, Any]:
+        with torch.no_grad():
+            self._masters.follow_writes(self.state)
         packed = super().state_dict()
         return packed | {"state": {key: states.saved(each, on_host) for key, each in packed["state"].items()}}
 
@@ -181,12 +190,13 @@ class AdamW(Optimizer):
         # torch would cast all state to its parameter's dtype.
         super().load_state_dict({"state": {}, "param_groups": groups})
         self.state.update(state)
+        self._masters.accept(self.state)
 
 
 def _cast_weights(groups: list[Group]) -> Iterator[tuple[Tensor, bool]]:
     for group in groups:
         for parameter in group["params"] if group["fp8_weights"] != "none" else ():
-            if parameter.dim() > 1:
+            if parameter.dim() > 1 and not isinstance(parameter, Float8Weight):
                 yield parameter, group["fp8_weights"] == "rowwise"
 
 

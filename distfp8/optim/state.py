@@ -1,5 +1,6 @@
 """One parameter's AdamW state, as it is kept and as it is saved. docs/formats.md describes the second."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from distfp8.parallel.distributed_tensors import is_dtensor, plain_local
+from distfp8.quantization.weight import Float8Weight
 from distfp8_kernels import optimizer_formats as formats
 from distfp8_kernels.optimizer_formats import Moment
 
@@ -17,6 +19,10 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 _EXPONENTS = "{}_exponents"
 # Half of the random bits' range, which rounds to nearest.
 _NEAREST = 2**15
+_NO_MASTER = (
+    "the optimizer's state has the masters of FP8 or fp16 weights, which this model does not have. Training "
+    "goes on from the model's own values, which may be the rounded ones."
+)
 
 
 def _dtypes(parameter: Tensor, group: Mapping[str, Any]) -> dict[str, torch.dtype]:
@@ -24,8 +30,10 @@ def _dtypes(parameter: Tensor, group: Mapping[str, Any]) -> dict[str, torch.dtyp
     dtypes = dict.fromkeys(MOMENTS, MOMENT_DTYPES[group["moments"]])
     if parameter.dtype == torch.bfloat16 and group["master_weights"]:
         dtypes["remainder"] = torch.int16
-    elif parameter.dtype == torch.float16:
+    if parameter.dtype == torch.float16:
         dtypes["master"] = torch.float32
+    elif isinstance(parameter, Float8Weight):
+        dtypes["master"] = parameter.dtype
     return dtypes
 
 
@@ -92,6 +100,8 @@ def loaded(stored: Mapping[str, Any], parameter: Tensor, group: Mapping[str, Any
     local, dtypes = plain_local(parameter).detach(), _dtypes(parameter, group)
     if stored:
         _check(stored, parameter)
+    if "master" in stored and "master" not in dtypes:
+        warnings.warn(_NO_MASTER, stacklevel=1)
     step = torch.as_tensor(
         stored.get("step", 0), dtype=torch.float32, device="cpu" if stored else local.device
     )
@@ -99,8 +109,12 @@ def loaded(stored: Mapping[str, Any], parameter: Tensor, group: Mapping[str, Any
     is_nonzero = None
     for name, dtype in dtypes.items():
         value = stored.get(name)
-        if value is None:
-            state[name] = _like(parameter, dtype, local if name == "master" else None)
+        if value is None and name == "master":
+            # A load may yet fail, and must leave the weight its values.
+            takes = isinstance(parameter, Float8Weight) and not stored
+            state[name] = _like(parameter, dtype, parameter.take_master() if takes else local.clone())  # type: ignore[attr-defined]
+        elif value is None:
+            state[name] = _like(parameter, dtype)
         elif value.dtype == dtype and value.device == local.device and plain_local(value).is_contiguous():
             is_alike = is_dtensor(value) == is_dtensor(parameter)
             state[name] = value if is_alike else _like(parameter, dtype, plain_local(value))

@@ -30,6 +30,8 @@ class Recast(NamedTuple):
     amax_group: ProcessGroup | None = None
     # A delayed scale for each expert.
     scale: Tensor | None = None
+    # The values are rounded to this first.
+    dtype: torch.dtype | None = None
 
 
 def fits_batch(weight: Sequence[Tensor], uses: Uses, has_experts: bool) -> bool:
@@ -130,7 +132,9 @@ def _jobs(recast: Recast, row_amax: Tensor | None, column_amax: Tensor | None) -
     expert = top = 0
     for x in matrices:
         rows = slice(top, top + len(x))
-        row_job = CastJob(x, first.rule, _rows_of(rowwise[expert], rows), scale=scales[0][expert])
+        row_job = CastJob(
+            x, first.rule, _rows_of(rowwise[expert], rows), scale=scales[0][expert], dtype=recast.dtype
+        )
         if row_amax is not None:
             row_job = row_job._replace(row_amax=row_amax[expert, _blocks(rows, first.block.rows)])
         if columnwise:
@@ -139,7 +143,7 @@ def _jobs(recast: Recast, row_amax: Tensor | None, column_amax: Tensor | None) -
             if first == second:
                 row_job = row_job._replace(columnwise=copy, column_amax=amax)
             else:
-                yield CastJob(x, second.rule, None, copy, None, amax, scales[1][expert])
+                yield CastJob(x, second.rule, None, copy, None, amax, scales[1][expert], recast.dtype)
         yield row_job
         expert, top = (expert, rows.stop) if recast.experts is None else (expert + 1, 0)
 
