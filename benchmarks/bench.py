@@ -19,6 +19,7 @@ PARTS = {
     "host_cost": "Host cost",
     "traffic": "Memory traffic",
     "saved_bytes": "Bytes saved for backward",
+    "state_bytes": "Bytes of training state",
     "peak_memory": "Peak memory",
     "expert_costs": "Experts",
     "growth": "Growth with depth",
@@ -28,7 +29,7 @@ PARTS = {
     "trainer_time": "The trainer",
 }
 # These only count, so they share the machine.
-UNTIMED = ("traffic", "saved_bytes", "peak_memory")
+UNTIMED = ("traffic", "saved_bytes", "state_bytes", "peak_memory")
 PART_SECONDS = 3600
 _TABLE = re.compile(r"^(?:\|.*\|\n?)+", re.MULTILINE)
 

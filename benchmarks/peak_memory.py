@@ -3,7 +3,8 @@
     python benchmarks/peak_memory.py
 
 As in `traffic.py`, the GPU back end runs on meta tensors. The count takes in weights, their gradients and
-FP8 caches, activations and temporaries. It leaves out the optimizer, and cuBLAS's and cuDNN's workspaces.
+FP8 caches, activations and temporaries, and in the second table the optimizer. It leaves out cuBLAS's and
+cuDNN's workspaces.
 """
 
 import warnings
@@ -17,6 +18,19 @@ from torch.utils._pytree import tree_leaves
 
 from harness.timing import Row, table
 from traffic import Traffic, on_a_gpu, recipes
+
+# The arguments of our AdamW, for bf16 parameters.
+SETTINGS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "bf16 moments": {"moments": "bf16"},
+    "FP8 moments": {"moments": "fp8"},
+    "FP8 moments, one copy": {"moments": "fp8", "fp8_weights": "rowwise"},
+    "FP8 moments, one copy, no masters": {
+        "moments": "fp8",
+        "fp8_weights": "rowwise",
+        "master_weights": False,
+    },
+}
 
 
 class Allocations(Traffic):
@@ -52,8 +66,28 @@ class _FusedNorm(torch.autograd.Function):
         return torch.empty_like(dy), None, torch.empty_like(ctx.saved_tensors[1]), None
 
 
-def peak_bytes(name: str | None, tokens: int, layers: int = 1, caches: bool = False) -> int:
-    """Of a step of two microbatches under recipe `name`, or in plain PyTorch."""
+class _MixedPrecisionAdamW:
+    """What bf16 mixed precision keeps beside a bf16 weight and its gradient: a master and two moments."""
+
+    def __init__(self, parameters: list[Tensor]) -> None:
+        self.parameters = parameters
+        self.state = [torch.empty_like(each, dtype=torch.float32) for each in parameters for _ in range(3)]
+
+    def step(self) -> None:
+        """A fused step allocates nothing."""
+
+    def zero_grad(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+
+def peak_bytes(
+    name: str | None, tokens: int, layers: int = 1, caches: bool = False, adamw: dict[str, Any] | None = None
+) -> int:
+    """Of a step of two microbatches under recipe `name`, or in plain PyTorch.
+
+    With `adamw`, the arguments of our optimizer, it is the peak of two whole steps.
+    """
     import distfp8
     from baselines.plain_llama import LLAMA_3_8B, PlainLayer, our_layer, rope
 
@@ -72,7 +106,14 @@ def peak_bytes(name: str | None, tokens: int, layers: int = 1, caches: bool = Fa
         with allocations:
             for layer in stack:
                 layer.bfloat16()
-            for is_first in (True, False):
+            parameters = [parameter for layer in stack for parameter in layer.parameters()]
+            if adamw is not None:
+                optimizer = (
+                    _MixedPrecisionAdamW(parameters)
+                    if name is None
+                    else distfp8.optim.AdamW(parameters, **adamw)
+                )
+            for is_first in (True, False) * (1 if adamw is None else 2):
                 size = (1, tokens) if name is None else (tokens, 1)
                 y = torch.empty(*size, shape.hidden, dtype=torch.bfloat16, requires_grad=True)
                 with distfp8.autocast(name is not None, recipe=recipes().get(name)):
@@ -80,6 +121,9 @@ def peak_bytes(name: str | None, tokens: int, layers: int = 1, caches: bool = Fa
                     for layer in stack:
                         y = layer(y, *cos_and_sin) if name is None else layer(y, **options)
                 y.backward(torch.empty_like(y))
+                if adamw is not None and not is_first:
+                    optimizer.step()
+                    optimizer.zero_grad()
     return allocations.peak
 
 
@@ -95,6 +139,20 @@ def measure() -> list[Row]:
     return rows
 
 
+def measure_with_optimizer() -> list[Row]:
+    plain, rows = peak_bytes(None, 4096, 8, adamw={}), []
+    for setting, options in SETTINGS.items():
+        row: Row = {"8 layers, 4,096 tokens": setting, "bf16 mixed precision GB": plain / 1e9}
+        rows.append(
+            row
+            | {
+                name: peak_bytes(name, 4096, 8, adamw=options) / plain
+                for name in ("delayed", "blockwise", "mxfp8")
+            }
+        )
+    return rows
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    print(table(measure()))
+    print(table(measure()), table(measure_with_optimizer()), sep="\n\n")

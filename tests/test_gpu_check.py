@@ -31,7 +31,7 @@ def test_toy_run(tmp_path):
     assert "tensor by tensor GEMM, cuBLAS, fast accumulation" in kernels
     assert all(result["rows"] for name, result in results["benchmarks"].items() if name != "against_torchao")
     measured = {row["target"].split(":")[0] for row in results["targets"] if row["met"] in ("yes", "no")}
-    assert len(measured) == 15 + bool(importlib.util.find_spec("torchao"))
+    assert len(measured) == 17 + bool(importlib.util.find_spec("torchao"))
     assert "| cast + transpose + amax |" in (tmp_path / "results.md").read_text()
 
 

@@ -96,6 +96,10 @@ def summary(benchmarks: dict[str, Row], has_torchao: bool) -> list[Row]:
         table.append(
             _worst(f"Experts in blocks, {name}", in_blocks, key, goal, ["model"], complete("experts"))
         )
+    for casts, what in ((False, "update"), (True, "step with its FP8 weights")):
+        ours = [row for row in rows("optimizer") if row["ours"] and row["casts weights"] == casts]
+        target = f"AdamW's {what} against torch's fused AdamW"
+        table.append(_worst(target, ours, "speed-up", 1, ["optimizer"], complete("optimizer")))
     target, labels = "Against compiled torchao, at every shape", ["recipe", "tokens x in x out"]
     table.append(
         _worst(target, rows("against_torchao"), "over torchao", 1, labels, complete("against_torchao"))

@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 import distfp8_kernels as kernels
 from distfp8.doctor.comparison import Check, Inputs
 from distfp8.doctor.recipes import PLANS, WHOLE_BLOCKS, casts_of
+from distfp8.optim import AdamW
 from distfp8.quantization.plan import E4M3, E5M2, Cast, Gemm
 from distfp8_kernels import (
     PER_ROW,
@@ -25,6 +26,8 @@ from distfp8_kernels import (
     statistics_buffer,
 )
 from distfp8_kernels.backend import backend_for
+from distfp8_kernels.multi_cast import multi_amax, multi_cast
+from distfp8_kernels.multi_cast_jobs import CastJob
 
 ROWS, COLS = 70, 144
 # The rows of each expert.
@@ -220,6 +223,32 @@ def _partial_sums(inputs: Inputs) -> object:
     return partial_exchange.sum_partials(packed, inputs.normal(9, COLS), 1, 3)
 
 
+def _adamw(inputs: Inputs) -> object:
+    forms = (FP32, True, "fp32"), (BF16, True, "bf16"), (BF16, False, "fp8")
+    weights = [inputs.normal(1100, dtype=dtype) for dtype, _, _ in forms]
+    optimizer = AdamW(
+        {"params": [weight], "master_weights": masters, "moments": moments}
+        for weight, (_, masters, moments) in zip(weights, forms, strict=True)
+    )
+    for _ in range(2):
+        for weight in weights:
+            weight.grad = inputs.normal(1100, dtype=weight.dtype)
+        optimizer.step()
+    return weights, list(optimizer.state.values())
+
+
+def _many_casts(inputs: Inputs) -> object:
+    jobs = []
+    for rows, block in ((ROWS, PER_ROW), (32, PER_ROW), (48, kernels.BLOCK_128X128)):
+        x = inputs.extremes(rows, COLS)
+        copies = kernels.cast_blocks(torch.zeros_like(x), E4M3, block, columnwise=True)
+        amax = (x.new_zeros(each.grid(rows, COLS), dtype=FP32) for each in (block, block.transposed()))
+        jobs.append(CastJob(x, kernels.PLAIN_RULE, *copies, *amax if None in block else ()))
+    multi_amax([job.measurement for job in jobs if job.has_amax])()
+    multi_cast(jobs)()
+    return [(job.rowwise, job.columnwise) for job in jobs]
+
+
 def _gemm_checks() -> Iterator[Check]:
     def kind(gemm: Gemm) -> object:
         return gemm.fast_accum, *((cast.dtype, cast.block) for cast in casts_of(gemm))
@@ -249,4 +278,6 @@ CHECKS = [
     Check("dropout", _dropout, FP32_ERROR),
     Check("cross-entropy", _cross_entropy, FP32_ERROR),
     Check("FP8 partial sums", _partial_sums),
+    Check("AdamW", _adamw),
+    Check("casts of many weights", _many_casts),
 ]

@@ -50,7 +50,6 @@ BLOCKS = {
 # The launches whose machine code is read. Disassembling takes time.
 COUNTED = (
     "fp8 gemm",
-    "adamw aligned, fp8",
     "block cast 128x128",
     "activation gradient cast 1x128 aligned",
     "norm cast aligned, RMSNorm",

@@ -39,7 +39,11 @@ def test_nothing_spills(report):
 
 def test_aligned_tensors_move_16_bytes_at_a_time(report):
     for name, launch in report.items():
-        if "aligned" in name and not name.startswith(("block", *PRODUCERS)) and "gemm" not in name:
+        if (
+            "aligned" in name
+            and not name.startswith(("block", "adamw", "many", *PRODUCERS))
+            and "gemm" not in name
+        ):
             # All that may be narrower are the scales and the amax.
             assert 16 in launch["loads"] and sum(width < 16 for width in launch["loads"]) <= 2, name
             assert sum(width < 16 for width in launch["stores"]) <= 3, name
@@ -63,6 +67,19 @@ def test_aligned_producers_move_16_bytes_at_a_time(report):
             assert 16 in launch["loads"] and narrow <= 8, name
             assert sum(width < 16 for width in launch["stores"]) <= 6, name
             assert 16 in launch["stores"] or "amax" in name or "statistics" in name, name
+
+
+def test_kernels_for_many_tensors_move_as_much_at_a_time_as_those_for_one(report):
+    """Their addresses come from a table, so the compiler knows only what it is told of them."""
+    for name, launch in report.items():
+        if name.startswith("many") and "aligned" in name:
+            assert launch["loads"].count(16) >= 4 and 2 not in launch["loads"], name
+            assert "amax" in name or (16 in launch["stores"] and launch["stores"].count(1) <= 2), name
+        if name.startswith("adamw aligned"):
+            # A whole tile gives each thread 8 elements of the weight, its gradient and the state.
+            assert launch["loads"].count(16) >= 2 and sum(w for w in launch["stores"] if w >= 8) >= 8 * 4, (
+                name
+            )
 
 
 def test_only_activations_and_the_loss_approximate(report):
@@ -118,8 +135,9 @@ def test_casts_keep_to_their_instructions_an_element(report, arch):
 
 def test_transposes_cross_shared_memory_in_words(report):
     for name, launch in report.items():
-        # MXFP8's scales are single bytes.
-        assert not launch["shared_byte_accesses"] or "aligned" not in name or "1x32" in name, name
+        # The scales of MXFP8 and of moments are single bytes. A transposed weight is not loaded in rows.
+        has_bytes = "1x32" in name or name.startswith("adamw") or name.endswith("transposed fp32")
+        assert not launch["shared_byte_accesses"] or "aligned" not in name or has_bytes, name
 
 
 def test_maxima_skip_nan(report):

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import json
 import pickle
 from pathlib import Path
@@ -214,9 +215,9 @@ def loss_of(model, x):
     return (model(x) - x).square().mean()
 
 
-def by_hand(after_step=lambda model: None):
+def by_hand(after_step=lambda model: None, kind=torch.optim.AdamW):
     model = converted_mlp()
-    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer = kind(model.parameters())
     for batches in X.split(MICROBATCHES):
         for x in batches:
             (loss_of(model, x) / MICROBATCHES).backward()
@@ -235,12 +236,19 @@ def halve_through_data(model):
         parameter.data.mul_(0.5)
 
 
-def accelerated(cache_weights=True, batches=X, resume=None, save=None, after_step=lambda model: None):
+def accelerated(
+    cache_weights=True,
+    batches=X,
+    resume=None,
+    save=None,
+    after_step=lambda model: None,
+    kind=torch.optim.AdamW,
+):
     accelerator, model = (
         accelerate.Accelerator(cpu=True, gradient_accumulation_steps=MICROBATCHES),
         converted_mlp(),
     )
-    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+    model, optimizer = accelerator.prepare(model, kind(model.parameters()))
     distfp8.huggingface.attach_to_accelerator(accelerator, model, optimizer, cache_weights)
     if resume:
         accelerator.load_state(resume)
@@ -279,7 +287,14 @@ def test_accelerate_names_what_is_wrong():
 # Lightning
 
 
-def fitted(folder, cache_weights=True, epochs=2, checkpoint=None, after_step=lambda model: None):
+def fitted(
+    folder,
+    cache_weights=True,
+    epochs=2,
+    checkpoint=None,
+    after_step=lambda model: None,
+    kind=torch.optim.AdamW,
+):
     lightning = pytest.importorskip("lightning")
     from distfp8.lightning import Fp8Callback
 
@@ -296,7 +311,7 @@ def fitted(folder, cache_weights=True, epochs=2, checkpoint=None, after_step=lam
                 after_step(self.mlp)
 
         def configure_optimizers(self):
-            return torch.optim.AdamW(self.parameters())
+            return kind(self.parameters())
 
     saves = lightning.pytorch.callbacks.ModelCheckpoint(
         folder, "{step}", every_n_train_steps=2, save_top_k=-1
@@ -321,6 +336,32 @@ def test_lightning(tmp_path):
         assert_same(fitted(tmp_path, checkpoint=tmp_path / "step=2.ckpt").state_dict(), state)
     assert steps == [2, 3]
     assert_same(fitted(tmp_path, after_step=halve_through_data).state_dict(), by_hand(halve_through_data))
+
+
+LEAN = functools.partial(distfp8.optim.AdamW, moments="fp8")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:lightning")
+@pytest.mark.parametrize("tool", ["accelerate", "lightning"])
+def test_our_optimizers_weights_are_cast_together_after_what_a_tool_writes(tmp_path, tool):
+    run = accelerated if tool == "accelerate" else functools.partial(fitted, tmp_path)
+    expected = by_hand(halve_through_data, functools.partial(LEAN, fp8_weights="none"))
+    with kernel_calls() as calls:
+        state = run(after_step=halve_through_data, kind=LEAN).state_dict()
+    assert_same(state, expected)
+    # Inputs and gradients, the evaluations' inputs and weights, and the first step's weights.
+    assert calls["cast"] == 3 * (STEPS * 2 * MICROBATCHES + STEPS * 2 + 1)
+
+
+def test_trainer_resumes_exactly_with_our_optimizer(tmp_path):
+    def run(folder, checkpoint=None):
+        loop = trainer(model := converted_llama().bfloat16(), folder)
+        loop.optimizer_cls_and_kwargs = distfp8.optim.AdamW, {"moments": "fp8", "master_weights": False}
+        loop.train(checkpoint)
+        assert loop.optimizer.state[model.lm_head.weight]["exp_avg"].dtype == torch.uint8
+        return model.state_dict()
+
+    assert_same(run(tmp_path / "whole"), run(tmp_path / "resumed", str(tmp_path / "whole/checkpoint-2")))
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:(lightning|torch.utils.data)")

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from distfp8.config_files import ConfigError
+from distfp8.persistence.manifest import read_manifest
 from distfp8.train.data.corpus import Corpus
 from distfp8.train.preflight import preflight
-from distfp8.persistence.manifest import read_manifest
 from training_runs import EVERY_STEP, checkpoints, config_of, files, log, run, text_log
 
 LEANEST = "train.params_dtype=bf16 optim.master_weights=false optim.moments=fp8 optim.fp8_weights=rowwise"
@@ -216,6 +216,8 @@ def test_a_run_on_bf16_parameters_follows_one_on_fp32_and_may_change_its_moments
     losses = [[record["loss"] for record in log(tmp_path / name)] for name in ("fp32", "bf16")]
     assert losses[1] == pytest.approx(losses[0], rel=2e-3) and losses[0][-1] < 0.97 * losses[0][0]
     stored = read_manifest(tmp_path / "bf16/checkpoints/step_000006").entries
-    dtypes = {name.rpartition("/")[2]: entry.dtype for name, entry in stored.items() if "/norm.weight" in name}
+    dtypes = {
+        name.rpartition("/")[2]: entry.dtype for name, entry in stored.items() if "/norm.weight" in name
+    }
     assert dtypes.pop("step") == "float32" and dtypes.pop("remainder") == "int16"
     assert dtypes == dict.fromkeys(("norm.weight", "exp_avg", "exp_avg_sq"), "bfloat16")
