@@ -42,7 +42,11 @@ class Allocations(Traffic):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_dispatch__(func, types, args, kwargs)
         for tensor in tree_leaves(result):
-            if isinstance(tensor, Tensor) and id(storage := tensor.untyped_storage()) not in self.live:
+            # A subclass that wraps other tensors has no memory of its own.
+            if (
+                type(tensor) in (Tensor, torch.nn.Parameter)
+                and id(storage := tensor.untyped_storage()) not in self.live
+            ):
                 self.live[id(storage)] = storage.nbytes()
                 weakref.finalize(storage, self.live.pop, id(storage))
         self.peak = max(self.peak, sum(self.live.values()))
