@@ -164,6 +164,8 @@ FSDP_SHARDING = ("_init_sharded_param", "reset_sharded_param")
 FSDP_MOVING = "_move_states_to_device"
 # What a `PipelineStage` without `input_args` runs its module in, in different releases of torch.
 PIPELINE_SHAPE_INFERENCE = ("_shape_inference", "_forward_metadata_inference")
+# What a `ZeroRedundancyOptimizer` makes its own optimizer in.
+ZERO_BUILDS_OPTIMIZER = "_init_local_optimizer"
 
 
 def group_named(name: Any) -> dist.ProcessGroup | None:

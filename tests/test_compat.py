@@ -49,6 +49,8 @@ NOT_TORCHS = {
 NOT_TORCHS |= {"_apply_gate", "_apply_post_expert_norm", "_default_apply_gate"}
 # Accelerate's hooks, which test_sharded_while_loading.py tests.
 NOT_TORCHS |= {"_old_forward"}
+# The same hooks, which test_frozen_weights.py tests.
+NOT_TORCHS |= {"_hf_hook"}
 # What `save_pretrained` reads, which test_export_fp8.py tests.
 NOT_TORCHS |= {"_auto_class", "_keys_to_ignore_on_save"}
 # Strings that are parts of our own names, and attributes in old pickles.

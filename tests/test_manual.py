@@ -131,7 +131,10 @@ def test_links():
     "module",
     [
         "distfp8",
-        *(f"distfp8.{n}" for n in ("recipe", "optim", "debug", "ops", "megatron", "huggingface", "lightning")),
+        *(
+            f"distfp8.{n}"
+            for n in ("recipe", "optim", "debug", "ops", "megatron", "huggingface", "lightning")
+        ),
     ],
 )
 def test_the_reference_lists_exactly_what_is_public(module):
@@ -144,7 +147,9 @@ def test_the_reference_lists_exactly_what_is_public(module):
     assert listed == set(public)
 
 
-@pytest.mark.parametrize("module", ["distfp8", "distfp8.recipe", "distfp8.optim", "distfp8.debug", "distfp8.ops"])
+@pytest.mark.parametrize(
+    "module", ["distfp8", "distfp8.recipe", "distfp8.optim", "distfp8.debug", "distfp8.ops"]
+)
 def test_the_manual_names_every_public_argument(module):
     package = importlib.import_module(module)
     words = set(re.findall(r"\w+", "".join(page.read_text() for page in PAGES.values())))

@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 
 from distfp8.linear.hooks import Watchers
 from distfp8.linear.weights.cache import WeightCache
-from distfp8.linear.weights.precompute import PrecomputedWeight
+from distfp8.linear.weights.precomputed_weight import PrecomputedWeight
 from distfp8.linear.weights.stored import StoredOperands
 from distfp8.linear.weights.wgrad_queue import WgradQueue
 from distfp8.parallel.layout import Layout
@@ -61,8 +61,8 @@ class Call:
     stored: StoredOperands | None = None
     # Backward casts the weight again, so that no copy is kept: under FSDP2, and if the weight is frozen.
     recasts_weight: bool = False
-    # The Parameters of a frozen weight, with the versions that forward saw.
-    frozen: Sequence[tuple[Tensor, int]] = ()
+    # If backward reads the weight's Parameters, each with the version that forward saw.
+    weight_versions: Sequence[tuple[Tensor, int]] = ()
     fp8_all_gather: bool = False
     # Set if the weight is a placeholder, with the scales under which it was supplied.
     source: "WeightSource | None" = None
@@ -132,5 +132,5 @@ class WeightSource(Protocol):
 
     def placeholder(self, dtype: torch.dtype) -> Tensor: ...
 
-    def clear(self) -> None:
-        """Forgets all that it knows of the weight's values."""
+    def clear(self, until_next_pass: bool = False) -> None:
+        """Forgets all that it knows of the weight's values. See `LinearState.forget_weight`."""

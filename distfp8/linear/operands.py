@@ -164,7 +164,7 @@ def weight_again(call: Call, weight: Weight, saved: Operand | None) -> Operand |
         stored.check_unchanged()
         copy = stored.columnwise() if stored.fits(call.plan.uses["weight"].columnwise, True) else None
         return copy or cast_again(call, "weight", stored.decoded())
-    if any(part._version != version for part, version in call.frozen):
+    if any(part._version != version for part, version in call.weight_versions):
         raise changed_in_place(call.name)
     if call.source is None:
         return cast_again(call, "weight", _joined(weight))

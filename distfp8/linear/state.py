@@ -16,7 +16,7 @@ from distfp8.compile.compiler_state import handle_to
 from distfp8.linear import hooks
 from distfp8.linear.call import Call, WeightSource
 from distfp8.linear.checks import LayerChecks
-from distfp8.linear.weights import main_grad, precompute, stored
+from distfp8.linear.weights import main_grad, precompute, precomputed_weight, stored
 from distfp8.linear.weights.cache import WeightCache
 from distfp8.linear.weights.wgrad_queue import WgradQueue
 from distfp8.memory import autograd_state, replay
@@ -57,7 +57,7 @@ class LinearState:
         self.identity = LayerIdentity(name, in_features, out_features, layout, experts)
         self.scales = LayerScales(self.identity)
         self.weight_cache, self.wgrad_queue = WeightCache(), WgradQueue()
-        self.precomputed = precompute.PrecomputedWeight()
+        self.precomputed = precomputed_weight.PrecomputedWeight()
         self.weight_name = weight_name
         self.module: Callable[[], nn.Module | None] = lambda: None
         # What it follows outside `autocast`.
@@ -118,7 +118,7 @@ class LinearState:
         elif self.precomputed.owner is not None:
             self.precomputed.owner.postpone()
         if self.source is not None:
-            self.source.clear()
+            self.source.clear(until_next_pass)
 
     def prepare(
         self,
@@ -271,7 +271,7 @@ class LinearState:
         parts = self.parameters()
         if not any(part.is_inference() for part in parts):
             call.recasts_weight, call.saved_scales = True, {}
-            call.frozen = [(part, part._version) for part in parts]
+            call.weight_versions = [(part, part._version) for part in parts]
 
     def _use_precomputed(self, call: Call, weight: Tensor | None) -> None:
         """Not in a CUDA graph, whose replays would not notice a load."""
@@ -281,10 +281,11 @@ class LinearState:
         if type(uses.rowwise) is not Cast or type(uses.columnwise) is not Cast:
             return
         if owner.keeps_one_copy[id(weight)] and "weight" not in (call.watchers or ()):
-            call.transposes_weight = precompute.can_transpose(uses, self.identity)
-            call.keeps_one_copy = call.transposes_weight or precompute.can_measure_in_backward(
+            call.transposes_weight = precomputed_weight.can_transpose(uses, self.identity)
+            call.keeps_one_copy = call.transposes_weight or precomputed_weight.can_measure_in_backward(
                 uses.columnwise
             )
+            call.weight_versions = [(part, part._version) for part in self.parameters()]
         is_first = bool(call.is_first_microbatch)
         self.precomputed.begin(owner, weight, call.caster(True, None), call.keeps_one_copy, is_first)
         call.cache, call.is_first_microbatch = self.precomputed, False

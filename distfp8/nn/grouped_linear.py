@@ -23,12 +23,28 @@ from distfp8.parallel.distributed_tensors import is_dtensor, spread_like
 from distfp8.parallel.layout import Experts, Layout, checked_group
 
 
+class _HeldGroup:
+    """A copy of the layer shares the group, and a pickle leaves it out. Neither could take it."""
+
+    def __init__(self, group: ProcessGroup | None = None) -> None:
+        self.group = group
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "_HeldGroup":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _HeldGroup, ()
+
+
 class GroupedLinear(TensorParallelModule):
     """`num_gemms` linear layers, the experts, each of which takes its own run of the input's rows.
 
     Each rank of `ep_group` holds `num_gemms` other experts. `parallel_mode` splits each expert's weight over
     `tp_group`, but the layer sends no tokens: the caller gathers them and sums the partial results.
     """
+
+    # In pickles of earlier releases.
+    _ep = _HeldGroup()
 
     def __init__(
         self,
@@ -79,6 +95,7 @@ class GroupedLinear(TensorParallelModule):
         self.parallel_mode, self.return_bias = parallel_mode, return_bias
         self.single_grouped_weight, self.single_grouped_bias = single_grouped_weight, single_grouped_bias
         self.init_method, self._experts = init_method or default_init, experts
+        self._ep = _HeldGroup(group)
 
         shape, options = self._shard_shape(self._gemms[0], ""), {"dtype": params_dtype, "device": device}
         self._weight_names = [self._add_parameters("weight", single_grouped_weight, shape, options)]
@@ -89,6 +106,12 @@ class GroupedLinear(TensorParallelModule):
         self._own(self._linear_state)
         self.reset_parameters()
         self._follow_model_init()
+
+    @property
+    def ep_group(self) -> ProcessGroup | None:
+        if self._ep.group is None and self._experts.ep_size > 1:
+            raise AttributeError("a layer that was unpickled has no ep_group")
+        return self._ep.group
 
     def _add_parameters(self, kind: str, is_single: bool, shape: list[int] | None, options: Any) -> list[str]:
         names = [kind] if is_single else self._names_by_expert(kind)

@@ -60,6 +60,10 @@ class AdamW(Optimizer):
         moments: str = "fp32",
         fp8_weights: str = "both",
     ) -> None:
+        if fp8_weights != "none" and _compat.running_frames(_compat.ZERO_BUILDS_OPTIMIZER):
+            raise ValueError(
+                'ZeroRedundancyOptimizer sends the weights after the step: pass fp8_weights="none"'
+            )
         self._precompute, self._masters = Precompute(), Masters()
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "maximize": maximize}
         storage = {"master_weights": master_weights, "moments": moments, "fp8_weights": fp8_weights}

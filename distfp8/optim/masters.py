@@ -18,10 +18,11 @@ def _with_masters(states: States) -> Iterator[tuple[Float8Weight, dict[str, Any]
     return ((each, state) for each, state in states.items() if isinstance(each, Float8Weight) and state)
 
 
-def _is_rounded(values: Tensor, master: Tensor, fp8_dtype: torch.dtype) -> bool:
-    """Whether each value is within a step of FP8 from the master's, under any scale that fits."""
-    step = master.abs() * torch.finfo(fp8_dtype).eps + master.abs().max() * 2.0**-14
-    return bool(((values - master).abs() <= step).all())
+def _is_masters_own(values: Tensor, weight: Float8Weight, master: Tensor) -> bool:
+    """Whether what was written is the master, or FP8 values of it under any scale that fits."""
+    fp8_step, smallest = torch.finfo(weight.copies.rowwise.dtype).eps, master.abs().max().item() * 2.0**-14
+    is_fp8 = torch.allclose(values, weight.dequantize(), 2.0**-6, smallest)
+    return torch.equal(values, master) or (is_fp8 and torch.allclose(values, master, fp8_step, smallest))
 
 
 def check_castable(weight: Float8Weight) -> None:
@@ -45,8 +46,7 @@ class Masters:
         for weight, state in _with_masters(states):
             if self._writes.get(weight) != weight.writes and weight.numel():
                 values = weight.take_master()
-                master = state["master"].to(values.device)
-                if not _is_rounded(values, master, weight.copies.rowwise.dtype):
+                if not _is_masters_own(values, weight, state["master"].to(values)):
                     state["master"].copy_(values)
                     if "remainder" in state:
                         state["remainder"].zero_()

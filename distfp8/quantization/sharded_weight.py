@@ -109,17 +109,17 @@ class Float8Shard(_compat.WrapperTensor):
     def _like_self(self, base: Tensor) -> Tensor:
         return base.as_strided(*self._place)
 
-    def _values(self) -> Tensor:
+    def _best_values(self) -> Tensor:
         return self._like_self(self.rows.values())
 
     def tolist(self) -> Any:
-        return self._values().tolist()
+        return self._best_values().tolist()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._values().clone().__reduce_ex__(protocol)
+        return self._best_values().clone().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self._values().clone()
+        return self._best_values().clone()
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Float8Shard(shape={tuple(self.shape)}, dtype={self.dtype}, recipe={self.rows.form.recipe})"
@@ -150,7 +150,7 @@ class Float8Shard(_compat.WrapperTensor):
             return args[0]._write(func, args, kwargs)
         if args and isinstance(args[0], cls) and (result := args[0]._in_fp8(func, args, kwargs)) is not None:
             return result
-        args, kwargs = _compat.tree_map_only(cls, lambda shard: shard._values(), (args, kwargs))
+        args, kwargs = _compat.tree_map_only(cls, lambda shard: shard._best_values(), (args, kwargs))
         return func(*args, **kwargs)
 
     def _in_fp8(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -88,7 +88,7 @@ class Float8Weight(_compat.WrapperTensor):
         """Its high-precision values, which it then forgets, or else the decoded ones. On its device."""
         if self.stored.was_rounded:
             warnings.warn(_ROUNDED_MASTER, stacklevel=1)
-        values = self._values()
+        values = self._best_values()
         self.stored.forget_values()
         return values
 
@@ -110,7 +110,7 @@ class Float8Weight(_compat.WrapperTensor):
     def _decode(self, dtype: torch.dtype) -> Tensor:
         return self._oriented(self.stored.decode(dtype)).detach()
 
-    def _values(self) -> Tensor:
+    def _best_values(self) -> Tensor:
         return self._oriented(self.stored.values())
 
     def _alias(self, is_transposed: bool) -> "Float8Weight":
@@ -146,7 +146,7 @@ class Float8Weight(_compat.WrapperTensor):
         self.stored, self.is_transposed = other.stored, other.is_transposed
 
     def tolist(self) -> list[Any]:
-        return self._values().tolist()
+        return self._best_values().tolist()
 
     def storage(self) -> Any:
         """safetensors asks for it when it finds no address."""
@@ -230,7 +230,7 @@ class Float8Weight(_compat.WrapperTensor):
             func is aten.transpose.int and {dim % self.ndim - self.ndim for dim in args[1:]} == {-1, -2}
         ):
             return self._alias(not self.is_transposed)
-        if func is aten._to_copy.default and kwargs.get("dtype") in (None, self.dtype):
+        if func is _compat.TO_AND_PIN_MEMORY[0] and kwargs.get("dtype") in (None, self.dtype):
             device = torch.device(kwargs.get("device") or self.device)
             moved = self.stored.moved(device, self.dtype)
             moved.stays_frozen = not self.requires_grad and bool(_compat.running_frames(_compat.FSDP_MOVING))
@@ -252,7 +252,7 @@ class _ViewOfValues(_compat.WrapperTensor):
         self.plain_values = values
         return self
 
-    def _values(self) -> Tensor:
+    def _best_values(self) -> Tensor:
         return self.plain_values
 
     def tolist(self) -> Any:
@@ -285,7 +285,7 @@ class _ViewOfValues(_compat.WrapperTensor):
 
 def _on_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     kinds = Float8Weight, _ViewOfValues
-    plain_args, plain_kwargs = _compat.tree_map_only(kinds, lambda each: each._values(), (args, kwargs))
+    plain_args, plain_kwargs = _compat.tree_map_only(kinds, lambda each: each._best_values(), (args, kwargs))
     result = func(*plain_args, **plain_kwargs)
     if not func.is_view:
         return result
@@ -300,10 +300,10 @@ def _run_in_place(func: Any, args: Any, kwargs: dict[str, Any], written: list[Fl
         return args[0]
     if func.overloadpacket not in OVERWRITES and not all(w.stored.is_kept or w.is_meta for w in written):
         raise RuntimeError(WOULD_ROUND.format(func))
-    values = {id(weight): weight._values() for weight in written}
+    values = {id(weight): weight._best_values() for weight in written}
     plain_args, plain_kwargs = _compat.tree_map_only(
         Float8Weight,
-        lambda weight: values[id(weight)] if id(weight) in values else weight._values(),
+        lambda weight: values[id(weight)] if id(weight) in values else weight._best_values(),
         (args, kwargs),
     )
     result = func(*plain_args, **plain_kwargs)

@@ -1,7 +1,9 @@
 """The oracle is torch's clipping of the whole model's gradients on one rank."""
 
+import copy
 import functools
 import math
+import pickle
 
 import pytest
 import torch
@@ -118,9 +120,12 @@ def _experts_and_stages():
     expected = torch.tensor(6 * (1 + 4) + 18 * (10**2 + 11**2 + 12**2)).sqrt()
     with pytest.raises(ValueError, match="cannot tell the ep_group"):
         distfp8.clip_grad_norm_(model.parameters(), 1.0)
+    assert copy.deepcopy(model)[1].ep_group is mesh.get_group("tp")
+    with pytest.raises(ValueError, match="cannot tell the ep_group"):
+        distfp8.clip_grad_norm_(pickle.loads(pickle.dumps(model)), 1.0)
     groups = {"ep_group": mesh.get_group("tp"), "pp_group": mesh.get_group("dp")}
     torch.testing.assert_close(distfp8.clip_grad_norm_(model.parameters(), math.inf, **groups), expected)
-    check(model, expected, 2, **groups)
+    check(model, expected, 2, pp_group=groups["pp_group"])
     if rank == 1:
         model[1].weight0.main_grad[0, 0] = torch.nan
     for order in (2, math.inf):

@@ -114,7 +114,7 @@ def test_new_values_become_the_master():
     model, optimizer = build(recipe, True)
     train(model, optimizer, recipe, range(1))
     weight = model.mlp.fc1_weight
-    nearby = copy.deepcopy(optimizer.state[weight]["master"]) + 1e-3
+    nearby = copy.deepcopy(optimizer.state[weight]["master"]) * 1.02
     optimizer.param_groups[0]["lr"] = 0
     for values in (nearby, torch.zeros_like(nearby)):
         with torch.no_grad():

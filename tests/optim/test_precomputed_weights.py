@@ -14,10 +14,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.checkpoint import checkpoint
 
 import distfp8
 from distfp8 import debug
+from distfp8.loops.steps import TrainingSteps
 from distfp8.optim import AdamW
 from distfp8.quantization.quantizers import Quantizer
 from distfp8.recipe import DelayedScaling, Float8BlockScaling, Float8RowwiseScaling, MixedScaling
@@ -302,13 +304,14 @@ def test_the_debugger_sees_both_copies(copies, tmp_path):
     assert logs[0] and logs[0] == logs[1]
 
 
-def test_a_graph_from_before_the_step_is_refused():
-    run = Run(Setup("current"))
+@pytest.mark.parametrize("setup", [Setup("current"), Setup("mxfp8", copies="rowwise")], ids=lambda s: s.name)
+def test_a_graph_from_before_the_step_is_refused(setup):
+    run = Run(setup)
     run.passes()
     with run.context():
         y = run.model(run.input(0))
     run.finish()
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+    with pytest.raises(RuntimeError, match=r"modified by an inplace operation|changed in place"):
         y.sum().backward()
 
 
@@ -410,6 +413,12 @@ def _evaluate(run):
         return run.model(run.input(0))
 
 
+def _end_as_a_callback_does(run):
+    TrainingSteps(run.model, 1).end()
+    with torch.inference_mode():
+        run.model(run.input(0))
+
+
 def _scale_shard(run):
     run.model.layers[0].weight.data.mul_(1.5)
 
@@ -420,10 +429,35 @@ def _scale_shard(run):
         (Setup("delayed"), _evaluate),
         (Setup("delayed"), _scale_shard),
         (Setup("current"), _edit),
+        (Setup("rowwise", update="after"), _end_as_a_callback_does),
         (Setup("rowwise", copies="rowwise"), _evaluate),
         (Setup("warm", update="after", recompute=True), _step_a_master_copy),
     ],
 )
 def test_fsdp_sees_what_comes_between_steps(ranks, setup, between):
     casts = ranks(2).run(compare, setup._replace(tp=1, wrapper="fsdp", steps=3), between)[0]
-    assert (casts == []) == (between in (_evaluate, _step_a_master_copy) and setup.copies == "both")
+    assert (casts == []) == (between not in (_scale_shard, _edit) and setup.copies == "both")
+
+
+def _under_zero():
+    ours, theirs = (Run(Setup("current", copies="none", tp=1, wrapper="ddp")) for _ in range(2))
+    with pytest.raises(ValueError, match='fp8_weights="none"'):
+        ZeroRedundancyOptimizer(ours.model.parameters(), AdamW)
+    options = {"lr": 0.01, "moments": "fp8", "fp8_weights": "none"}
+    ours.optimizer = ZeroRedundancyOptimizer(ours.model.parameters(), AdamW, **options)
+    for _ in range(3):
+        assert_same(ours.step(), theirs.step())
+
+
+def test_zero_takes_it_without_the_fp8_weights(ranks):
+    ranks(2).run(_under_zero)
+
+
+def test_a_compiled_model_uses_them_too():
+    ours, theirs = Run(Setup("delayed", update="after")), Run(Setup("delayed", update="after", copies="none"))
+    ours.model = torch.compile(ours.model, backend="aot_eager", fullgraph=True)
+    for _ in range(3):
+        with casts_of_weights() as seen:
+            results = ours.step()
+        assert_same(results, theirs.step())
+    assert seen == []
