@@ -82,6 +82,11 @@ class Call:
     def name(self) -> str:
         return self.scales.identity.name
 
+    @property
+    def saves_weight(self) -> bool:
+        """Whether autograd saves the weight itself, as for `nn.Linear`. Hooks may then swap its `.data`."""
+        return len(self.weight_versions) == 1 and not self.transposes_weight
+
     def caster(self, records: bool, saved_scales: SavedScales | None) -> Caster:
         return Caster(
             self.scales,

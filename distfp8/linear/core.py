@@ -86,7 +86,7 @@ def backward(
     x, right = saved.activation if needs.weight else None, saved.weight
     if needs.weight and x is None and input_again is not None:
         x = operands.cast_again(call, "activation", input_again)
-    if needs.input and (right is None or call.transposes_weight):
+    if needs.input and (right is None or call.transposes_weight or call.saves_weight):
         right = operands.weight_again(call, weight, right)
     is_now = x is not None and not defers and call.wgrad_queue is None
     # dgrad hides this gather, and wgrad hides dgrad's sum.

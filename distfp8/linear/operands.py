@@ -129,6 +129,8 @@ def cast_inputs(call: Call, x: Source, weight: Weight, needs: Needs) -> tuple[Co
                 watchers[name](values_of(tensor), copies)
     if call.transposes_weight:
         weight_copies = Copies(weight_copies.rowwise, weight_copies.rowwise)
+    elif call.saves_weight and needs.input:
+        weight_copies = Copies(weight_copies.rowwise, weight[0].detach())
     return x_copies, weight_copies
 
 
@@ -158,7 +160,9 @@ def cast_again(call: Call, name: str, tensor: Source) -> Operand | None:
 
 def weight_again(call: Call, weight: Weight, saved: Operand | None) -> Operand | None:
     """The operand of dgrad, from what forward has `saved` of it."""
-    if saved is not None:
+    if call.saves_weight and isinstance(saved, Tensor):
+        weight = [saved]
+    elif saved is not None:
         return transposed(saved) if call.transposes_weight and isinstance(saved, QuantizedMatrix) else saved
     if (stored := call.stored) is not None:
         stored.check_unchanged()

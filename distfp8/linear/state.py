@@ -44,6 +44,7 @@ class LinearState:
     is_watched = True
     # Set by a training loop that cannot pass `is_first_microbatch`, and clears the cache after each step.
     caches_weight = False
+    _dtensor_version = 0
 
     def __init__(
         self,
@@ -213,6 +214,10 @@ class LinearState:
                     "module that was given to fully_shard."
                 )
             self.identity.layout = layout_of_weight(weight, self.identity.layout)
+            # The cache sees only the local tensor, whose version a DTensor's operations leave as it is.
+            if weight is not None and not weight.is_inference() and weight._version != self._dtensor_version:
+                self._dtensor_version = weight._version
+                self.weight_cache.clear()
         return self.identity.layout
 
     def _recall(self, original: Call | None, ordinary: Call, scope: Scope) -> Call:

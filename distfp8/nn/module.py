@@ -8,9 +8,11 @@ from typing import Any, Self, TypeVar
 
 from torch import Tensor, nn
 
+from distfp8._compat import is_under_fsdp
 from distfp8.linear.fsdp import shard
 from distfp8.linear.state import LinearState, named_linear_states
 from distfp8.nn import fp8_weights
+from distfp8.parallel.distributed_tensors import is_dtensor
 from distfp8.quantization.weight import Float8Weight
 from distfp8.scaling.delayed import stored_scales
 from distfp8.scaling.delayed.joint_view import joint_slots
@@ -167,7 +169,10 @@ class Fp8Module(ModuleWithScales):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for state in self._linear_states:
             key = prefix + state.weight_name
-            if state.fp8_all_gather and not keep_vars and key in destination:
+            if keep_vars or key not in destination:
+                continue
+            # So that the layer notices a write into the state dict, which is how some tools load.
+            if state.fp8_all_gather or (is_dtensor(destination[key]) and not is_under_fsdp(self)):
                 destination[key] = shard.unwrapped(state.parameter())
 
     def _load_from_state_dict(

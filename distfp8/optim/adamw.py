@@ -100,7 +100,7 @@ class AdamW(Optimizer):
             self._update()
             self._masters.cast(self.state)
         self._claim_weights()
-        self._precompute.step()
+        self._precompute.step(parameter for parameter, _ in _cast_weights(self.param_groups))
         return loss
 
     def _update(self) -> None:
@@ -165,6 +165,8 @@ class AdamW(Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Also fills each `main_grad` with zeros."""
         super().zero_grad(set_to_none)
+        # The loop may have left out a step, and a run that resumed here would cast under the newer scales.
+        self._precompute.outdate_if_used()
         found = (main_grad_of(parameter) for group in self.param_groups for parameter in group["params"])
         if main_grads := [plain_local(each) for each in found if each is not None]:
             _compat.foreach_zero_(main_grads)
@@ -172,29 +174,45 @@ class AdamW(Optimizer):
     def state_dict(self) -> dict[str, Any]:
         return self._state_dict(on_host=False)
 
+    @torch.no_grad()
     def _state_dict(self, on_host: bool) -> dict[str, Any]:
-        with torch.no_grad():
-            self._masters.follow_writes(self.state)
-        packed = super().state_dict()
-        return packed | {"state": {key: states.saved(each, on_host) for key, each in packed["state"].items()}}
+        def decode(_: Optimizer, packed: dict[str, Any]) -> dict[str, Any]:
+            return packed | {
+                "state": {key: states.saved(each, on_host) for key, each in packed["state"].items()}
+            }
+
+        self._masters.follow_writes(self.state)
+        with self.register_state_dict_post_hook(decode, prepend=True):
+            return super().state_dict()
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes its own state or that of torch's AdamW, and stores it as this optimizer's settings say."""
-        saved_groups = state_dict["param_groups"]
-        sizes = [[len(group["params"]) for group in groups] for groups in (saved_groups, self.param_groups)]
+        state: dict[Tensor, states.State] = {}
+
+        def install(_: Optimizer) -> None:
+            self.state.update(state)
+            self._masters.accept(self.state)
+
+        # The state goes around torch's own load, which would cast it to its parameters' dtypes.
+        with (
+            self.register_load_state_dict_pre_hook(lambda _, saved: self._take_state(saved, state)),
+            self.register_load_state_dict_post_hook(install, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def _take_state(self, saved: dict[str, Any], state: dict[Tensor, states.State]) -> dict[str, Any]:
+        """Fills `state`, and returns what is left to load."""
+        saved_groups, groups = saved["param_groups"], []
+        sizes = [[len(group["params"]) for group in each] for each in (saved_groups, self.param_groups)]
         if sizes[0] != sizes[1]:
             raise ValueError(f"the saved groups have {sizes[0]} parameters, and this optimizer's {sizes[1]}")
-        groups, state = [], {}
         for ours, theirs in zip(self.param_groups, saved_groups, strict=True):
             groups.append(_loaded_group(ours, theirs))
             for parameter, key in zip(ours["params"], theirs["params"], strict=True):
-                if stored := state_dict["state"].get(key):
+                if stored := saved["state"].get(key):
                     state[parameter] = states.loaded(stored, parameter, ours)
-        # torch would cast all state to its parameter's dtype.
-        super().load_state_dict({"state": {}, "param_groups": groups})
-        self.state.update(state)
-        self._masters.accept(self.state)
+        return {"state": {}, "param_groups": groups}
 
 
 def _cast_weights(groups: list[Group]) -> Iterator[tuple[Tensor, bool]]:

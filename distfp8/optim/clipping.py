@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from distfp8 import _compat
+from distfp8.nn.tensor_parallel import TensorParallelModule
 from distfp8.optim.gradients import local_gradient
 from distfp8.parallel.collectives import all_reduce, all_reduce_max
 from distfp8.parallel.distributed_tensors import is_dtensor
@@ -21,17 +22,28 @@ _Split = tuple[ProcessGroup, ...]
 _Known = dict[str, Any]
 
 
-def _in_modules(module: nn.Module, outer: _Known) -> Iterator[tuple[Tensor, _Known]]:
-    # FSDP2 replaces Parameters, and with them the marks that our layers gave them.
+def _groups_of(module: Any, given: _Known) -> _Known:
+    """None says that nothing is split, unless the marks are the user's or the caller knows better."""
+    groups = {name: getattr(module, name) for name in ("tp_group", "ep_group") if hasattr(module, name)}
+    if isinstance(module, TensorParallelModule):
+        silent = {"ep_group"} if any(gemm.mode for gemm in module._gemms) else {"ep_group", "tp_group"}
+    else:
+        silent = set(given)
+    return {name: group for name, group in groups.items() if group is not None or name not in silent}
+
+
+def _in_modules(module: Any, outer: _Known, given: _Known) -> Iterator[tuple[Tensor, _Known]]:
+    # After an evaluation, FSDP2 may have left gathered Parameters in the place of those with gradients.
+    if _compat.is_under_fsdp(module) and hasattr(module, "reshard"):
+        module.reshard()
+    # It also drops the marks that our layers gave them.
     if hasattr(module, "_tag_parameters"):
-        module._tag_parameters()  # type: ignore[operator]
-    known = outer | {
-        name: getattr(module, name) for name in ("tp_group", "ep_group") if hasattr(module, name)
-    }
+        module._tag_parameters()
+    known = outer | _groups_of(module, given)
     for parameter in module.parameters(recurse=False):
         yield parameter, known
     for child in module.children():
-        yield from _in_modules(child, known)
+        yield from _in_modules(child, known, given)
 
 
 def _split_of(parameter: Any, known: _Known) -> _Split:
@@ -110,7 +122,7 @@ def clip_grad_norm_(
     pairs = (("tp_group", tp_group), ("ep_group", ep_group))
     given: _Known = {name: group for name, group in pairs if group is not None}
     if isinstance(parameters, nn.Module):
-        found = list(_in_modules(parameters, given))
+        found = list(_in_modules(parameters, given, given))
     else:
         found = [(each, given) for each in ([parameters] if isinstance(parameters, Tensor) else parameters)]
     if not found:

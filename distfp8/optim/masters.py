@@ -15,7 +15,11 @@ States = Mapping[Tensor, dict[str, Any]]
 
 
 def _with_masters(states: States) -> Iterator[tuple[Float8Weight, dict[str, Any]]]:
-    return ((each, state) for each, state in states.items() if isinstance(each, Float8Weight) and state)
+    return (
+        (each, state)
+        for each, state in states.items()
+        if isinstance(each, Float8Weight) and "master" in state
+    )
 
 
 def _is_masters_own(values: Tensor, weight: Float8Weight, master: Tensor) -> bool:

@@ -72,6 +72,8 @@ def saved(state: State, on_host: bool = False) -> State:
     because torch's tools expect it beside the others.
     """
     result = dict(state)
+    if not on_host and is_dtensor(state.get("remainder")):
+        result["remainder"] = state["remainder"].int()  # No collective takes int16.
     for name in MOMENTS:
         if result.pop(_EXPONENTS.format(name), None) is not None:
             values = formats.decode_moment(moment(state, name), name == MOMENTS[0])

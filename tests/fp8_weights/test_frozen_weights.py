@@ -56,7 +56,8 @@ def test_an_ordinary_frozen_weight_keeps_no_copy(name):
         x, dy = uneven(20, 160) * size, uneven(20, 136)
         with saved_tensors() as saved:
             found = step(layer, x, dy, recipe)
-        assert not saved
+        # As nn.Linear does, it saves the weight's own memory.
+        assert [tensor.data_ptr() for tensor in saved] == [layer.weight.data_ptr()]
         for actual, wanted in zip(found[:2], expected.step(x, weight, None, dy), strict=False):
             oracle.assert_close(actual, wanted)
 
@@ -65,7 +66,7 @@ def test_changing_an_ordinary_frozen_weight_between_the_passes_is_an_error():
     layer = _frozen(uneven(16, 16), CURRENT)
     y = layer(torch.randn(8, 16, requires_grad=True))
     layer.weight.mul_(2)
-    with pytest.raises(RuntimeError, match="changed in place between"):
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
 
 

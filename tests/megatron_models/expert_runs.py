@@ -141,3 +141,13 @@ def one_sided(spec, **options):
     y = layer(x)[0]
     y.backward(uneven(*y.shape))
     return [y.detach(), x.grad, layer.router.weight.grad, *(p.grad for p in layer.experts.parameters())]
+
+
+def squared_norm_of_ones(**layout):
+    """With the number of parameters that this rank holds."""
+    model = build(**TINY | {"num_layers": 2, "moe_token_dispatcher_type": "alltoall"} | layout)
+    for parameter in model.parameters():
+        parameter.main_grad = torch.ones_like(parameter)
+    stages = parallel_state.get_pipeline_model_parallel_group()
+    norm = distfp8.clip_grad_norm_(model, float("inf"), pp_group=stages)
+    return round(norm.item() ** 2), sum(parameter.numel() for parameter in model.parameters())

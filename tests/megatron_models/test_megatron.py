@@ -475,6 +475,14 @@ def test_all_of_deepseeks_layers_run_in_fp8(run_alone):
     assert len(names) == 10 + 3 * 5 + 1
 
 
+def test_clipping_counts_each_parameter_once(run, run_alone):
+    ((_, count),) = run_alone("expert_runs:squared_norm_of_ones", tied=True)
+    for layout in (EP2_ETP2, {"tp": 2, "sp": True, "pp": 2, "expert_tensor_parallel_size": 1}):
+        assert [norm for norm, _ in run("expert_runs:squared_norm_of_ones", tied=True, **layout)] == [
+            count
+        ] * 4
+
+
 def test_what_experts_refuse(run_alone):
     run_alone("expert_runs:refusals")
 

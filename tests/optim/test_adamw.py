@@ -323,3 +323,16 @@ def test_launches_do_not_grow_with_parameters_or_groups(triton_backend, count):
         "_count_kernel",
         "_adamw_kernel",
     ]
+
+
+def test_hooks_see_the_state_as_it_is_saved_and_as_it_is_kept():
+    (weight,), seen = parameters(BF16, shapes=[(4,)]), []
+    optimizer = AdamW([weight], moments="fp8")
+    run([weight], optimizer, [0])
+    optimizer.register_state_dict_post_hook(lambda _, saved: seen.append(saved["state"][0]["exp_avg"].dtype))
+    optimizer.register_load_state_dict_pre_hook(
+        lambda _, saved: seen.append(saved["state"][0]["exp_avg"].dtype)
+    )
+    optimizer.register_load_state_dict_post_hook(lambda own: seen.append(own.state[weight]["exp_avg"].dtype))
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert seen == [BF16, BF16, torch.uint8]

@@ -8,7 +8,13 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    get_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -97,6 +103,11 @@ def _through_torchs_checkpoints(folder):
     dcp.load(state, checkpoint_id=folder)
     set_state_dict(*loaded, model_state_dict=state["m"], optim_state_dict=state["o"])
     assert_same(train(*loaded, range(2, 4)), train(*saved, range(2, 4)))
+    whole = get_optimizer_state_dict(*saved, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
+    loaded[1].state.clear()
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_optimizer_state_dict(*loaded, whole, options=options)
+    assert_same(train(*loaded, range(4, 6)), train(*saved, range(4, 6)))
 
 
 def test_torchs_distributed_checkpoints_resume_exactly(ranks, tmp_path):

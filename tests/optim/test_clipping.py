@@ -59,6 +59,9 @@ def _our_layers(tp, sequence_parallel, wrapper, order):
     model(x.chunk(tp)[group.rank()] if sequence_parallel else x).mul(300).square().sum().backward()
     if sequence_parallel:
         distfp8.reduce_sequence_parallel_grads(model)
+    if wrapper == "fsdp":
+        with torch.no_grad():
+            model(x)
     return check(model, expected, order)
 
 
@@ -149,3 +152,20 @@ def test_bad_arguments_are_named():
         distfp8.clip_grad_norm_(iter(()), 1.0)
     with pytest.raises(ValueError, match="max_norm must not be negative"):
         distfp8.clip_grad_norm_(nn.Linear(1, 1), -1.0)
+
+
+def _marked_by_the_user():
+    layers = {
+        "ep_group": distfp8.GroupedLinear(1, 2, 2, bias=False),
+        "tp_group": distfp8.Linear(2, 2, bias=False),
+    }
+    layers["ep_group"].weight0.allreduce, layers["tp_group"].weight.tensor_model_parallel = False, True
+    for name, layer in layers.items():
+        next(layer.parameters()).grad = torch.full((2, 2), 3.0 + dist.get_rank())
+        with pytest.raises(ValueError, match=f"cannot tell the {name}"):
+            distfp8.clip_grad_norm_(layer, math.inf)
+        assert distfp8.clip_grad_norm_(layer, math.inf, **{name: dist.group.WORLD}) == 10
+
+
+def test_a_layer_with_no_group_takes_the_callers(ranks):
+    ranks(2).run(_marked_by_the_user)

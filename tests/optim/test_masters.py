@@ -130,3 +130,16 @@ def test_an_ordinary_model_is_told_that_it_has_no_place_for_the_masters():
     train(model, optimizer, recipe, range(1))
     with pytest.warns(UserWarning, match="masters of FP8"):
         build(recipe, False)[1].load_state_dict(optimizer.state_dict())
+
+
+def test_a_weight_may_be_frozen_into_fp8_in_mid_run():
+    model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))
+    optimizer = AdamW(model.parameters())
+    for _ in range(2):
+        before = model[0].weight.detach().clone()
+        model(torch.ones(4, 32)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        assert not torch.equal(model[0].weight, before)
+        model[1].requires_grad_(False)
+        distfp8.convert(model, frozen_weights="fp8")

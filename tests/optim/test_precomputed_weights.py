@@ -15,6 +15,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor.parallel import parallelize_module
 from torch.utils.checkpoint import checkpoint
 
 import distfp8
@@ -256,18 +257,40 @@ def _evaluate_an_average(run):
     return y
 
 
-def _step_a_master_copy(run):
-    torch.optim.SGD([nn.Parameter(torch.ones(1))]).step()
+def _step_another_optimizer(run):
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        torch.optim.SGD([nn.Parameter(torch.ones(1))]).step()
+
+
+def _skip_a_step(run):
+    results = run.passes()
+    run.optimizer.zero_grad()
+    return results
+
+
+def _step_master_copies(run):
+    run.passes()
     run.model.layers[0].weight.data.mul_(1.5)
+    torch.optim.SGD([nn.Parameter(torch.ones(1))]).step()
 
 
 @pytest.mark.parametrize(
-    "between", [_edit, _load, _write_through_data, _replace_data, _evaluate_an_average, _step_a_master_copy]
+    "between",
+    [
+        _edit,
+        _load,
+        _write_through_data,
+        _replace_data,
+        _evaluate_an_average,
+        _step_another_optimizer,
+        _skip_a_step,
+        _step_master_copies,
+    ],
 )
 @pytest.mark.parametrize("name", ["delayed", "blockwise"])
 def test_other_changes_of_a_weight_are_seen(name, between):
     casts = compare(Setup(name, steps=3), between)
-    assert (casts == []) == (between in (_evaluate_an_average, _step_a_master_copy))
+    assert (casts == []) == (between not in (_edit, _load, _write_through_data, _replace_data))
 
 
 @pytest.mark.parametrize(
@@ -431,7 +454,7 @@ def _scale_shard(run):
         (Setup("current"), _edit),
         (Setup("rowwise", update="after"), _end_as_a_callback_does),
         (Setup("rowwise", copies="rowwise"), _evaluate),
-        (Setup("warm", update="after", recompute=True), _step_a_master_copy),
+        (Setup("warm", update="after", recompute=True), _step_another_optimizer),
     ],
 )
 def test_fsdp_sees_what_comes_between_steps(ranks, setup, between):
@@ -461,3 +484,73 @@ def test_a_compiled_model_uses_them_too():
             results = ours.step()
         assert_same(results, theirs.step())
     assert seen == []
+
+
+def test_an_optimizer_of_one_rank_alone_adds_no_collective(ranks):
+    assert ranks(2).run(compare, Setup("current", tp=2, steps=3), _step_another_optimizer) == [[], []]
+
+
+def test_scales_that_are_updated_every_other_step_see_each_weight():
+    def shrink_and_update(run):
+        run.optimizer.param_groups[0]["weight_decay"] = 20
+        if run.count % 2:
+            distfp8.update_scales(run.model)
+
+    compare(Setup("delayed", update="by hand", steps=5), shrink_and_update)
+
+
+@pytest.mark.interpreter
+def test_a_weight_that_is_offloaded_and_comes_back_is_read_where_it_is(triton_backend):
+    layer, x, held = distfp8.convert(nn.Linear(16, 16)), torch.randn(16, 16), []
+    optimizer, storage = AdamW(layer.parameters(), 0.1), layer.weight.untyped_storage()
+    for _ in range(2):
+        layer(x).sum().backward()
+        optimizer.step()
+        values = layer.weight.detach().clone()
+        storage.resize_(0)
+        held.append(torch.full((16, 16), torch.nan))
+        storage.resize_(values.nbytes)
+        layer.weight.data.copy_(values)
+    assert_same(layer(x), copy.deepcopy(layer)(x))
+
+
+def test_passes_may_see_other_memory_than_the_step():
+    """As under DDP's mixed precision."""
+    layer, x = distfp8.convert(nn.Linear(16, 16)), torch.randn(16, 16)
+    optimizer, own, working = AdamW(layer.parameters(), 0.1), layer.weight.data, torch.empty(16, 16)
+    for _ in range(3):
+        expected = copy.deepcopy(layer)(x)
+        layer.weight.data = working.copy_(own)
+        assert_same(y := layer(x), expected)
+        y.sum().backward()
+        layer.weight.data = own
+        optimizer.step()
+
+
+def _changes_of_a_dtensor():
+    model, x = distfp8.convert(nn.Sequential(nn.Linear(16, 32, bias=False))), torch.randn(TOKENS, 16)
+    parallelize_module(model, mesh_of(2)["tp"], {"0": distfp8.ColwiseParallel()})
+    optimizer, weight = AdamW(model.parameters(), 0.1), model[0].weight
+    for change in (weight.zero_, lambda: model.state_dict()["0.weight"].to_local().zero_()):
+        for _ in range(2):
+            with casts_of_weights() as seen:
+                model(x).sum().backward()
+            optimizer.step()
+        assert seen == [] and model(x).any()
+        with torch.no_grad():
+            change()
+        assert not model(x).any()
+
+
+def test_changes_of_a_dtensor_are_seen(ranks):
+    ranks(2).run(_changes_of_a_dtensor)
+
+
+@pytest.mark.parametrize("is_frozen", [True, False])
+def test_backward_casts_the_weight_that_forward_saw_whatever_hooks_put_in_its_place(is_frozen):
+    layer, x = distfp8.convert(nn.Linear(32, 32), RECIPES["rowwise"]), torch.randn(8, 32, requires_grad=True)
+    (expected,) = torch.autograd.grad(layer(x).sum(), x)
+    AdamW(layer.requires_grad_(not is_frozen).parameters(), fp8_weights="rowwise")
+    y = layer(x)
+    layer.weight.data = torch.zeros(32, 32)
+    assert_same(torch.autograd.grad(y.sum(), x)[0], expected)

@@ -60,6 +60,9 @@ class PrecomputedShard:
         if self.owner is not None:
             self.owner.add(self)
 
+    def is_made_from(self, parameter: Tensor) -> bool:
+        return True  # It reads the shard anew.
+
     def row(self) -> Row | None:
         return self.scales.home if self._is_delayed else None
 

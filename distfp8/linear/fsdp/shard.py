@@ -153,6 +153,6 @@ def unwrapped(parameter: Any) -> Tensor:
     if isinstance(parameter, ShardableWeight):
         return parameter.plain_shard.detach()
     result = parameter.detach()
-    if isinstance(getattr(parameter, LOCAL_TENSOR, None), ShardableWeight):
+    if hasattr(parameter, LOCAL_TENSOR):
         setattr(result, LOCAL_TENSOR, plain_local(parameter).detach())
     return result

@@ -41,6 +41,9 @@ class Member(Protocol):
     def clear(self) -> None:
         """Frees the copies, and leaves its owner."""
 
+    def is_made_from(self, parameter: Tensor) -> bool:
+        """Not if the passes see other memory than the optimizer, as under DDP's mixed precision."""
+
     def row(self) -> Row | None:
         """Where its scale is, if that is delayed."""
 
@@ -73,7 +76,7 @@ class Precompute:
         # By the `id` of each parameter that it casts.
         self.keeps_one_copy: dict[int, bool] = {}
         self.is_outdated = False
-        # Set once anything else has followed a step. The next forward pass then starts the cast.
+        # Set once a callback has followed a step. The next forward pass then starts the cast.
         self._waits = False
         self._thread = threading.get_ident()
         self._layers: dict[Member, None] = {}
@@ -100,14 +103,20 @@ class Precompute:
             del self._layers[layer]
             self._batches = None
 
-    def step(self) -> None:
-        """After the optimizer has written the weights."""
+    def step(self, parameters: Iterable[Tensor]) -> None:
+        """After the optimizer has written them."""
         self.is_outdated, self._thread = True, threading.get_ident()
+        stepped = {id(parameter): parameter for parameter in parameters}
         for layer in list(self._layers):
             layer.idle_steps += 1
-            if layer.idle_steps > _IDLE_STEPS or layer.parameter not in self.keeps_one_copy:
+            parameter = stepped.get(layer.parameter)
+            if layer.idle_steps > _IDLE_STEPS or parameter is None or not layer.is_made_from(parameter):
                 layer.clear()
         self.refresh_unless_waiting()
+
+    def outdate_if_used(self) -> None:
+        """For the end of a step that may not be this optimizer's. Right after its own, nothing changes."""
+        self.is_outdated |= any(not layer.idle_steps for layer in self._layers)
 
     def refresh_unless_waiting(self) -> None:
         if (
@@ -131,7 +140,7 @@ class Precompute:
             if layer.parameter not in self.keeps_one_copy:
                 layer.clear()
         if threading.get_ident() == self._thread:
-            self.postpone()
+            self.outdate_if_used()
 
     # FSDP2 may start it in an evaluation, and its buffers outlive that.
     @torch.inference_mode(False)
@@ -139,6 +148,9 @@ class Precompute:
     def refresh(self) -> None:
         """Collective, if a weight's scales span ranks."""
         self.is_outdated = False
+        # The cast overwrites any amax that still waits for an update.
+        for table in {row.table for layer in self._layers if (row := layer.row()) and row.table}:
+            table.record_weights()
         if self._batches is None or self._memory != self._memory_now():
             self._batches, self._memory = self._new_batches(), self._memory_now()
         for batch in self._batches:

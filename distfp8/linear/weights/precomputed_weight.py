@@ -10,6 +10,7 @@ from torch import Tensor
 from distfp8.linear.weights.batch import Recast, WeightBatch, fits_batch
 from distfp8.linear.weights.cache import stamp
 from distfp8.linear.weights.precompute import Precompute, scales_version, weight_scale
+from distfp8.parallel.distributed_tensors import is_dtensor, plain_local
 from distfp8.quantization.plan import Cast, Reach, Uses
 from distfp8.scaling.caster import Caster
 from distfp8.scaling.delayed.state import Row
@@ -34,6 +35,8 @@ class PrecomputedWeight:
         self._caster: Caster | None = None
         self.parameter, self.idle_steps = 0, 0
         self._has_one_copy = False
+        # Under `parallelize_module`, what has the Parameter's version, and that when the copies were made.
+        self._dtensor: tuple[Tensor, int] | None = None
         # From a step's cast until its first use: under delayed scaling, which scales it read and its amax.
         self._unused: tuple[object, Tensor | None] | None = None
 
@@ -42,7 +45,7 @@ class PrecomputedWeight:
         return self._owner()
 
     def clear(self) -> None:
-        self.recast = self._stamp = self._unused = None
+        self.recast = self._stamp = self._unused = self._dtensor = None
         if self.owner is not None:
             self.owner.remove(self)
 
@@ -56,10 +59,14 @@ class PrecomputedWeight:
             fits = not is_first
         else:
             fits = self._unused[1] is None or self._unused[0] == scales_version(caster.row)
+        if self._dtensor is not None and self._dtensor[1] != weight._version:
+            fits = False
         if not fits or owner is not self.owner or one_copy != self._has_one_copy:
             self.clear()
         self._owner, self.parameter, self.idle_steps = weakref.ref(owner), id(weight), 0
         self._caster, self._has_one_copy = caster, one_copy
+        if self._dtensor is None and is_dtensor(weight):
+            self._dtensor = weight.detach(), weight._version
 
     def get(self, weight: Sequence[Tensor], uses: Uses, training: bool) -> Copies | None:
         recast, caster = self.recast, self._caster
@@ -67,7 +74,9 @@ class PrecomputedWeight:
             return None
         is_same = recast.layout is caster.layout and recast.amax_group is caster.amax_group
         if not is_same or self._stamp != stamp(weight, uses):
+            dtensor = self._dtensor
             self.clear()
+            self._dtensor = dtensor
             return None
         if self._unused is not None and self._unused[1] is not None:
             caster.scales.record_weight(self._unused[1])
@@ -89,12 +98,19 @@ class PrecomputedWeight:
     def row(self) -> Row | None:
         return None if self._caster is None or self._delayed_cast() is None else self._caster.scales.home
 
+    def is_made_from(self, parameter: Tensor) -> bool:
+        storage = plain_local(parameter).untyped_storage()
+        return self.recast is not None and self.recast.weight[0].untyped_storage() is storage
+
     def memory(self) -> object:
-        return None  # It leaves its owner before it gets other copies.
+        """Offloading frees a storage, and gives it another address."""
+        return self.recast and [part.untyped_storage().data_ptr() for part in self.recast.weight]
 
     def batch_key(self) -> Hashable | None:
         assert self.recast is not None and self._caster is not None
         (weight, uses, *_), scales, delayed = self.recast, self._caster.scales, self._delayed_cast()
+        if any(part.numel() and not part.untyped_storage().nbytes() for part in weight):
+            return None
         if not fits_batch(weight, uses, scales.identity.experts is not None):
             scales.identity.notify(_ALONE)
             return None
@@ -120,6 +136,7 @@ class PrecomputedWeight:
         weight, uses, copies, *_ = self.recast
         before, self._stamp = self._stamp, stamp(weight, uses)
         self._unused = scales_version(self.row()), amax
+        self._dtensor = self._dtensor and (self._dtensor[0], self._dtensor[0]._version)
         if before != self._stamp:
             # As with `nn.Linear`, a graph from before the change must not run backward.
             torch.autograd.graph.increment_version([copy.data for copy in copies if copy is not None])

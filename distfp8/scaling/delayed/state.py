@@ -327,11 +327,11 @@ class ScaleTable:
 
     def update(self, direction: int, shared_with: ProcessGroup | None = None) -> None:
         """Reduces the amax that the waiting layers recorded, and renews their scales."""
+        if direction == FORWARD:
+            self.record_weights()
         waiting = sorted(self.waiting[direction], key=lambda layer: layer.identity.serial)
         self.waiting[direction].clear()
         bank, indices = self.banks[direction], [layer.row_in(self).indices for layer in waiting]
-        if direction == FORWARD:
-            self._record_weights([layer for layer in waiting if layer.weight_amax is not None])
         by_tp_group: dict[ProcessGroup, list[int]] = {}
         for layer, own in zip(waiting, indices, strict=True):
             layout = layer.identity.layout
@@ -358,9 +358,10 @@ class ScaleTable:
             if (held := self._rows[own.start]) and (row := held()):
                 row.forward_updates += 1
 
-    def _record_weights(self, layers: list[LayerScales]) -> None:
+    def record_weights(self) -> None:
+        layers = [layer for layer in self.waiting[FORWARD] if layer.weight_amax is not None]
         if layers:
-            newest = [layer.rows[self].scale_and_amax("weight")[1] for layer in layers]
+            newest = [layer.row_in(self).scale_and_amax("weight")[1] for layer in layers]
             foreach_maximum_(newest, [layer.weight_amax for layer in layers])  # type: ignore[misc]
         for layer in layers:
             layer.weight_amax = None

@@ -31,6 +31,8 @@ def encode(scales: LayerScales) -> Tensor:
     length, limits = (0, (0.0, 0.0)) if row is None else (row.length, row.limits)
     values = np.zeros((count, *_shape(length)), "<f4")
     if row is not None:
+        if row.table is not None and scales.weight_amax is not None:
+            row.table.record_weights()
         parts = [torch.cat([s.scale[None], s.amax_history]).view(-1, count, s.width) for s in row.slots]
         values[:, : 1 + length] = torch.cat(parts, dim=2).transpose(0, 1).cpu().numpy()
     scaled = sum(1 << bit for bit, name in enumerate(SLOT_OF) if scales.has_scale(name))
