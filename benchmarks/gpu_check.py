@@ -38,6 +38,11 @@ TESTS = {
     ),
     "fused modules": (["tests/modules", "--ignore=tests/modules/test_cross_entropy.py"], None),
     "optimizer state": (["tests/optim"], None),
+    "weights in FP8": (["tests/fp8_weights"], None),
+    "stochastic rounding": (
+        ["tests/kernels/test_stochastic_rounding.py", "tests/linear/test_stochastic_wgrad.py"],
+        None,
+    ),
     "attention": (["tests/attention"], None),
     "layers of experts": (["tests/experts"], None),
     "two ranks on one GPU": (["tests/linear/test_parallel.py"], None),

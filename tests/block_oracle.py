@@ -34,8 +34,9 @@ def _mx_scale(largest, dtype):
     return 2.0 ** -(exponent - (fraction == 0.5))
 
 
-def scales(largest, dtype, margin=0, epsilon=0.0, power_of_two=False, e8m0=False):
+def scales(largest, dtype, margin=0, epsilon=0.0, power_of_two=False, e8m0=False, stochastic=False):
     """The float32 scale for each amax in `largest`."""
+    assert not stochastic, "this oracle rounds to nearest"
     values, where = np.unique(largest, return_inverse=True)
     found = [_mx_scale(v, dtype) if e8m0 else _scale(v, dtype, margin, epsilon, power_of_two) for v in values]
     return np.array(found, np.float32)[where].reshape(largest.shape)

@@ -281,7 +281,14 @@ class StoredWeight:
         """Plain data and tensors."""
         form = self.form
         casts = [
-            [cast.dtype, cast.source, list(cast.block), list(cast.rule), int(cast.reach), cast.static_scale]
+            [
+                cast.dtype,
+                cast.source,
+                list(cast.block),
+                list(cast.rule[:4]),
+                int(cast.reach),
+                cast.static_scale,
+            ]
             for cast in form.casts
         ]
         return {name: getattr(self, name) for name in _FLAGS} | {

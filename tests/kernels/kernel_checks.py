@@ -72,7 +72,9 @@ def check_given_scale(x, fp8, scale):
     assert_transposed(kernels.transpose(rowwise), expected)
     assert recorded.item() == max(oracle.amax(x), np.float32(1e-3))
     assert rowwise.scale_inv.item() == np.float32(1) / np.float32(scale)
-    plain = reference.cast(x.cpu(), fp8, scale_tensor.cpu(), None, None, True, False, None, None)[0]
+    plain = reference.cast(
+        x.cpu(), fp8, scale_tensor.cpu(), None, kernels.PLAIN_RULE, True, False, None, None
+    )[0]
     assert torch.equal(as_bytes(rowwise), plain.view(torch.uint8))
 
 

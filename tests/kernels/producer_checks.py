@@ -36,7 +36,9 @@ def _plain_cast(x, name, both):
         return reference.cast_blocks(x, oracle.E4M3, *BLOCKS[name], True, both, True, None, None)
     scale = oracle.scale_for(oracle.amax(x), oracle.E4M3) if name == "current" else 37
     scale = torch.tensor([scale], dtype=torch.float32)
-    *copies, scale_inv = reference.cast(x, oracle.E4M3, scale, None, None, True, both, None, None)
+    *copies, scale_inv = reference.cast(
+        x, oracle.E4M3, scale, None, kernels.PLAIN_RULE, True, both, None, None
+    )
     return [None if data is None else kernels.QuantizedMatrix(data, scale_inv) for data in copies]
 
 

@@ -72,7 +72,9 @@ def test_saves_one_byte_an_element(device, recipe, frozen):
     x = operands(device=device)[0]
     with saved_tensors() as saved, distfp8.autocast(recipe=recipe):
         layer(x)
-    expected = [] if frozen else [x.numel(), 4, layer.weight.numel(), 4]
+    # A frozen layer saves its own weight, and no copy.
+    assert not frozen or saved[0].data_ptr() == layer.weight.data_ptr()
+    expected = [layer.weight.nbytes] if frozen else [x.numel(), 4, layer.weight.numel(), 4]
     assert [tensor.untyped_storage().nbytes() for tensor in saved] == expected
 
 
