@@ -65,7 +65,7 @@ def compare(options: argparse.Namespace) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--out", type=Path, default=Path("runs/convergence"), help="default: %(default)s")
-    parser.add_argument("--seeds", type=int, default=8, help="default: %(default)s")
+    parser.add_argument("--seeds", type=int, default=16, help="default: %(default)s")
     parser.add_argument("--size", choices=SIZES, help="default: large on a GPU, else small")
     several = {"action": "append", "default": []}
     parser.add_argument("--group", dest="groups", choices=GROUPS, help="default: recipes", **several)

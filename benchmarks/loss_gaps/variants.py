@@ -32,13 +32,18 @@ class Variant(NamedTuple):
         return 2 if "parallel.tp=2" in self.settings else 1
 
 
+def _changed(recipe: str, settings: str = "", **more: Any) -> Variant:
+    return Variant(f"fp8.recipe={recipe} {settings}".strip(), also_against=recipe, **more)
+
+
 def _without_fp8_in(*gemms: str, **features: Any) -> Variant:
     disabled = {"DisableFP8GEMM": {"enabled": True, "gemms": list(gemms)}}
-    return Variant("fp8.recipe=current", also_against="current", features=disabled | features)
+    return _changed("rowwise", features=disabled | features)
 
 
 def _only_in_fprop(tensor: str) -> Variant:
-    cast = {"enabled": True, "gemms": ["fprop"], "tensors": [tensor], "quant_format": "E4M3"}
+    """MXFP8 stands in for rowwise scaling. All power-of-two scales round alike until a value underflows."""
+    cast = {"enabled": True, "gemms": ["fprop"], "tensors": [tensor], "quant_format": "MXFP8E4M3"}
     return _without_fp8_in("dgrad", "wgrad", FakeQuant=cast)
 
 
@@ -61,33 +66,32 @@ GROUPS = {
         "delayed": Variant("fp8.recipe=delayed"),
         "current": Variant("fp8.recipe=current", also_against="torchao tensorwise"),
         "rowwise": Variant("fp8.recipe=rowwise", also_against="torchao rowwise"),
-        "rowwise, high-precision wgrad": Variant(
-            "fp8.recipe=rowwise fp8.high_precision_wgrad=true", also_against="rowwise"
-        ),
+        "rowwise, fp32 scales": _changed("rowwise", "fp8.power_of_two_scales=false"),
         "blockwise": Variant("fp8.recipe=blockwise"),
+        "blockwise, fp32 scales": _changed("blockwise", "fp8.power_of_two_scales=false"),
         "mxfp8": Variant("fp8.recipe=mxfp8"),
     },
     "options": {
-        "current, last fifth in high precision": Variant(
-            "fp8.recipe=current", also_against="current", high_precision_end=0.2
-        ),
-        "delayed, FP8 activation input": Variant(
-            "fp8.recipe=delayed fp8.cache_quantized_input=true", also_against="delayed"
-        ),
-        "delayed, TP=2, FP8 reduce-scatter": Variant(
-            "fp8.recipe=delayed parallel.tp=2 parallel.fp8_reduce_scatter=true", also_against="delayed"
-        ),
+        "rowwise, high-precision wgrad": _changed("rowwise", "fp8.high_precision_wgrad=true"),
+        "rowwise, stochastic wgrad": _changed("rowwise", "fp8.stochastic_wgrad=true"),
+        "current, stochastic wgrad": _changed("current", "fp8.stochastic_wgrad=true"),
+        "rowwise, last fifth in high precision": _changed("rowwise", high_precision_end=0.2),
+        "delayed, FP8 activation input": _changed("delayed", "fp8.cache_quantized_input=true"),
+        "delayed, TP=2, FP8 reduce-scatter": _changed("delayed", "parallel.tp=2 parallel.fp8_reduce_scatter=true"),
     },
     "causes": {
-        "current, only the weight in fprop": _only_in_fprop("weight"),
-        "current, only the activation in fprop": _only_in_fprop("activation"),
-        "current, only dgrad and wgrad": _without_fp8_in("fprop"),
+        "rowwise, only the weight in fprop": _only_in_fprop("weight"),
+        "rowwise, only the activation in fprop": _only_in_fprop("activation"),
+        "rowwise, only dgrad and wgrad": _without_fp8_in("fprop"),
     },
     "experts": {
         "experts, high precision": _experts("none"),
         "experts, bf16 autocast": _experts("none")._replace(settings=_BF16),
         "experts, current": _experts("current"),
         "experts, blockwise": _experts("blockwise"),
+        "experts, current, only dgrad and wgrad": _experts("current")._replace(
+            also_against="experts, current", features=_without_fp8_in("fprop").features
+        ),
     },
     "optimizer": {
         "masters, fp32 moments": _optimizer("fp32"),
