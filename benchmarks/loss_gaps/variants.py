@@ -63,13 +63,13 @@ GROUPS = {
         "bf16 autocast": Variant(_BF16),
         "torchao tensorwise": Variant(torchao="current"),
         "torchao rowwise": Variant(torchao="rowwise"),
-        "delayed": Variant("fp8.recipe=delayed"),
+        "delayed": Variant("fp8.recipe=delayed", also_against="current"),
         "current": Variant("fp8.recipe=current", also_against="torchao tensorwise"),
         "rowwise": Variant("fp8.recipe=rowwise", also_against="torchao rowwise"),
         "rowwise, fp32 scales": _changed("rowwise", "fp8.power_of_two_scales=false"),
-        "blockwise": Variant("fp8.recipe=blockwise"),
+        "blockwise": Variant("fp8.recipe=blockwise", also_against="current"),
         "blockwise, fp32 scales": _changed("blockwise", "fp8.power_of_two_scales=false"),
-        "mxfp8": Variant("fp8.recipe=mxfp8"),
+        "mxfp8": Variant("fp8.recipe=mxfp8", also_against="current"),
     },
     "options": {
         "rowwise, high-precision wgrad": _changed("rowwise", "fp8.high_precision_wgrad=true"),
@@ -77,7 +77,9 @@ GROUPS = {
         "current, stochastic wgrad": _changed("current", "fp8.stochastic_wgrad=true"),
         "rowwise, last fifth in high precision": _changed("rowwise", high_precision_end=0.2),
         "delayed, FP8 activation input": _changed("delayed", "fp8.cache_quantized_input=true"),
-        "delayed, TP=2, FP8 reduce-scatter": _changed("delayed", "parallel.tp=2 parallel.fp8_reduce_scatter=true"),
+        "delayed, TP=2, FP8 reduce-scatter": _changed(
+            "delayed", "parallel.tp=2 parallel.fp8_reduce_scatter=true"
+        ),
     },
     "causes": {
         "rowwise, only the weight in fprop": _only_in_fprop("weight"),

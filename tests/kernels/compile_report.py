@@ -212,6 +212,8 @@ def on_hopper():
     """The tiles with the most registers, and the unaligned paths, which need more still."""
     yield "amax stepped", gpu.amax, (STEPPED, PARTS)
     yield "delayed cast stepped", *delayed(STEPPED)
+    stochastic = ScaleRule(stochastic=True)
+    yield "stochastic cast aligned", gpu.cast, (ALIGNED, E5M2, ONE, None, stochastic, True, True, ONE, None)
     yield "current cast aligned fp32", *current(empty(512, torch.float32))
     yield "statistics stepped", gpu.statistics, (STEPPED, COUNTS)
     copy = QuantizedMatrix(empty(35, E4M3, 17), ONE)

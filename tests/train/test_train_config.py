@@ -175,6 +175,7 @@ def test_mistakes_in_a_file_name_their_line(text, message, tmp_path):
         ("fp8.recipe=none fp8.format=e4m3", "fp8.format has no effect with fp8.recipe=none"),
         ("fp8.high_precision_wgrad=true", "fp8.high_precision_wgrad has no effect with fp8.recipe=delayed"),
         ("fp8.recipe=mxfp8 fp8.power_of_two_scales=false", "MXFP8 has no other scales"),
+        ("fp8.recipe=none fp8.stochastic_wgrad=true", "fp8.stochastic_wgrad has no effect"),
         ("fp8.power_of_two_scales=2", "must be true, false or auto"),
         ("fp8.all_gather=true", "fp8.all_gather needs parallel.fsdp=true"),
         ("fp8.recipe=none fp8.all_gather=true parallel.fsdp=true", "fp8.all_gather has no effect"),
@@ -301,6 +302,7 @@ def test_every_fp8_key_reaches_the_recipe():
     assert recipe("recipe=blockwise") == Float8BlockScaling(fp8_format=Format.E4M3, use_f32_scales=False)
     assert recipe("recipe=blockwise power_of_two_scales=false") == Float8BlockScaling(use_f32_scales=True)
     assert recipe("recipe=mxfp8 power_of_two_scales=true") == MXFP8BlockScaling(fp8_format=Format.E4M3)
+    assert recipe("recipe=mxfp8 stochastic_wgrad=true") == MXFP8BlockScaling(stochastic_wgrad=True)
     assert recipe("") == DelayedScaling(warm_start=True)
     assert recipe(
         "format=e4m3 margin=2 amax_history_len=5 amax_compute_algo=most_recent warm_start=false"

@@ -17,7 +17,7 @@ _RECIPES: dict[str, tuple[Callable[..., recipe.Recipe], tuple[str, ...]]] = {
     "blockwise": (recipe.Float8BlockScaling, ()),
     "mxfp8": (recipe.MXFP8BlockScaling, ()),
 }
-_READ_BY_ALL = ("format", "power_of_two_scales", "all_gather", "cache_quantized_input")
+_READ_BY_ALL = ("format", "power_of_two_scales", "stochastic_wgrad", "all_gather", "cache_quantized_input")
 
 
 def _logging(layers: str, feature: str, stats: list[str]) -> dict[str, Any]:
@@ -45,7 +45,7 @@ def build_recipe(fp8: Fp8Config) -> recipe.Recipe | None:
     if fp8.recipe == "none":
         return None
     build, keys = _RECIPES[fp8.recipe]
-    options = {key: getattr(fp8, key) for key in keys} | _scale_options(fp8)
+    options = {key: getattr(fp8, key) for key in (*keys, "stochastic_wgrad")} | _scale_options(fp8)
     if fp8.format != "auto":
         options["fp8_format"] = recipe.Format[fp8.format.upper()]
     try:

@@ -61,6 +61,7 @@ class Fp8Config:
     # None, written `auto`, is the recipe's own default.
     power_of_two_scales: bool | None = None
     high_precision_wgrad: bool = False
+    stochastic_wgrad: bool = False
     all_gather: bool = False
     cache_quantized_input: bool = False
     margin: Count = 0
