@@ -40,6 +40,8 @@ def test_fp32_is_rounded_once(device, fp8):
 def test_rounding_survives_the_step_through_fp16_on_sm_89(triton_backend, monkeypatch, fp8):
     from triton.runtime import interpreter
 
+    import distfp8_kernels.gpu  # noqa: F401 (it repairs the conversion, which must come before the patch)
+
     convert = interpreter._convert_float
 
     def through_fp16(values, source, target, rounding):
