@@ -53,7 +53,7 @@ def _experts(recipe: str) -> Variant:
 
 def _optimizer(moments: str, master_weights: bool = True, recipe: str = "none") -> Variant:
     arguments = {"moments": moments, "master_weights": master_weights}
-    control = "bf16 autocast" if recipe == "none" else f"{recipe}, bf16 autocast"
+    control = "bf16 autocast" if recipe == "none" else recipe
     return Variant(f"fp8.recipe={recipe} train.dtype=bf16", also_against=control, optimizer=arguments)
 
 
