@@ -5,7 +5,7 @@ INSTALLED := .venv/.installed
 NEWEST_MEGATRON := 0.21.0
 SECOND_MEGATRON := .venv/newest-megatron/megatron_core-$(NEWEST_MEGATRON).dist-info
 
-.PHONY: train quick test lint bench convergence gpu-check
+.PHONY: train quick test test-all lint bench convergence gpu-check
 
 # ARGS takes a config file and key=value overrides: make train ARGS="train.steps=200"
 train: $(INSTALLED)
@@ -13,6 +13,9 @@ train: $(INSTALLED)
 
 # With cached bytecode, the many processes that tests start need not compile the source again.
 test: lint $(SECOND_MEGATRON)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist loadfile -m "not slow" $(ARGS)
+
+test-all: lint $(SECOND_MEGATRON)
 	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 QUICK := tests/linear tests/modules/test_blocks.py tests/ops/test_basic_ops.py tests/debug/test_precision.py \

@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -82,6 +83,15 @@ def device(request, monkeypatch):
     if request.param == "interpreter":
         request.getfixturevalue("triton_backend")
     return "cuda" if request.param == "gpu" else "cpu"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    lines = (ROOT / "tests" / "slow_tests.txt").read_text().splitlines()
+    slow = re.compile("|".join(line for line in lines if not line.startswith("#")))
+    for item in items:
+        if slow.search(item.nodeid):
+            item.add_marker("slow")
 
 
 def pytest_collection_finish():
