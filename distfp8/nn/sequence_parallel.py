@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 from distfp8._compat import foreach_copy_
 from distfp8.checks.replicas import replicas_of
 from distfp8.parallel import collectives
-from distfp8.parallel.layout import checked_group
+from distfp8.parallel.layout import checked_group, ranks_of
 
 # Skipped steps also bring several calls between two steps, but not this often in a row.
 _STEPS_BEFORE_REMINDER = 5
@@ -18,10 +18,11 @@ _STEPS_BEFORE_REMINDER = 5
 
 def _own_group(model: nn.Module | Iterable[Tensor]) -> ProcessGroup:
     modules = model.modules() if isinstance(model, nn.Module) else ()
-    groups = {group for module in modules if (group := getattr(module, "tp_group", None)) is not None}
+    found = dict.fromkeys(getattr(module, "tp_group", None) for module in modules)
+    groups = {ranks_of(group): group for group in found if group is not None}
     if len(groups) != 1:
         raise ValueError(f"pass tp_group: it cannot be told from {len(groups)} tensor-parallel groups")
-    return groups.pop()
+    return groups.popitem()[1]
 
 
 def _count_call(parameter: Tensor, group: ProcessGroup) -> None:

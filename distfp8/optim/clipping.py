@@ -14,7 +14,7 @@ from distfp8.nn.tensor_parallel import TensorParallelModule
 from distfp8.optim.gradients import local_gradient
 from distfp8.parallel.collectives import all_reduce, all_reduce_max
 from distfp8.parallel.distributed_tensors import is_dtensor
-from distfp8.parallel.layout import checked_group
+from distfp8.parallel.layout import checked_group, ranks_of
 
 # The groups over which a parameter is split. All other ranks have the same gradient.
 _Split = tuple[ProcessGroup, ...]
@@ -46,7 +46,7 @@ def _in_modules(module: Any, outer: _Known, given: _Known) -> Iterator[tuple[Ten
         yield from _in_modules(child, known, given)
 
 
-def _split_of(parameter: Any, known: _Known) -> _Split:
+def _split_of(parameter: Any, known: _Known) -> list[ProcessGroup]:
     groups = []
     marks = {
         "tp_group": getattr(parameter, "tensor_model_parallel", False),
@@ -62,7 +62,16 @@ def _split_of(parameter: Any, known: _Known) -> _Split:
     if is_dtensor(parameter):
         axes = (axis for axis, placement in enumerate(parameter.placements) if not placement.is_replicate())
         groups += [checked_group(parameter.device_mesh.get_group(axis), "device_mesh") for axis in axes]
-    return tuple(dict.fromkeys(group for group in groups if group is not None))
+    return [group for group in groups if group is not None]
+
+
+def _splits(known: dict[Tensor, _Known]) -> dict[Tensor, _Split]:
+    """The first group of some ranks stands for all groups of those ranks, or a shard could count twice."""
+    splits = {parameter: _split_of(parameter, each) for parameter, each in known.items()}
+    groups = dict.fromkeys(group for split in splits.values() for group in split)
+    by_ranks: dict[frozenset[int], ProcessGroup] = {}
+    first = {group: by_ranks.setdefault(frozenset(ranks_of(group)), group) for group in groups}
+    return {parameter: tuple(dict.fromkeys(first[g] for g in split)) for parameter, split in splits.items()}
 
 
 def _by_kind(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
@@ -131,9 +140,9 @@ def clip_grad_norm_(
     known = dict(sorted(found, key=lambda pair: len(pair[1])))
     counted: dict[_Split, list[Tensor]] = {}
     scaled = []
-    for parameter in dict.fromkeys(parameter for parameter, _ in found):
+    for parameter, split in _splits(known).items():
         # Also without a gradient, since another rank may have one.
-        share = counted.setdefault(_split_of(parameter, known[parameter]), [])
+        share = counted.setdefault(split, [])
         if (gradient := local_gradient(parameter)) is not None and gradient.numel():
             scaled.append(gradient)
             # Megatron marks the last stage's copy of a tied embedding.

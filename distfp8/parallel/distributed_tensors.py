@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from distfp8 import _compat
-from distfp8.parallel.layout import Layout, checked_group
+from distfp8.parallel.layout import Layout, checked_group, ranks_of
 
 _MODES = {0: "column", 1: "row"}
 
@@ -35,7 +35,7 @@ def layout_of_weight(weight: Any, known: Layout) -> Layout:
     mode, group = mode_of_weight(weight), checked_group(weight.device_mesh.get_group(), "device_mesh")
     if mode is None or group is None:
         mode = group = None
-    if (known.mode, known.group) == (mode, group):
+    if known.mode == mode and (known.group is group or ranks_of(known.group) == ranks_of(group)):
         return known
     layout = Layout(mode, False, group)
     layout.inferred = True

@@ -34,6 +34,11 @@ def checked_group(group: object, argument: str) -> ProcessGroup | None:
     raise TypeError(f"{argument} must be a ProcessGroup (of a mesh: get_group()), not {type(group).__name__}")
 
 
+def ranks_of(group: ProcessGroup | None) -> tuple[int, ...]:
+    """Compare groups by this. A DTensor may come back from an operation with an equal mesh's groups."""
+    return () if group is None else tuple(dist.get_process_group_ranks(group))
+
+
 class Layout:
     """Immutable. With one rank, every mode is the plain layer.
 
@@ -77,8 +82,7 @@ class Layout:
         if self.group is None or other is None:
             return self.group is None
         if other not in self._within:
-            ours, theirs = dist.get_process_group_ranks(self.group), dist.get_process_group_ranks(other)
-            self._within[other] = set(ours) <= set(theirs)
+            self._within[other] = set(ranks_of(self.group)) <= set(ranks_of(other))
         return self._within[other]
 
     def sends_tokens(self, training: bool) -> bool:

@@ -3,8 +3,9 @@ import itertools
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, parallel
 
 import distfp8
@@ -14,9 +15,9 @@ from probes import Trace
 from recipes import EVERY
 
 
-def _pair(name, ours, dim, backend=None):
+def _pair(name, ours, dim, backend=None, mesh=None):
     styles, tokens = distfp8 if ours else parallel, Replicate() if dim is None else Shard(dim)
-    mesh, shape = init_device_mesh("cpu", (2,)), (256, 2, 128) if dim == 0 else (2, 256, 128)
+    mesh, shape = mesh or init_device_mesh("cpu", (2,)), (256, 2, 128) if dim == 0 else (2, 256, 128)
     whole = distfp8.convert(
         nn.Sequential(nn.Linear(128, 256), nn.ReLU(), nn.Linear(256, 128)), EVERY[name][0]
     )
@@ -70,6 +71,18 @@ def test_torchs_styles(ranks, name, dim):
 @pytest.mark.parametrize("ours", [True, False])
 def test_compiled(ranks, ours):
     ranks(2).run(_pair, "delayed", ours, 1, "aot_eager")
+
+
+def _on_equal_meshes():
+    """DTensor's cache gives the second model's weights the first mesh, which has another group."""
+    meshes = [DeviceMesh.from_group(dist.new_group(), "cpu") for _ in range(2)]
+    gathered = [_pair("current", True, 1, mesh=mesh) for mesh in meshes]
+    _pair("current", True, 1, "aot_eager", meshes[1])
+    return gathered
+
+
+def test_a_second_mesh_of_the_same_ranks_gathers_bytes_too(ranks):
+    assert ranks(2).run(_on_equal_meshes)[0] == [{torch.uint8}] * 2
 
 
 PLACEMENTS = Replicate(), Partial(), Shard(0), Shard(1), Shard(2), Shard(-1), Shard(-2), Shard(-3)

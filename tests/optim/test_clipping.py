@@ -9,9 +9,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Shard, parallel
+from torch.distributed.tensor import DTensor, Shard, parallel
 
 import distfp8
 from probes import Trace
@@ -81,6 +81,23 @@ def _our_layers(tp, sequence_parallel, wrapper, order):
 def test_each_gradient_counts_once(ranks, layout, reductions):
     results = ranks(4).run(_our_layers, *layout)
     assert len(set(results)) == 1 and results[0][1] == reductions
+
+
+def _groups_of_the_same_ranks():
+    """DTensor takes equal meshes for one, so a model built after another has the groups of both."""
+    groups = [dist.new_group() for _ in range(2)]
+    model = nn.ParameterList()
+    for group in groups:
+        mesh = DeviceMesh.from_group(group, "cpu")
+        model.append(nn.Parameter(DTensor.from_local(torch.zeros(2), mesh, [Shard(0)])))
+        model[-1].grad = DTensor.from_local(torch.full((2,), 3.0 + dist.get_rank()), mesh, [Shard(0)])
+    # The mark and the mesh tell of the same split.
+    model[0].tensor_model_parallel = True
+    return check(model, torch.tensor(10.0), 2, tp_group=dist.group.WORLD)
+
+
+def test_groups_of_the_same_ranks_are_one_group(ranks):
+    assert ranks(2).run(_groups_of_the_same_ranks) == [(10.0, 1)] * 2
 
 
 def _dtensors():
