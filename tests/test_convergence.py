@@ -99,7 +99,8 @@ def test_every_variant_runs_and_a_second_command_keeps_those_runs(tmp_path, monk
     ("setting", "message"),
     [
         ("fp8.recipe=current", "sets fp8.recipe itself"),
-        ("checkpoint.every=5", "checkpoint.every has no effect"),
+        ("optim.moments=fp8", "optim.moments has no effect"),
+        ("parallel.pipelined=true", "pipelined needs parallel.tp above 1"),
         ("model.qk_norm=true", "'torchao tensorwise' cannot have model.qk_norm"),
         ("data.path=missing.txt", "missing.txt"),
     ],
@@ -108,3 +109,16 @@ def test_bad_settings_are_refused_before_any_run(tmp_path, monkeypatch, capsys, 
     pytest.importorskip("torchao")
     status, printed = command(monkeypatch, capsys, "--out", tmp_path, "device=cpu", setting)
     assert status == 2 and message in printed.err
+
+
+def test_settings_that_the_first_release_took_only_warn(tmp_path):
+    unused = ["checkpoint.every=2", "eval.every=2", "log.every=1", "parallel.fsdp=true"]
+    arguments = ["--out", tmp_path, "--seeds=1", "--variant=high precision", *TOY.split(), *unused]
+    done = subprocess.run(
+        [sys.executable, BENCHMARKS / "convergence.py", *arguments],
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0 and done.stderr.count("has no effect") == len(unused), done.stderr
+    assert math.isfinite(json.loads((tmp_path / "high-precision-seed0.json").read_text())["val_loss"])

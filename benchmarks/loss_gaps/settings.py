@@ -1,6 +1,7 @@
 """The trainer settings of a run: those of a size, then the user's, then the variant's."""
 
 import re
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -38,6 +39,11 @@ _READ = (
     r"optim\.(lr|warmup_steps|final_lr_ratio|beta1|beta2|eps|weight_decay|max_grad_norm)",
     r"parallel\.(sequence_parallel|timeout)",
 )
+# The first release took these, so they only warn. Values that would matter fail the baseline's preflight.
+_UNUSED = (
+    r"checkpoint\.(every|keep)|eval\.every|log\.every|optim\.max_skipped_steps"
+    r"|parallel\.(tp|fsdp|pipelined|fp8_reduce_scatter)|fp8\.all_gather"
+)
 _NOT_IN_THE_TWIN = ("qkv_bias", "qk_norm", "rope_scaling")
 
 
@@ -54,7 +60,9 @@ def check_settings(given: list[str], names: list[str]) -> None:
     for key in read_settings(given):
         if key in ours:
             raise ConfigError(f"the benchmark sets {key} itself")
-        if not any(re.fullmatch(pattern, key) for pattern in _READ):
+        if re.fullmatch(_UNUSED, key):
+            print(f"{key} has no effect in this benchmark", file=sys.stderr)
+        elif not any(re.fullmatch(pattern, key) for pattern in _READ):
             raise ConfigError(f"{key} has no effect in this benchmark; leave it out")
 
 
