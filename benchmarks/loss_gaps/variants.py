@@ -102,6 +102,7 @@ GROUPS = {
         "no masters, fp32 moments": _optimizer("fp32", master_weights=False),
         "no masters, fp8 moments": _optimizer("fp8", master_weights=False),
         "current, bf16 autocast": Variant("fp8.recipe=current train.dtype=bf16"),
+        "current, masters, fp8 moments": _optimizer("fp8", recipe="current"),
         "current, no masters, fp8 moments": _optimizer("fp8", master_weights=False, recipe="current"),
     },
 }
